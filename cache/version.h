@@ -1,0 +1,32 @@
+/* Which version of a file the origin holds. The origin fills it in, and entries store it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct version {
+    uint64_t id; /* the object, whatever its name (an inode number); 0 if the origin has none */
+    uint64_t size;
+    int64_t mtime;
+    uint64_t stamp; /* changes with the content: the ctime, or a hash of the ETag; 0 if unknown */
+    uint32_t nlink;
+    uint32_t mode; /* with the type */
+    uint32_t uid, gid;
+};
+
+/* Whether both are one object, before and after a rename, a link or a change of mode. */
+static inline bool version_same_object(const struct version *a, const struct version *b)
+{
+    return a->id == b->id && a->size == b->size && a->mtime == b->mtime;
+}
+
+/* Whether both have the same bytes. A ctime also moves with links, mode and owner, so a new stamp
+ * counts only where none of those explains it. */
+static inline bool version_same(const struct version *a, const struct version *b)
+{
+    bool explained = a->id && (a->nlink != b->nlink || a->mode != b->mode || a->uid != b->uid ||
+                               a->gid != b->gid);
+
+    return version_same_object(a, b) &&
+           (a->stamp == b->stamp || !a->stamp || !b->stamp || explained);
+}

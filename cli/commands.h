@@ -1,0 +1,17 @@
+/* The commands: one file each, named after it. A command gets its own name as argv[0] and
+ * returns the exit status.
+ */
+#pragma once
+
+enum {
+    EXIT_USAGE = 2,
+    EXIT_UNFLUSHED = 75
+};
+
+/* clang-format off */
+#define COMMANDS(X) \
+    /* name, summary */
+/* clang-format on */
+
+#define DECLARE_COMMAND(name, summary) int command_##name(int argc, char **argv);
+COMMANDS(DECLARE_COMMAND)

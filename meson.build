@@ -1,0 +1,34 @@
+project('stagefs', 'c',
+  version: '0.1.0',
+  meson_version: '>= 0.58',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized'])
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', '-include', 'config.h',
+  '-Wno-unused-parameter', '-Wno-missing-field-initializers', '-Wshadow', '-Wformat=2',
+  '-Wmissing-prototypes', '-Wvla',
+  language: 'c')
+
+config = configuration_data()
+config.set_quoted('STAGEFS_VERSION', meson.project_version())
+
+top = include_directories('.')
+threads = dependency('threads')
+dl = cc.find_library('dl', required: false)
+jansson = dependency('jansson')
+lmdb = dependency('lmdb')
+fuse = dependency('fuse3', version: '>= 3.10')
+config.set10('HAVE_PASSTHROUGH', fuse.version().version_compare('>= 3.17'))
+
+# Includes point one way: cli -> fs -> stage -> cache -> util.
+subdir('util')
+subdir('cache')
+subdir('stage')
+subdir('fs')
+subdir('cli')
+
+stagefs = executable('stagefs', cli_sources, dependencies: cli_deps, install: true)
+
+subdir('tests')
+configure_file(output: 'config.h', configuration: config)

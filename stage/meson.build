@@ -1,0 +1,4 @@
+subdir('origin')
+subdir('rules')
+
+stage = declare_dependency(dependencies: [cache, origin, rules])

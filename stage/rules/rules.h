@@ -1,0 +1,49 @@
+/* Rules: what happens to a path. A set never changes once read, so any thread may use it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "util/log.h"
+
+/* These exclude each other: a later line's replaces an earlier one's. */
+enum rule_kind {
+    RULE_FLUSH,
+    RULE_HOLD,
+    RULE_LOCAL,
+    RULE_LOG,
+    RULE_MARKER,
+    RULE_PACK,
+    RULE_THROUGH
+};
+
+#define RULE_NO_TTL INT64_C(-1)
+
+struct rule {
+    enum rule_kind kind;
+    bool private, pin;
+    int64_t ttl; /* RULE_NO_TTL, a duration or FOREVER */
+    /* Under `pack`: the length of the path's prefix that is the pattern's top directory, without a
+     * final slash; 0 is the root. */
+    size_t top;
+};
+
+struct rules;
+
+/* Adds the lines of `text` to *rules (which starts as NULL), after those that it has. `source`
+ * names the text in messages. */
+int rules_add(struct rules **rules, const char *source, const char *text, size_t size,
+              struct why *why);
+/* The text of a built-in profile. */
+int rules_profile(const char *name, const char **text, struct why *why);
+/* The text of a rules file, for the caller to free; one past the size limit is refused. */
+int rules_read(const char *path, char **text, size_t *size, struct why *why);
+void rules_free(struct rules *rules);
+
+/* `path` is relative to the mount's root. NULL rules say `flush`. It runs on most requests, so it
+ * allocates nothing. */
+struct rule rules_match(const struct rules *rules, const char *path, bool directory);
+/* Whether any line has this word. */
+bool rules_use(const struct rules *rules, enum rule_kind kind);
+const char *rule_kind_name(enum rule_kind kind);

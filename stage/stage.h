@@ -1,0 +1,117 @@
+/* A stage: one state and one origin, with the fetcher and the flusher between them. This header is
+ * for the daemon's life and its control socket; stage/ops.h has the filesystem's calls.
+ *
+ * All calls are safe from any thread. Paths are relative to the mount's root, which is "". In JSON
+ * they are escaped with text_json(), and ages are seconds.
+ */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/stat.h>
+#include <sys/types.h>
+
+#include "stage/origin/origin.h"
+#include "stage/rules/rules.h"
+#include "util/log.h"
+
+struct stage_config {
+    /* Two directories that exist and that the caller has locked. The stage keeps `namespace.mdb` in
+     * the first and `bodies/` in the second; they may be the same. */
+    const char *state, *data;
+    /* Both stay the caller's. Without an origin the state is only read, and never changed: just
+     * stage_verify, stage_pending, stage_export and stage_unflushed may be called. */
+    struct origin *origin;
+    const struct rules *rules;
+    uint64_t cache_size;
+    int64_t flush_delay, ttl;
+    bool fsync_local, xattrs;
+};
+
+struct stage;
+
+/* Opens a new state, or takes over a dead daemon's and goes on with its flush. Starts threads, so
+ * call it after any fork, and with a umask of 0. Does not wait for the origin, but for one stat of
+ * its root in a new state. A damaged or newer namespace is refused and left as it is. */
+int stage_open(const struct stage_config *config, struct stage **stage, struct why *why);
+
+/* Stops all changes to the state for good, without waiting for the origin; threads that are stuck
+ * there end with the process. Returns whether anything is unflushed. If not, the state's files
+ * (with any `local` ones) may be removed. No call may follow. */
+bool stage_close(struct stage *stage);
+
+struct stage_amount {
+    uint64_t entries, bytes;
+};
+
+/* What an unmount would have to flush. */
+struct stage_amount stage_unflushed(struct stage *stage);
+
+/* {"cache": {"used", "limit", "unflushed", "entries", "metadata"},
+ *  "pending": {"entries", "bytes", "oldest"}, "local": {"entries", "bytes"},
+ *  "flushing": N, "fetching": N, "tasks": N,
+ *  "failed": [{"path", "error", "age"}], "stuck": [{"path", "operation", "age"}],
+ *  "conflicts": [{"path", "error"}], "withheld": [{"path", "error"}],
+ *  "counts": {"failed", "stuck", "conflicts", "withheld"},   (the lists stop at 100)
+ *  "sent": traffic_json()} */
+json_t *stage_status(struct stage *stage);
+
+/* [{"path", "change", "rule", "bytes", "age", "reason", "open"}], oldest first; `local` files too.
+ * "change" is create, write, rename, remove or attributes; "reason" says why it waits; "open" is
+ * whether a writer has it. */
+json_t *stage_pending(struct stage *stage);
+
+/* A barrier flushes what had changed when it began. */
+struct barrier;
+
+enum barrier_scope {
+    BARRIER_ALL,
+    BARRIER_CLOSED /* leaves out files that are open for writing */
+};
+
+/* Covers `path` and everything below it, `hold` files too. */
+struct barrier *stage_sync(struct stage *stage, const char *path, enum barrier_scope scope);
+
+/* Waits up to `timeout` (or FOREVER), and returns whether the barrier has ended. `left` and `total`
+ * may be NULL. */
+bool barrier_wait(struct barrier *barrier, int64_t timeout, struct stage_amount *left,
+                  struct stage_amount *total);
+
+/* Frees the barrier, ended or not; flushes that it began go on. Returns
+ * {"ok": bool, "failures": [{"path", "error", "conflict": bool}] (up to 100), "failed": N,
+ *  "kept": {"entries", "bytes"}}. What had not ended counts as failed. A conflict makes it not ok,
+ * though nothing is kept for it. */
+json_t *barrier_finish(struct barrier *barrier);
+
+/* A task is the process tree below `pid`, which must be a child subreaper. From now on it sees the
+ * origin afresh. `inherited` holds the inode numbers (st_ino) of the mount's files that it has open
+ * for writing already. */
+struct task *stage_task_begin(struct stage *stage, pid_t pid, const uint64_t *inherited,
+                              size_t count);
+/* Frees the task, and returns the barrier over what it changed. */
+struct barrier *stage_task_end(struct task *task);
+
+/* Fetches all of a file that has just been looked up in the mount. Blocks. */
+int stage_prefetch(struct stage *stage, const char *path, uint64_t *bytes, struct why *why);
+/* Drops the clean bodies at and below `path`, but for pinned and open ones. */
+int stage_evict(struct stage *stage, const char *path, struct stage_amount *dropped);
+
+/* Checks that the namespace agrees with itself and with the bodies. Returns an array of strings,
+ * one per fault. LMDB trusts its file, so a damaged one may crash the caller: use a child process.
+ */
+json_t *stage_verify(struct stage *stage);
+
+/* One unflushed name, for stage_export. */
+struct stage_file {
+    const char *path;
+    struct stat st;
+    const char *target; /* of a symlink */
+    int fd;             /* a regular file's body, or -1 if it has none; not the callee's to close */
+    uint64_t absent;    /* bytes that only the origin has, which read as zeros here */
+};
+
+/* Calls `each` for every unflushed or `local` name that exists, with no lock held, parents first.
+ * Stops at its first error. Asks nothing of the origin. */
+int stage_export(struct stage *stage, int (*each)(void *context, const struct stage_file *file),
+                 void *context);

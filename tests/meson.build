@@ -1,0 +1,12 @@
+cmocka = dependency('cmocka', required: get_option('tests'))
+
+# Each name N stands for unit/test_N.c.
+unit_tests = [
+]
+
+if cmocka.found()
+  foreach name : unit_tests
+    test(name, executable('test_' + name, 'unit/test_' + name + '.c', dependencies: [fs, cmocka]),
+      timeout: 120)
+  endforeach
+endif

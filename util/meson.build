@@ -1,0 +1,16 @@
+util_sources = files(
+  'file.c',
+  'log.c',
+  'map.c',
+  'pool.c',
+  'text.c',
+  'trace.c',
+  'units.c',
+)
+util_sources += files('lazy.c')
+util_deps = [threads, dl, jansson]
+
+util = declare_dependency(
+  link_with: static_library('util', util_sources, include_directories: top, dependencies: util_deps),
+  include_directories: top,
+  dependencies: util_deps)
