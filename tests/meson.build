@@ -2,6 +2,10 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 
 # Each name N stands for unit/test_N.c.
 unit_tests = [
+  'log',
+  'site',
+  'text',
+  'units',
 ]
 
 if cmocka.found()

@@ -1,5 +1,6 @@
 /* Messages for people. Safe from any thread. Each message becomes exactly one line: control
- * characters and invalid UTF-8 in it are escaped, so callers pass file names as they are.
+ * characters and invalid UTF-8 in it are escaped, so callers pass file names as they are. The level
+ * and the sink may change at any time; a lock of the module's own guards the sink.
  */
 #pragma once
 
@@ -25,5 +26,16 @@ struct why {
     char text[1024];
 };
 
-/* Fills `why` (which may be NULL) and returns `error`. */
+/* Fills `why` (which may be NULL) and returns `error`. Its old text may be an argument. */
 int why_set(struct why *why, int error, const char *format, ...) PRINTF(3, 4);
+
+int log_parse_level(const char *name, enum log_level *level, struct why *why);
+const char *log_level_name(enum log_level level);
+enum log_level log_get_level(void);
+
+/* `sink` is "stderr" (the first one), "syslog", or the absolute path of a file to append to, which
+ * must not lie in this process's own mount. Setting a file again reopens it. On failure the old
+ * sink stays. */
+int log_set_sink(const char *sink, struct why *why);
+/* The sink's name, for the caller to free. */
+char *log_get_sink(void);

@@ -1,8 +1,11 @@
+config.set_quoted('STAGEFS_SYSCONFDIR', get_option('prefix') / get_option('sysconfdir'))
+
 util_sources = files(
   'file.c',
   'log.c',
   'map.c',
   'pool.c',
+  'site.c',
   'text.c',
   'trace.c',
   'units.c',

@@ -18,6 +18,12 @@ char *text_format(const char *format, ...)
     return must(size < 0 ? NULL : text);
 }
 
+/* Line and paragraph separators, and the codes that turn the direction of what follows. */
+static bool steers_display(uint32_t code)
+{
+    return (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+}
+
 /* The length of the printable character at `s`, or 0. */
 static size_t printable(const unsigned char *s)
 {
@@ -35,7 +41,8 @@ static size_t printable(const unsigned char *s)
         code = code << 6 | (s[i] & 0x3f);
     }
     bool surrogate = code >= 0xd800 && code < 0xe000;
-    return code < least[length] || code > 0x10ffff || surrogate ? 0 : length;
+    bool valid = code >= least[length] && code <= 0x10ffff && !surrogate;
+    return valid && !steers_display(code) ? length : 0;
 }
 
 char *text_escape(const char *raw)

@@ -20,6 +20,7 @@ static int parse(const char *text, const struct unit *units, uint64_t *value)
 
     if (suffix == text || suffix != text + strspn(text, "0123456789."))
         return -EINVAL;
+    suffix += *suffix == ' ' && suffix[1];
     for (; units->name; units++)
         if (!strcasecmp(suffix, units->name)) {
             number *= units->scale;
@@ -58,9 +59,9 @@ struct units_text units_size(uint64_t bytes)
     double value = (double)bytes;
     size_t unit = 0;
 
-    for (; value >= 1024; unit++)
+    for (; value >= 1023.5; unit++)
         value /= 1024;
-    snprintf(out.text, sizeof out.text, "%.*f %s", unit && value < 10, value, names[unit]);
+    snprintf(out.text, sizeof out.text, "%.*f %s", unit && value < 9.95, value, names[unit]);
     return out;
 }
 
@@ -69,10 +70,10 @@ struct units_text units_duration(int64_t ns)
     struct units_text out;
     double seconds = (double)ns / SECOND;
 
-    if (seconds < 1)
+    if (seconds < 0.9995)
         snprintf(out.text, sizeof out.text, "%.0fms", seconds * 1000);
     else if (seconds < 120)
-        snprintf(out.text, sizeof out.text, "%.*fs", seconds < 10, seconds);
+        snprintf(out.text, sizeof out.text, "%.*fs", seconds < 9.95, seconds);
     else if (seconds < 7200)
         snprintf(out.text, sizeof out.text, "%.0fm", seconds / 60);
     else
