@@ -1,10 +1,12 @@
-/* Writes plain tar archives (pax where a member needs it) through libarchive. One thread at a
+/* Writes and reads plain tar archives (pax where needed) through libarchive. One thread at a
  * time uses an archive.
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <sys/stat.h>
+#include <sys/types.h>
 
 #include "util/log.h"
 
@@ -20,3 +22,18 @@ int tar_add(struct tar *tar, const char *path, const struct stat *st, const char
 int tar_write(struct tar *tar, const void *bytes, size_t size);
 /* Ends the archive and frees it, also after an error. */
 int tar_close(struct tar *tar);
+
+struct tar_member {
+    const char *path; /* as stored: it may be absolute, or hold ".." */
+    struct stat st;
+    const char *target; /* of a symlink */
+    bool hard_link;
+};
+
+typedef int tar_member_fn(void *context, struct tar *tar, const struct tar_member *member);
+
+/* Calls `each` for every member of the file `fd`, and stops at its first error. `why` is filled
+ * only for the archive's own faults. One of a newer format version is refused. */
+int tar_each(int fd, tar_member_fn *each, void *context, struct why *why);
+/* Within `each`: the member's next bytes; 0 at their end. */
+ssize_t tar_read(struct tar *tar, void *buffer, size_t size);

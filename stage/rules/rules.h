@@ -1,6 +1,7 @@
 /* Rules: what happens to a path. A set never changes once read, so any thread may use it. */
 #pragma once
 
+#include <jansson.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -19,6 +20,7 @@ enum rule_kind {
 };
 
 #define RULE_NO_TTL INT64_C(-1)
+#define RULES_MAX_SIZE 262144 /* bytes in one text */
 
 struct rule {
     enum rule_kind kind;
@@ -32,7 +34,7 @@ struct rule {
 struct rules;
 
 /* Adds the lines of `text` to *rules (which starts as NULL), after those that it has. `source`
- * names the text in messages. */
+ * names the text in messages. After an error the set is as it was. */
 int rules_add(struct rules **rules, const char *source, const char *text, size_t size,
               struct why *why);
 /* The text of a built-in profile. */
@@ -41,9 +43,12 @@ int rules_profile(const char *name, const char **text, struct why *why);
 int rules_read(const char *path, char **text, size_t *size, struct why *why);
 void rules_free(struct rules *rules);
 
-/* `path` is relative to the mount's root. NULL rules say `flush`. It runs on most requests, so it
- * allocates nothing. */
+/* `path` is relative to the mount's root. NULL rules say `flush`, and so does any set for the root
+ * itself. It runs on most requests, so it allocates nothing. */
 struct rule rules_match(const struct rules *rules, const char *path, bool directory);
+/* The same for people: [{"word", "source", "line", "text"}], the kind first. A default has only
+ * "word". */
+json_t *rules_explain(const struct rules *rules, const char *path, bool directory);
 /* Whether any line has this word. */
 bool rules_use(const struct rules *rules, enum rule_kind kind);
 const char *rule_kind_name(enum rule_kind kind);

@@ -1,0 +1,249 @@
+#include "util/tar.h"
+
+#include <errno.h>
+
+#if HAVE_ARCHIVE
+
+#include <archive.h>
+#include <archive_entry.h>
+#include <locale.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "util/cleanup.h"
+#include "util/file.h"
+#include "util/lazy.h"
+
+/* clang-format off */
+#define ARCHIVE_CALLS(X) \
+    X(archive_errno) X(archive_error_string) X(archive_free) \
+    X(archive_entry_new) X(archive_entry_free) X(archive_entry_copy_stat) X(archive_entry_stat) \
+    X(archive_entry_copy_pathname) X(archive_entry_pathname) X(archive_entry_hardlink) \
+    X(archive_entry_copy_symlink) X(archive_entry_symlink) \
+    X(archive_write_new) X(archive_write_set_format_pax) X(archive_write_set_bytes_per_block) \
+    X(archive_write_set_bytes_in_last_block) X(archive_write_open_fd) X(archive_write_header) \
+    X(archive_write_data) X(archive_write_close) X(archive_entry_unset_atime) \
+    X(archive_entry_unset_ctime) X(archive_read_new) X(archive_read_support_format_tar) \
+    X(archive_read_open_fd) X(archive_read_next_header) X(archive_read_data)
+/* clang-format on */
+
+#define BLOCK 512
+#define BUFFER (2048 * BLOCK)
+
+/* Every archive opens with a pax global header that holds this comment. Any tar skips it;
+ * libarchive can neither write nor show one. */
+#define STAMP "comment=stagefs-format-"
+#define VERSION "1\n"
+
+static struct {
+    ARCHIVE_CALLS(LAZY_POINTER)
+} lib;
+static int load_result;
+static struct why load_why;
+static locale_t utf8;
+
+struct tar {
+    struct archive *archive;
+    int error; /* the first; an archive that has had one is not whole */
+};
+
+static void load(void)
+{
+    load_result = lazy_load("libarchive.so.13", (const char *[]){ARCHIVE_CALLS(LAZY_NAME) NULL},
+                            &lib, &load_why);
+    utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", NULL);
+}
+
+int tar_available(struct why *why)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, load);
+    return load_result < 0 ? why_set(why, load_result, "%s", load_why.text) : 0;
+}
+
+static int failure(struct archive *archive)
+{
+    int error = lib.archive_errno(archive);
+
+    return error > 0 ? -error : -EIO;
+}
+
+static int note(struct tar *tar, bool failed)
+{
+    if (failed && !tar->error)
+        tar->error = failure(tar->archive);
+    return tar->error;
+}
+
+static int write_stamp(int fd)
+{
+    static const char record[] = "28 " STAMP VERSION; /* a record begins with its own length */
+    char blocks[2 * BLOCK] = "pax_global_header";
+    unsigned sum = 0;
+
+    snprintf(blocks + 100, BLOCK - 100, "0000644 0000000 0000000 %011zo %011o %8sg",
+             sizeof record - 1, 0, "");
+    memcpy(blocks + 257, "ustar\00000", sizeof "ustar\00000");
+    for (size_t i = 0; i < BLOCK; i++)
+        sum += (unsigned char)blocks[i];
+    snprintf(blocks + 148, 8, "%06o", sum);
+    memcpy(blocks + BLOCK, record, sizeof record);
+    for (size_t done = 0; done < sizeof blocks;) {
+        ssize_t n = TEMP_FAILURE_RETRY(write(fd, blocks + done, sizeof blocks - done));
+        if (n < 0)
+            return -errno;
+        done += n;
+    }
+    return 0;
+}
+
+int tar_open(int fd, struct tar **tar)
+{
+    int rc = tar_available(NULL);
+
+    if (rc == 0)
+        rc = write_stamp(fd);
+    if (rc < 0)
+        return rc;
+    struct tar *made = NEW(struct tar);
+    made->archive = must(lib.archive_write_new());
+    lib.archive_write_set_format_pax(made->archive);
+    lib.archive_write_set_bytes_per_block(made->archive, BUFFER);
+    lib.archive_write_set_bytes_in_last_block(made->archive, BLOCK);
+    if (note(made, lib.archive_write_open_fd(made->archive, fd) != ARCHIVE_OK) < 0)
+        return tar_close(made);
+    *tar = made;
+    return 0;
+}
+
+int tar_add(struct tar *tar, const char *path, const struct stat *st, const char *target)
+{
+    struct archive_entry *entry = must(lib.archive_entry_new());
+
+    lib.archive_entry_copy_stat(entry, st);
+    lib.archive_entry_unset_atime(entry);
+    lib.archive_entry_unset_ctime(entry);
+    lib.archive_entry_copy_pathname(entry, path);
+    if (S_ISLNK(st->st_mode))
+        lib.archive_entry_copy_symlink(entry, target);
+    /* A name that is not valid in the locale is kept as bytes, with a warning here and from tar. */
+    locale_t before = uselocale(utf8);
+    int result = lib.archive_write_header(tar->archive, entry);
+    uselocale(before);
+    lib.archive_entry_free(entry);
+    return note(tar, result < ARCHIVE_WARN);
+}
+
+int tar_write(struct tar *tar, const void *bytes, size_t size)
+{
+    return note(tar, size && lib.archive_write_data(tar->archive, bytes, size) != (ssize_t)size);
+}
+
+int tar_close(struct tar *tar)
+{
+    if (!tar)
+        return 0;
+    int rc = note(tar, lib.archive_write_close(tar->archive) != ARCHIVE_OK);
+    lib.archive_free(tar->archive);
+    free(tar);
+    return rc;
+}
+
+static int check_stamp(int fd, struct why *why)
+{
+    char head[2 * BLOCK] = "";
+    ssize_t n = file_read_at(fd, head, sizeof head - 1, 0);
+    const char *stamp = head[156] == 'g' ? strstr(head + BLOCK, STAMP) : NULL;
+
+    if (n < 0)
+        return why_set(why, (int)n, "%s", strerror((int)-n));
+    if (stamp && strcmp(stamp, STAMP VERSION) != 0)
+        return why_set(why, -EPROTO, "its format is newer than this program; use a newer stagefs");
+    return 0;
+}
+
+static int damaged(struct tar *tar, struct why *why)
+{
+    return why_set(why, tar->error, "%s",
+                   lib.archive_error_string(tar->archive) ?: "the archive is damaged");
+}
+
+int tar_each(int fd, tar_member_fn *each, void *context, struct why *why)
+{
+    int rc = tar_available(why);
+
+    if (rc == 0)
+        rc = check_stamp(fd, why);
+    if (rc < 0)
+        return rc;
+    struct tar tar = {must(lib.archive_read_new())};
+    lib.archive_read_support_format_tar(tar.archive);
+    note(&tar, lib.archive_read_open_fd(tar.archive, fd, BUFFER) != ARCHIVE_OK);
+    while (rc == 0 && !tar.error) {
+        struct archive_entry *entry;
+        /* In the C locale a name that is not ASCII gives a warning, and its bytes unchanged. */
+        int result = lib.archive_read_next_header(tar.archive, &entry);
+        if (result == ARCHIVE_EOF || note(&tar, result != ARCHIVE_OK && result != ARCHIVE_WARN) < 0)
+            break;
+        struct tar_member member = {
+            .path = lib.archive_entry_pathname(entry) ?: "",
+            .st = *lib.archive_entry_stat(entry),
+            .target = lib.archive_entry_symlink(entry) ?: "",
+            .hard_link = lib.archive_entry_hardlink(entry),
+        };
+        rc = each(context, &tar, &member);
+    }
+    if (tar.error)
+        rc = damaged(&tar, why);
+    lib.archive_free(tar.archive);
+    return rc;
+}
+
+ssize_t tar_read(struct tar *tar, void *buffer, size_t size)
+{
+    ssize_t n = lib.archive_read_data(tar->archive, buffer, size);
+
+    return n < 0 ? note(tar, true) : n;
+}
+
+#else
+
+int tar_available(struct why *why)
+{
+    return why_set(why, -EOPNOTSUPP,
+                   "this stagefs was built without libarchive; build it with -Darchive=enabled");
+}
+
+int tar_open(int fd, struct tar **tar)
+{
+    return tar_available(NULL);
+}
+
+int tar_add(struct tar *tar, const char *path, const struct stat *st, const char *target)
+{
+    return tar_available(NULL);
+}
+
+int tar_write(struct tar *tar, const void *bytes, size_t size)
+{
+    return tar_available(NULL);
+}
+
+int tar_close(struct tar *tar)
+{
+    return 0;
+}
+
+int tar_each(int fd, tar_member_fn *each, void *context, struct why *why)
+{
+    return tar_available(why);
+}
+
+ssize_t tar_read(struct tar *tar, void *buffer, size_t size)
+{
+    return tar_available(NULL);
+}
+
+#endif
