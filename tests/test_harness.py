@@ -1,0 +1,69 @@
+"""The harness's own guards must be able to fail."""
+
+import os
+import shutil
+
+import pytest
+
+from harness import (
+    SOURCE, USER, Node, alive, as_user, assert_same_tree, populate, run, sh,
+)
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture
+def inner_pytest(work, build):
+    def run_tests(text, status):
+        shutil.copytree(SOURCE / "tests/harness", work / "tests/harness")
+        shutil.copy(SOURCE / "tests/conftest.py", work / "tests")
+        shutil.copy(SOURCE / "pytest.ini", work)
+        populate(work, {"tests/test_inner.py": "import os, pytest\nfrom harness import *\n" + text})
+        return run("/usr/bin/python3", "-m", "pytest", f"--build={build}", status=status).stdout
+    return run_tests
+
+
+def test_a_test_that_hangs_fails_and_its_daemons_end(inner_pytest, work):
+    output = inner_pytest(f"""
+@pytest.mark.timeout(2)
+def test_hangs():
+    sh("setsid sleep 1000 >/dev/null 2>&1 & echo $! >{work}/pid; sleep 1000")
+def test_next():
+    assert not alive(int(open("{work}/pid").read()))
+""", status=1)
+    assert "ran for more than 2 s" in output
+    assert "1 failed, 1 passed" in output
+    assert not alive(int((work / "pid").read_text()))
+
+
+def test_a_sanitizer_report_fails_the_test(inner_pytest):
+    output = inner_pytest("""
+def test_report():
+    path = os.environ["ASAN_OPTIONS"].split(":")[0].removeprefix("log_path=")
+    populate("/", {path + ".1": "heap-use-after-free"})
+""", status=1)
+    assert "heap-use-after-free" in output
+
+
+@pytest.mark.parametrize("change", [
+    "rm b/f", "touch b/new", "chmod 600 b/f", "touch b/f", "ln -sfn other b/link",
+    "echo y >b/f; touch -r a/f b/f", "cp -p --remove-destination b/f b/twin",
+])
+def test_tree_comparison_sees(change, work):
+    sh("mkdir a; echo x >a/f; touch -d @1 a/f; ln a/f a/twin; ln -s f a/link; cp -a a b")
+    assert_same_tree(work / "b", work / "a")
+    sh(change)
+    with pytest.raises(AssertionError):
+        assert_same_tree(work / "b", work / "a")
+
+
+def test_an_ordinary_user_can_open_fuse():
+    assert as_user(USER, lambda: os.open("/dev/fuse", os.O_RDWR) >= 0 and os.getuid())
+    assert sh("id -un", user=USER).stdout == USER + "\n"
+
+
+def test_nodes_share_files_but_not_memory(work):
+    node = Node("n1")
+    sh("hostname >name; touch /dev/shm/mine", node=node, cwd=work)
+    assert (work / "name").read_text() == "n1\n"
+    assert node.view("/dev/shm/mine").exists() and not os.path.exists("/dev/shm/mine")
