@@ -26,6 +26,7 @@ subdir('util')
 subdir('cache')
 subdir('stage')
 subdir('fs')
+subdir('bench')
 subdir('cli')
 
 stagefs = executable('stagefs', cli_sources, dependencies: cli_deps, install: true)

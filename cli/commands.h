@@ -10,6 +10,7 @@ enum {
 
 /* clang-format off */
 #define COMMANDS(X) \
+    X(meter, "count the requests that reach a directory, and slow them down") \
     /* name, summary */
 /* clang-format on */
 

@@ -1,4 +1,5 @@
 cli_sources = files(
   'main.c',
+  'meter.c',
 )
-cli_deps = [fs]
+cli_deps = [fs, bench]

@@ -1,0 +1,463 @@
+#include "bench/meter.h"
+
+/* From 3.12 on, libfuse stops at ten threads unless it is told otherwise through its newer API. */
+#undef FUSE_USE_VERSION
+#define FUSE_USE_VERSION METER_FUSE_API
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fuse.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include "bench/gate.h"
+#include "bench/referee.h"
+#include "util/cleanup.h"
+#include "util/clock.h"
+#include "util/file.h"
+
+enum {
+    MOST_THREADS = 256
+};
+
+static struct {
+    const struct meter_config *config;
+    struct gate *gate;
+    struct fuse *fuse;
+    int root;
+} meter;
+
+struct handle {
+    int fd;
+    bool counts; /* it holds METER_COUNTS */
+    bool writes;
+    _Atomic uint64_t lock_owner;
+};
+
+static struct handle *handle_of(const struct fuse_file_info *file)
+{
+    return (struct handle *)(uintptr_t)file->fh; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+static int fd_of(const struct fuse_file_info *file)
+{
+    return handle_of(file)->fd;
+}
+
+static const char *relative(const char *path)
+{
+    return path && path[1] ? path + 1 : ".";
+}
+
+static bool is_counts(const char *path)
+{
+    return path && !strcmp(path + 1, METER_COUNTS);
+}
+
+static const char *shown(const char *path)
+{
+    return path ? path + 1 : "";
+}
+
+/* Returns the referee's verdict. */
+static int admit(enum traffic_kind kind, const char *path, const char *to)
+{
+    if (is_counts(path) || is_counts(to))
+        return EPERM;
+    gate_pass(meter.gate, kind, shown(path));
+    return referee_ask(meter.config->referee, gate_kind_name(kind), shown(path),
+                       to ? shown(to) : NULL);
+}
+
+static int result(ssize_t returned)
+{
+    return returned < 0 ? -errno : (int)returned;
+}
+
+/* Evaluates `work`, which gives a count or a negative errno, unless the verdict forbids it. */
+#define JUDGED(verdict, work)                                                                      \
+    ({                                                                                             \
+        int verdict_ = (verdict), done_ = verdict_ > 0 ? -verdict_ : (work);                       \
+        verdict_ < 0 ? verdict_ : done_;                                                           \
+    })
+#define METERED(kind, path, work) JUDGED(admit(TRAFFIC_##kind, path, NULL), work)
+#define METERED_CALL(kind, path, call) METERED(kind, path, result(call))
+
+static int on_getattr(const char *path, struct stat *st, struct fuse_file_info *file)
+{
+    if (is_counts(path)) {
+        *st = (struct stat){.st_mode = S_IFREG | 0444,
+                            .st_ino = (ino_t)-2,
+                            .st_nlink = 1,
+                            .st_uid = geteuid(),
+                            .st_gid = getegid()};
+        return 0;
+    }
+    return METERED_CALL(getattr, path,
+                        file ? fstat(fd_of(file), st)
+                             : fstatat(meter.root, relative(path), st, AT_SYMLINK_NOFOLLOW));
+}
+
+static int on_readlink(const char *path, char *target, size_t size)
+{
+    int length =
+        METERED_CALL(readlink, path, readlinkat(meter.root, relative(path), target, size - 1));
+
+    if (length < 0)
+        return length;
+    target[length] = 0;
+    return 0;
+}
+
+static int on_mknod(const char *path, mode_t mode, dev_t device)
+{
+    return METERED_CALL(create, path, mknodat(meter.root, relative(path), mode, device));
+}
+
+static int on_mkdir(const char *path, mode_t mode)
+{
+    return METERED_CALL(mkdir, path, mkdirat(meter.root, relative(path), mode));
+}
+
+static int on_unlink(const char *path)
+{
+    return METERED_CALL(unlink, path, unlinkat(meter.root, relative(path), 0));
+}
+
+static int on_rmdir(const char *path)
+{
+    return METERED_CALL(rmdir, path, unlinkat(meter.root, relative(path), AT_REMOVEDIR));
+}
+
+static int on_symlink(const char *target, const char *path)
+{
+    return METERED_CALL(symlink, path, symlinkat(target, meter.root, relative(path)));
+}
+
+static int on_rename(const char *from, const char *to, unsigned flags)
+{
+    if (flags)
+        return -EINVAL;
+    return JUDGED(admit(TRAFFIC_rename, from, to),
+                  result(renameat(meter.root, relative(from), meter.root, relative(to))));
+}
+
+static int on_link(const char *from, const char *to)
+{
+    return JUDGED(admit(TRAFFIC_link, from, to),
+                  result(linkat(meter.root, relative(from), meter.root, relative(to), 0)));
+}
+
+static int on_chmod(const char *path, mode_t mode, struct fuse_file_info *file)
+{
+    return METERED_CALL(setattr, path,
+                        file ? fchmod(fd_of(file), mode)
+                             : fchmodat(meter.root, relative(path), mode, 0));
+}
+
+static int on_chown(const char *path, uid_t uid, gid_t gid, struct fuse_file_info *file)
+{
+    return METERED_CALL(setattr, path,
+                        file ? fchown(fd_of(file), uid, gid)
+                             : fchownat(meter.root, relative(path), uid, gid, AT_SYMLINK_NOFOLLOW));
+}
+
+static int on_utimens(const char *path, const struct timespec times[2], struct fuse_file_info *file)
+{
+    return METERED_CALL(setattr, path,
+                        file ? futimens(fd_of(file), times)
+                             : utimensat(meter.root, relative(path), times, AT_SYMLINK_NOFOLLOW));
+}
+
+static int truncate_by_name(const char *path, off_t size)
+{
+    auto_close int fd = openat(meter.root, relative(path), O_WRONLY | O_NOFOLLOW | O_CLOEXEC);
+
+    return result(fd < 0 ? fd : ftruncate(fd, size));
+}
+
+static int on_truncate(const char *path, off_t size, struct fuse_file_info *file)
+{
+    return METERED(setattr, path,
+                   file ? result(ftruncate(fd_of(file), size)) : truncate_by_name(path, size));
+}
+
+static int hand_out(int fd, bool counts, struct fuse_file_info *file)
+{
+    if (fd < 0)
+        return fd;
+    struct handle *handle = NEW(struct handle);
+    handle->fd = fd;
+    handle->counts = counts;
+    handle->writes = (file->flags & O_ACCMODE) != O_RDONLY;
+    file->fh = (uintptr_t)handle;
+    return 0;
+}
+
+static int snapshot_counts(void)
+{
+    auto_close int fd = memfd_create(METER_COUNTS, MFD_CLOEXEC);
+
+    if (fd < 0)
+        return -errno;
+    json_t *counts = gate_json(meter.gate);
+    int rc = json_dumpfd(counts, fd, JSON_INDENT(2));
+    json_decref(counts);
+    return rc < 0 || write(fd, "\n", 1) < 0 ? -EIO : TAKE_FD(fd);
+}
+
+static int open_file(enum traffic_kind kind, const char *path, mode_t mode,
+                     struct fuse_file_info *file)
+{
+    int flags = (file->flags & ~O_DIRECT) | O_NOFOLLOW | O_CLOEXEC;
+    auto_close int fd = -1;
+    int rc = JUDGED(admit(kind, path, NULL),
+                    fd = result(openat(meter.root, relative(path), flags, mode)));
+
+    return rc < 0 ? rc : hand_out(TAKE_FD(fd), false, file);
+}
+
+static int on_open(const char *path, struct fuse_file_info *file)
+{
+    if (!is_counts(path) || (file->flags & O_ACCMODE) != O_RDONLY)
+        return open_file(TRAFFIC_open, path, 0, file);
+    file->direct_io = 1;
+    return hand_out(snapshot_counts(), true, file);
+}
+
+static int on_create(const char *path, mode_t mode, struct fuse_file_info *file)
+{
+    return open_file(TRAFFIC_create, path, mode, file);
+}
+
+static int on_read(const char *path, char *buffer, size_t size, off_t offset,
+                   struct fuse_file_info *file)
+{
+    if (handle_of(file)->counts)
+        return (int)file_read_at(fd_of(file), buffer, size, offset);
+    int done = METERED(read, path, (int)file_read_at(fd_of(file), buffer, size, offset));
+    if (done > 0)
+        gate_add_bytes(meter.gate, TRAFFIC_read, done);
+    return done;
+}
+
+static int on_write(const char *path, const char *buffer, size_t size, off_t offset,
+                    struct fuse_file_info *file)
+{
+    int done = METERED_CALL(write, path, pwrite(fd_of(file), buffer, size, offset));
+
+    if (done > 0)
+        gate_add_bytes(meter.gate, TRAFFIC_write, done);
+    return done;
+}
+
+static int on_statfs(const char *path, struct statvfs *st)
+{
+    return METERED_CALL(statfs, "/", fstatvfs(meter.root, st));
+}
+
+static int close_copy(int fd)
+{
+    int copy = dup(fd);
+
+    return result(copy < 0 ? copy : close(copy));
+}
+
+/* NFS writes back, and reports a full disk, at every close. */
+static int on_flush(const char *path, struct fuse_file_info *file)
+{
+    if (!handle_of(file)->writes)
+        return 0;
+    return JUDGED(referee_ask(meter.config->referee, "close", shown(path), NULL),
+                  close_copy(fd_of(file)));
+}
+
+static int on_release(const char *path, struct fuse_file_info *file)
+{
+    auto_free struct handle *handle = handle_of(file);
+
+    return result(close(handle->fd));
+}
+
+static int on_fsync(const char *path, int data_only, struct fuse_file_info *file)
+{
+    return METERED_CALL(fsync, path, data_only ? fdatasync(fd_of(file)) : fsync(fd_of(file)));
+}
+
+static int open_directory(const char *path)
+{
+    return result(openat(meter.root, relative(path), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+}
+
+static int on_fsyncdir(const char *path, int data_only, struct fuse_file_info *file)
+{
+    auto_close int fd = open_directory(path);
+
+    return fd < 0 ? fd : result(fsync(fd));
+}
+
+static int list(const char *path, void *buffer, fuse_fill_dir_t fill)
+{
+    int fd = path ? open_directory(path) : -ENOENT;
+
+    if (fd < 0)
+        return fd;
+    DIR *directory = must(fdopendir(fd));
+    for (struct dirent *entry; (errno = 0, entry = readdir(directory));) {
+        struct stat st = {.st_ino = entry->d_ino, .st_mode = DTTOIF(entry->d_type)};
+        fill(buffer, entry->d_name, &st, 0, 0);
+    }
+    int rc = -errno;
+    closedir(directory);
+    return rc;
+}
+
+static int on_readdir(const char *path, void *buffer, fuse_fill_dir_t fill, off_t offset,
+                      struct fuse_file_info *file, enum fuse_readdir_flags flags)
+{
+    return METERED(readdir, path, list(path, buffer, fill));
+}
+
+/* Each handle locks with its own descriptor. libfuse unlocks at every close, in the name of whoever
+ * closes, which must not release a lock that belongs to the open file. */
+static int on_lock(const char *path, struct fuse_file_info *file, int command, struct flock *lock)
+{
+    struct handle *handle = handle_of(file);
+    struct flock ours = *lock;
+
+    ours.l_pid = 0;
+    if (command == F_GETLK) {
+        int rc = result(fcntl(handle->fd, F_OFD_GETLK, &ours));
+        *lock = ours;
+        lock->l_pid = 0;
+        return rc;
+    }
+    if (lock->l_type != F_UNLCK)
+        handle->lock_owner = file->lock_owner;
+    else if (handle->lock_owner != file->lock_owner)
+        return 0;
+    return result(fcntl(handle->fd, command == F_SETLKW ? F_OFD_SETLKW : F_OFD_SETLK, &ours));
+}
+
+static int on_flock(const char *path, struct fuse_file_info *file, int operation)
+{
+    return result(flock(fd_of(file), operation));
+}
+
+static void *on_init(struct fuse_conn_info *connection, struct fuse_config *config)
+{
+    config->use_ino = config->hard_remove = 1;
+    config->entry_timeout = config->attr_timeout = (double)meter.config->cache / SECOND;
+    config->negative_timeout = 0;
+    return NULL;
+}
+
+static const struct fuse_operations operations = {
+    .init = on_init,
+    .getattr = on_getattr,
+    .readlink = on_readlink,
+    .mknod = on_mknod,
+    .mkdir = on_mkdir,
+    .unlink = on_unlink,
+    .rmdir = on_rmdir,
+    .symlink = on_symlink,
+    .rename = on_rename,
+    .link = on_link,
+    .chmod = on_chmod,
+    .chown = on_chown,
+    .utimens = on_utimens,
+    .truncate = on_truncate,
+    .open = on_open,
+    .create = on_create,
+    .read = on_read,
+    .write = on_write,
+    .statfs = on_statfs,
+    .flush = on_flush,
+    .release = on_release,
+    .fsync = on_fsync,
+    .fsyncdir = on_fsyncdir,
+    .readdir = on_readdir,
+    .lock = on_lock,
+    .flock = on_flock,
+};
+
+static int attach(const char *mountpoint)
+{
+    struct fuse_args args = FUSE_ARGS_INIT(0, NULL);
+
+    fuse_opt_add_arg(&args, "stagefs");
+    fuse_opt_add_arg(&args, "-ofsname=meter,subtype=stagefs-meter");
+    if (meter.config->mount_options) {
+        fuse_opt_add_arg(&args, "-o");
+        fuse_opt_add_arg(&args, meter.config->mount_options);
+    }
+    meter.fuse = fuse_new(&args, &operations, sizeof operations, NULL);
+    fuse_opt_free_args(&args);
+    if (meter.fuse && !fuse_mount(meter.fuse, mountpoint))
+        return 0;
+    if (meter.fuse)
+        fuse_destroy(meter.fuse);
+    return -EIO;
+}
+
+int meter_mount(const struct meter_config *config, struct why *why)
+{
+    auto_close int root = open(config->directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+
+    if (root < 0)
+        return why_set(why, -errno, "cannot open the directory %s: %m", config->directory);
+    auto_free char *mountpoint = realpath(config->mountpoint, NULL);
+    auto_close int point = mountpoint ? open(mountpoint, O_PATH | O_DIRECTORY | O_CLOEXEC) : -1;
+    if (point < 0)
+        return why_set(why, -errno, "cannot mount on %s: %m; give a directory that exists",
+                       config->mountpoint);
+    int rc = gate_open(root, config->latency, config->max_ops, &meter.gate, why);
+    if (rc < 0)
+        return rc;
+    meter.config = config;
+    rc = attach(mountpoint);
+    if (rc < 0) {
+        gate_close(meter.gate);
+        return why_set(why, rc, "cannot mount on %s; 'stagefs doctor' checks access to FUSE",
+                       mountpoint);
+    }
+    meter.root = TAKE_FD(root);
+    return 0;
+}
+
+static void loop(void)
+{
+#if FUSE_USE_VERSION >= 312
+    struct fuse_loop_config *threads = must(fuse_loop_cfg_create());
+
+    fuse_loop_cfg_set_max_threads(threads, MOST_THREADS);
+    fuse_loop_mt(meter.fuse, threads);
+    fuse_loop_cfg_destroy(threads);
+#else
+    fuse_loop_mt(meter.fuse, &(struct fuse_loop_config){.max_idle_threads = MOST_THREADS});
+#endif
+}
+
+json_t *meter_serve(bool foreground)
+{
+    struct fuse_session *session = fuse_get_session(meter.fuse);
+    struct rlimit files;
+
+    umask(0);
+    if (!getrlimit(RLIMIT_NOFILE, &files))
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    if (!fuse_daemonize(foreground) && !fuse_set_signal_handlers(session)) {
+        loop();
+        fuse_remove_signal_handlers(session);
+    }
+    fuse_unmount(meter.fuse);
+    fuse_destroy(meter.fuse);
+    close(meter.root);
+
+    json_t *counts = gate_json(meter.gate);
+    gate_close(meter.gate);
+    return counts;
+}
