@@ -1,5 +1,7 @@
 cli_sources = files(
   'main.c',
+  'options.c',
+  'settings.c',
   'meter.c',
 )
-cli_deps = [fs, bench]
+cli_deps = [daemon, bench]

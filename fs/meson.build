@@ -1,1 +1,3 @@
 fs = stage
+
+subdir('daemon')

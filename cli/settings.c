@@ -1,0 +1,62 @@
+#include "cli/settings.h"
+
+#include <stdlib.h>
+
+#include "util/site.h"
+
+static struct settings settings;
+
+/* clang-format off */
+static const struct flag mount_flags[] = {
+    FLAG_TEXT("state", "DIR", &settings.state,
+              "Where names and unflushed files are kept (default: in memory)"),
+    FLAG_TEXT("state-root", "DIR", &settings.state_root,
+              "Where default states go (/run/stagefs if writable, or /dev/shm)"),
+    FLAG_TEXT("data", "DIR", &settings.data,
+              "Where file bodies are kept (default: in the state)"),
+    FLAG_SIZE("cache-size", &settings.cache_size,
+              "Limit for bodies (a quarter of their filesystem or memory limit)"),
+    FLAG_DURATION("flush-delay", &settings.flush_delay,
+                  "How long a change stays on the node (5s)"),
+    FLAG_DURATION("ttl", &settings.ttl, "How long a change at the origin may go unseen (3s)"),
+    FLAG_TEXT("rules", "FILE", &settings.rules, "Rules for paths; they override the profile's"),
+    FLAG_TEXT("profile", "NAME", &settings.profile, "Built-in rules, such as swift"),
+    FLAG_CHOICE("io", "auto|daemon|passthrough", &settings.io,
+                "Who moves file data: the daemon or the kernel (auto)"),
+    FLAG_CHOICE("fsync", "origin|local", &settings.fsync,
+                "How far fsync takes a file (origin)"),
+    FLAG_NUMBER("max-ops", &settings.remote.max_ops, "Calls to the origin per second (unlimited)"),
+    FLAG_SIZE("max-bandwidth", &settings.remote.max_bandwidth,
+              "Bytes to and from the origin per second (unlimited)"),
+    FLAG_TEXT("inputs", "FILE", &settings.remote.inputs,
+              "A manifest of inputs to show in the mount"),
+    FLAG_TEXT("ca-file", "FILE", &settings.remote.ca_file, "Certificates to trust for TLS"),
+    FLAG_TEXT("token-file", "FILE", &settings.remote.token_file, "A bearer token for the origin"),
+    FLAG_SWITCH("xattrs", &settings.xattrs, "Support extended attributes"),
+    FLAG_SWITCH("allow-other", &settings.allow_other, "Let other users into the mount"),
+    FLAG_TEXT("user", "NAME", &settings.user, "As root: run the daemon as this user"),
+    FLAG_CHOICE("log-level", "error|warning|info|debug", &settings.log_level,
+                "What the daemon logs (warning)"),
+    FLAG_TEXT("log", "stderr|syslog|FILE", &settings.log,
+              "Where it logs (syslog in the background, otherwise stderr)"),
+    FLAG_TEXT("stats", "FILE", &settings.stats, "Save the mount's counters at its end, as JSON"),
+    FLAG_TEXT("trace", "FILE", &settings.trace, "Record spans in the Chrome trace format"),
+    {0}};
+/* clang-format on */
+
+static int set_default(void *context, const char *name, const char *value, struct why *why)
+{
+    return options_set(mount_flags, name, value, why);
+}
+
+struct settings *settings_load(const struct flag **flags)
+{
+    struct why why;
+
+    settings = SETTINGS_DEFAULT;
+    if (site_read(set_default, NULL, &why) < 0)
+        exit(fail(&why));
+    if (flags)
+        *flags = mount_flags;
+    return &settings;
+}
