@@ -22,6 +22,7 @@ CLONE_FS, CLONE_NEWNS = 0x200, 0x20000
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
 PR_SET_CHILD_SUBREAPER = 36
 FUSE_CONNECTIONS = "/sys/fs/fuse/connections"
+TOOLS = Path("/opt/stagefs-tools")
 SANITIZERS = {
     "ASAN": "",
     "UBSAN": ":print_stacktrace=1",
@@ -117,7 +118,8 @@ class Sandbox:
         for name in list(os.environ):
             if name.startswith(("STAGEFS_", "XDG_", "AWS_")) or name.lower().endswith("_proxy"):
                 del os.environ[name]
-        os.environ["PATH"] = f"{self.build}:{os.environ['PATH']}:/usr/sbin:/sbin"
+        os.environ["PATH"] = ":".join(map(str, [self.build, os.environ["PATH"], "/usr/sbin:/sbin",
+                                                *sorted(TOOLS.glob("*/bin"))]))
         os.environ["HOME"] = str(self.work)
         os.environ["LC_ALL"] = "C.UTF-8"
         for name, options in SANITIZERS.items():
