@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import SOURCE, Mount  # noqa: E402
+from harness import SOURCE, Meter, Mount  # noqa: E402
 from harness.mount import make_directory  # noqa: E402
 from harness.sandbox import Sandbox  # noqa: E402
 
@@ -76,6 +76,14 @@ def io(request):
 def origin(work):
     """An empty directory."""
     return make_directory(work / "origin")
+
+
+@pytest.fixture
+def meter(sandbox, origin):
+    """A Meter over `origin`, with no latency and no cache: mount(origin=meter)."""
+    made = Meter(origin, sandbox.work / "meter", sandbox.logs / "meter")
+    yield made
+    made.close()
 
 
 @pytest.fixture

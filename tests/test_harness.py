@@ -1,12 +1,13 @@
 """The harness's own guards must be able to fail."""
 
+import errno
 import os
 import shutil
 
 import pytest
 
 from harness import (
-    SOURCE, USER, Node, alive, as_user, assert_same_tree, populate, run, sh,
+    SOURCE, USER, Node, alive, as_user, assert_same_tree, fails_with, populate, run, sh, spawn,
 )
 
 pytestmark = pytest.mark.once
@@ -67,3 +68,16 @@ def test_nodes_share_files_but_not_memory(work):
     sh("hostname >name; touch /dev/shm/mine", node=node, cwd=work)
     assert (work / "name").read_text() == "n1\n"
     assert node.view("/dev/shm/mine").exists() and not os.path.exists("/dev/shm/mine")
+
+
+def test_the_meter_counts_refuses_and_holds(meter, origin):
+    with meter.refuse("mkdir", "a*", errno.EDQUOT), fails_with(errno.EDQUOT):
+        (meter.point / "b").mkdir()
+        (meter.point / "a").mkdir()
+    with meter.hold("mkdir") as held:
+        maker = spawn("mkdir", meter.point / "c")
+        held.wait()
+        assert os.listdir(origin) == ["b"]
+    assert maker.wait() == 0
+    assert sorted(os.listdir(origin)) == ["b", "c"]
+    assert meter.counts()["mkdir"] == 3

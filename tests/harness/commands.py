@@ -1,5 +1,6 @@
 """Running programs, and waiting for conditions."""
 
+import contextlib
 import os
 import pickle
 import pwd
@@ -89,6 +90,15 @@ def as_user(user, function, *arguments):
     if error:
         raise error
     return result
+
+
+@contextlib.contextmanager
+def fails_with(*errors):
+    """Asserts that the block raises OSError with one of these errnos."""
+    __tracebackhide__ = True
+    with pytest.raises(OSError) as caught:
+        yield
+    assert caught.value.errno in errors, f"failed with the wrong error: {caught.value}"
 
 
 def wait_until(condition, what=None, timeout=60):
