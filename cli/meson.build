@@ -3,5 +3,10 @@ cli_sources = files(
   'options.c',
   'settings.c',
   'meter.c',
+  'inquiry.c',
+  'metrics.c',
+  'pending.c',
+  'set.c',
+  'status.c',
 )
 cli_deps = [daemon, bench]
