@@ -8,5 +8,7 @@ cli_sources = files(
   'pending.c',
   'set.c',
   'status.c',
+  'rules.c',
+  'unpack.c',
 )
 cli_deps = [daemon, bench]

@@ -3,6 +3,7 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 # Each name N stands for unit/test_N.c.
 unit_tests = [
   'log',
+  'rules',
   'site',
   'text',
   'units',

@@ -9,7 +9,7 @@ foreach name : profiles
   install_data(path, install_dir: get_option('datadir') / 'stagefs' / 'profiles')
 endforeach
 
-rules_sources = files('line.c', 'pattern.c', 'rules.c')
+rules_sources = files('line.c', 'pattern.c', 'rules.c', 'unpack.c')
 rules_sources += configure_file(input: 'profiles.c.in', output: 'profiles.c',
   configuration: {'ROWS': profile_rows, 'NAMES': ', '.join(profiles)})
 

@@ -1,5 +1,6 @@
 #include "stage/rules/pattern.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <stdint.h>
 #include <string.h>
@@ -115,6 +116,9 @@ static int read_tokens(struct pattern *pattern, const char *s, struct why *why)
             if (rc < 0)
                 return rc;
             *out++ = SET + count - 1;
+        } else if (*s == '\\' && isalnum((unsigned char)s[1])) {
+            return why_set(why, -EINVAL,
+                           "write / between directories, or \\\\ for a backslash in a name");
         } else if ((*out++ = take_byte(&s)) == END) {
             return why_set(why, -EINVAL, "it ends in a backslash; write \\\\ for the character");
         }
@@ -247,4 +251,22 @@ size_t pattern_top(const struct pattern *pattern, const char *path)
     for (unsigned depth = 0; depth < pattern->top_depth; depth++)
         end = strchrnul(end + 1, '/');
     return end - path;
+}
+
+char *path_clean(const char *text)
+{
+    auto_free char *path = must(calloc(1, strlen(text) + 1));
+    char *out = path;
+
+    for (size_t length; *text; text += length + (text[length] == '/')) {
+        length = strcspn(text, "/");
+        if (length == 2 && !strncmp(text, "..", 2))
+            return NULL;
+        if (length == 0 || (length == 1 && *text == '.'))
+            continue;
+        if (out != path)
+            *out++ = '/';
+        out = mempcpy(out, text, length);
+    }
+    return TAKE(path);
 }

@@ -22,3 +22,7 @@ bool pattern_match(const struct pattern *pattern, const char *path, const char *
 /* The length of the pattern's top directory in a path that it matches. That is the last directory
  * which the pattern names without a wildcard, before any "**"; with none, the root. */
 size_t pattern_top(const struct pattern *pattern, const char *path);
+
+/* `text` as such a path, for the caller to free: without "." and empty components. NULL if it has a
+ * "..". */
+char *path_clean(const char *text);

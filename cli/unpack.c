@@ -1,0 +1,63 @@
+/* stagefs unpack: restores packed files to their paths. */
+#include "stage/rules/unpack.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "cli/commands.h"
+#include "cli/options.h"
+#include "fs/daemon/mounts.h"
+#include "util/tar.h"
+
+/* A mount's rules would only pack the files again. */
+static bool all_outside_mounts(char **paths)
+{
+    struct mount mount;
+
+    for (; *paths; paths++)
+        if (mounts_find(*paths, &mount, NULL) == 0) {
+            log_error("%s is in the stagefs mount %s; unpack at its origin, or give --into", *paths,
+                      mount.mountpoint);
+            return false;
+        }
+    return true;
+}
+
+int command_unpack(int argc, char **argv)
+{
+    struct unpack_options options = {0};
+    const struct flag flags[] = {
+        FLAG_TEXT("into", "DIR", &options.into, "Restore below DIR, not beside the packs"),
+        FLAG_SWITCH("remove", &options.remove, "Remove the packs once every file is restored"),
+        {0}};
+    const struct usage usage = {
+        "unpack [options] PATH...",
+        "Restores the files that the rule 'pack' gathered. PATH is a pack, or a directory to\n"
+        "search for them. A later pack wins, and a file that is newer than its packed copy stays.",
+        flags, 1, ANY_NUMBER};
+    char **paths = options_parse(&usage, argc, argv);
+    struct why why;
+
+    if (tar_available(&why) < 0)
+        return fail(&why);
+    if (!options.into && !all_outside_mounts(paths))
+        return EXIT_FAILURE;
+    if (options.into && mkdir(options.into, 0777) < 0 && errno != EEXIST) {
+        log_error("cannot make %s: %m", options.into);
+        return EXIT_FAILURE;
+    }
+
+    struct unpack_counts counts = unpack(paths, &options);
+    printf("packs: %" PRIu64 ", restored: %" PRIu64 ", there already: %" PRIu64
+           ", newer there: %" PRIu64 ", failed: %" PRIu64 "\n",
+           counts.packs, counts.restored, counts.present, counts.newer, counts.failed);
+    if (options.remove && counts.packs && (counts.failed || counts.newer)) {
+        log_error("the packs are kept, as not every file was restored; look at those above, then "
+                  "unpack again or remove the packs yourself");
+        return EXIT_FAILURE;
+    }
+    return counts.failed ? EXIT_FAILURE : EXIT_SUCCESS;
+}
