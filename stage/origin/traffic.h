@@ -25,12 +25,17 @@ void traffic_free(struct traffic *traffic);
 /* Per second; 0 is unlimited. Takes effect at once, also for those who wait. */
 void traffic_limit(struct traffic *traffic, uint64_t max_ops, uint64_t max_bandwidth);
 
-/* Waits for the request's turn under --max-ops. Pass the result to traffic_end(). */
+/* Waits for the request's turn under --max-ops. Pass the result to traffic_end(), which keeps
+ * errno. While both wait, fetches and flushes each get half of a limit. */
 int64_t traffic_begin(struct traffic *traffic, enum traffic_kind kind);
 void traffic_end(struct traffic *traffic, enum traffic_kind kind, int64_t began, const char *path);
 
 /* Waits for the turn of `size` bytes under --max-bandwidth; `kind` is read or write. */
 void traffic_bytes(struct traffic *traffic, enum traffic_kind kind, uint64_t size);
+
+/* The most that one request should carry now, so that --max-bandwidth holds over short spans. */
+#define TRAFFIC_PIECE_MAX (1U << 20)
+size_t traffic_piece(struct traffic *traffic);
 
 /* How many flushes the origin should get at once, from 1 to `most`: fewer while it answers more
  * slowly than it used to. */
