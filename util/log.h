@@ -33,9 +33,9 @@ int log_parse_level(const char *name, enum log_level *level, struct why *why);
 const char *log_level_name(enum log_level level);
 enum log_level log_get_level(void);
 
-/* `sink` is "stderr" (the first one), "syslog", or the absolute path of a file to append to, which
+/* `name` is "stderr" (the first one), "syslog", or the absolute path of a file to append to, which
  * must not lie in this process's own mount. Setting a file again reopens it. On failure the old
  * sink stays. */
-int log_set_sink(const char *sink, struct why *why);
+int log_set_sink(const char *name, struct why *why);
 /* The sink's name, for the caller to free. */
 char *log_get_sink(void);

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <stdbool.h>
 #include <string.h>
 
 #include "util/cleanup.h"
@@ -97,16 +98,4 @@ int site_read(site_option_fn *each, void *context, struct why *why)
         line = next;
     }
     return 0;
-}
-
-int site_flag(const char *value, bool *flag, struct why *why)
-{
-    static const char *const words[] = {"no", "yes", "off", "on", "false", "true", "0", "1"};
-
-    for (size_t i = 0; i < COUNT(words); i++)
-        if (!strcasecmp(value ? value : "yes", words[i])) {
-            *flag = i % 2;
-            return 0;
-        }
-    return why_set(why, -EINVAL, "'%s' is neither yes nor no", value);
 }

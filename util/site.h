@@ -3,8 +3,6 @@
  */
 #pragma once
 
-#include <stdbool.h>
-
 #include "util/log.h"
 
 /* `name` is a long option's, in lower case and without its leading dashes. `value` is NULL if the
@@ -17,7 +15,3 @@ const char *site_path(void);
 /* Calls `each` for every line, in order. Stops at the first error, and puts the file and the line
  * in front of its `why`. */
 int site_read(site_option_fn *each, void *context, struct why *why);
-
-/* The value of an option that takes none on the command line: nothing, yes, no, on, off and so on.
- */
-int site_flag(const char *value, bool *flag, struct why *why);

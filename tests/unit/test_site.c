@@ -79,23 +79,12 @@ static void a_named_file_must_exist_and_be_small(void **state)
     assert_int_equal(site_read(note, NULL, &why), 0);
 }
 
-static void flags_are_yes_or_no(void **state)
-{
-    bool flag = false;
-
-    assert_true(site_flag(NULL, &flag, NULL) == 0 && flag);
-    assert_true(site_flag("Off", &flag, NULL) == 0 && !flag);
-    assert_true(site_flag("TRUE", &flag, NULL) == 0 && flag);
-    assert_int_equal(site_flag("maybe", &flag, NULL), -EINVAL);
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_spelling_reads_the_same),
         cmocka_unit_test(a_fault_is_named_with_its_line),
         cmocka_unit_test(a_named_file_must_exist_and_be_small),
-        cmocka_unit_test(flags_are_yes_or_no),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
