@@ -31,5 +31,6 @@ subdir('cli')
 
 stagefs = executable('stagefs', cli_sources, dependencies: cli_deps, install: true)
 
+subdir('packaging')
 subdir('tests')
 configure_file(output: 'config.h', configuration: config)

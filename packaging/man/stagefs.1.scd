@@ -1,0 +1,398 @@
+stagefs(1)
+
+# NAME
+
+stagefs - keep a job's files on its node, and flush only what survives
+
+# SYNOPSIS
+
+*stagefs run* [_options_] _ORIGIN_ _MOUNTPOINT_ *--* _COMMAND_...
+
+*stagefs* _COMMAND_ [_options_] [_arguments_]
+
+*stagefs* [_COMMAND_] *--help*
+
+*stagefs --version*
+
+# DESCRIPTION
+
+stagefs is a FUSE filesystem for a job's working directory. Names and file
+bodies are kept on the node, in the mount's _state_. Inputs are fetched from the
+_origin_ when they are first read. A change is _flushed_ to the origin after a
+delay, so a file that is removed before then costs the origin nothing.
+
+Other hosts see a change only once it is flushed. A _barrier_ flushes at once,
+and fails if it cannot: *fsync*(2), *sync*, the end of *exec* or *run*, and
+*umount*. What no barrier has covered is lost if the node reboots.
+
+_ORIGIN_ is one of these, and a directory may also be the mount point:
+
+- a directory;
+- *http://* or *https://*, which are read-only;
+- *dav://* or *davs://*;
+- *s3://*_BUCKET_*/*_PREFIX_;
+- *null:*, which discards everything.
+
+A _SIZE_ reads like *64M* or *2G*, in powers of 1024. A duration _D_ reads like
+*200ms*, *5s* or *1h*.
+
+# COMMANDS
+
+## run [options] ORIGIN MOUNTPOINT -- COMMAND...
+
+Mounts, runs the command, flushes and unmounts. Each run has its own state and,
+where the node allows it, its own mount namespace. Signals are passed on. Takes
+the MOUNT OPTIONS.
+
+*--grace* _D_
+	After SIGTERM, keep serving for this long while the command checkpoints.
+	Files that were already closed are flushed first.
+
+*--rescue* _DIR_
+	Save what cannot be flushed there, as a tar archive.
+
+*--timeout* _D_
+	Give up on the last flush after this long.
+
+*--namespace=no*
+	Mount where the node's other processes see it.
+
+## mount [options] ORIGIN MOUNTPOINT
+
+Starts a daemon, and returns once the mount serves. If a daemon died there, its
+flush goes on. SIGTERM makes the daemon flush and exit. Takes the MOUNT OPTIONS.
+
+*-f*, *--foreground*
+	Stay in front.
+
+*--this-step*
+	Mount inside a Slurm step, although the daemon will be killed at its end.
+
+## umount [options] MOUNTPOINT
+
+Flushes everything, then unmounts. If either fails, the mount stays.
+
+*--timeout* _D_
+	Give up after this long.
+
+*--force*
+	Unmount anyway, and leave the rest in the state for *recover*.
+
+## exec [options] -- COMMAND...
+
+Runs one task in the mount that holds the current directory. The task sees what
+the origin held when it began. At its end, what it changed is flushed, and no
+other task's files are waited for.
+
+*stagefs-bash* and *stagefs-rm* run *bash*(1) and *rm*(1) in this way, for
+engines that take only a program's name.
+
+*--mount* _PATH_
+	Use this mount.
+
+*--timeout* _D_
+	Give up on the flush after this long.
+
+## sync [options] PATH
+
+Flushes everything at and below _PATH_.
+
+*--timeout* _D_
+	Give up after this long.
+
+## status [options] [MOUNTPOINT]
+
+Shows the daemon, the I/O mode, the cache, what is pending, stuck or failed, and
+the requests absorbed and sent. Without _MOUNTPOINT_, shows the mount that holds
+the current directory, or else all of yours on this node. It asks nothing of the
+origin, and fails only if a daemon does not answer.
+
+*--json*
+	Print one line of JSON for each mount. In its strings, *\\xNN* stands for a
+	control character, a backslash or a byte that is not UTF-8.
+
+*--prometheus*
+	Print metrics for node_exporter's textfile collector. Without _MOUNTPOINT_,
+	covers every mount that you may ask. A dead one has *stagefs_up* 0.
+
+*--watch*
+	Repeat, with rates, until interrupted or until the mount ends.
+
+*--interval* _D_
+	How often *--watch* repeats (*2s*).
+
+## pending [options] [PATH]
+
+Lists what is unflushed at and below _PATH_, oldest first: its age, size, kind
+of change, rule, and why it waits. Without _PATH_, lists the mounts that
+*status* would show.
+
+*--json*
+	Print a JSON array.
+
+## set [options] MOUNTPOINT
+
+Changes a live mount, until it is unmounted.
+
+*--max-ops* _N_, *--max-bandwidth* _SIZE_
+	As in MOUNT OPTIONS. *0* lifts the limit.
+
+*--log-level* _LEVEL_, *--log* _SINK_
+	As in MOUNT OPTIONS. Naming the same file again reopens it, as log rotation
+	needs.
+
+## doctor [options] DIR
+
+Says whether you can mount over _DIR_ on this node, which I/O mode and cache you
+would get, and whether the state would outlive a job, each with its remedy. It
+tries a mount in a temporary directory below _DIR_, and fails if neither *mount*
+nor *run* would work.
+
+*--state* _DIR_, *--state-root* _DIR_, *--data* _DIR_, *--cache-size* _SIZE_, *--io* _MODE_
+	As in MOUNT OPTIONS.
+
+## prefetch PATH...
+
+Fetches files and trees before they are needed.
+
+## evict PATH...
+
+Drops clean bodies from the cache.
+
+## list [options]
+
+Lists the live and dead states on this node.
+
+*--json*
+	Print JSON.
+
+## recover [options]
+
+Finishes the flush of a mount whose daemon died, without mounting.
+
+*--state* _DIR_
+	Recover this state.
+
+*--all*
+	Recover every dead state that *list* shows.
+
+*--timeout* _D_
+	Give up after this long.
+
+*--trust*
+	Accept a state from before a reboot, which may have lost writes.
+
+## check [options]
+
+Verifies a dead state and lists what is unflushed in it. It changes nothing.
+
+*--state* _DIR_
+	The state.
+
+*--copy-to* _DIR_
+	Copy the unflushed files there.
+
+*--json*
+	Print JSON.
+
+## rules [options] PATH...
+
+Says which rules apply to each path, and from which line. See
+*stagefs-rules*(5).
+
+*--rules* _FILE_, *--profile* _NAME_
+	Use these, and not the rules of the mount that holds the path. Without
+	_PATH_, check the file or print the profile.
+
+*--json*
+	Print JSON.
+
+## unpack [options] PATH...
+
+Restores the files that the rule *pack* gathered into archives. _PATH_ is an
+archive, or a directory to search for them.
+
+*--into* _DIR_
+	Restore below this directory, and not beside the archives.
+
+*--remove*
+	Remove the archives once every file is restored.
+
+## bench [options] DIR [-- COMMAND...]
+
+Runs the command, or a storm of small tasks, in a scratch directory in _DIR_:
+directly, and then through stagefs. Checks that both leave the same tree, and
+compares their times and requests. Takes the MOUNT OPTIONS.
+
+*--tasks* _N_
+	The storm's tasks (*1000*); or the command's, to compute rates from.
+
+*--workers* _N_
+	The storm's tasks at once (*8*).
+
+*--seed* _DIR_
+	Copy these inputs into the scratch directory.
+
+*--ignore* _PATTERN_,...
+	Leave these names out of the comparison.
+
+*--latency* _D_, *--origin-ops* _N_
+	Slow _DIR_ down: delay each request, or serve this many a second.
+
+*--no-meter*
+	Use _DIR_ itself, which gives exact times but no counts.
+
+*--keep*
+	Keep the scratch directory.
+
+*--json*
+	Print JSON.
+
+## meter [options] DIR MOUNTPOINT
+
+Shows _DIR_ at _MOUNTPOINT_, and counts the requests that reach it. The counts
+are in _MOUNTPOINT/.meter_.
+
+*--latency* _D_
+	Delay every request.
+
+*--max-ops* _N_
+	Serve this many requests a second, shared by all your meters of _DIR_.
+
+*--cache* _D_
+	Let the kernel keep names and attributes for this long (*1s*).
+
+*--stats* _FILE_, *--trace* _FILE_
+	As in MOUNT OPTIONS.
+
+*--referee* _SOCKET_
+	Let the program at this socket fail or hold each request.
+
+*-o* _OPTIONS_
+	Mount options for libfuse.
+
+*-f*, *--foreground*
+	Stay in front, and print the counts at the end.
+
+# MOUNT OPTIONS
+
+*stagefs.conf*(5) sets a site's defaults for these.
+
+*--state* _DIR_
+	Where names and unflushed files are kept. The default is a private directory
+	below the state root, derived from the user, the origin and the mount point.
+
+*--state-root* _DIR_
+	Where default states go: _/run/stagefs_ if you can write there, otherwise
+	_/dev/shm_.
+
+*--data* _DIR_
+	Keep file bodies there and not in the state. Use it on a node with an SSD.
+
+*--cache-size* _SIZE_
+	The limit for bodies. The default is a quarter of their filesystem and, in
+	memory, at most a quarter of the cgroup's limit.
+
+*--flush-delay* _D_
+	How long a change stays on the node (*5s*).
+
+*--ttl* _D_
+	How long a change at the origin may go unseen (*3s*).
+
+*--rules* _FILE_, *--profile* _NAME_
+	Rules for paths, from a file or built in. See *stagefs-rules*(5).
+
+*--inputs* _FILE_
+	Further files to show in the mount. See *stagefs-manifest*(5).
+
+*--io* *auto*|*daemon*|*passthrough*
+	Whether the daemon or the kernel moves file data (*auto*). Passthrough needs
+	Linux 6.9, libfuse 3.17 and CAP_SYS_ADMIN.
+
+*--fsync* *origin*|*local*
+	Whether *fsync*(2) is a barrier (*origin*), or returns at once.
+
+*--max-ops* _N_
+	Send the origin at most this many requests a second.
+
+*--max-bandwidth* _SIZE_
+	Fetch and flush at most this many bytes a second, together.
+
+*--ca-file* _FILE_
+	Trust these certificates for TLS.
+
+*--token-file* _FILE_
+	Send the origin the bearer token in this file.
+
+*--xattrs*
+	Support extended attributes.
+
+*--allow-other*
+	Let other users in. Unless root runs the daemon, they can only read.
+
+*--user* _NAME_
+	As root: mount for this user. The daemon takes their ids and groups before it
+	touches the origin or the state. It keeps CAP_SYS_ADMIN only with
+	*--io passthrough*.
+
+*--log-level* *error*|*warning*|*info*|*debug*
+	What the daemon logs (*warning*, at which a healthy mount logs nothing).
+
+*--log* *stderr*|*syslog*|_FILE_
+	Where it logs: by default to syslog in the background, otherwise to stderr.
+
+*--stats* _FILE_
+	Save the counters there at the end, as JSON.
+
+*--trace* _FILE_
+	Record requests, fetches, flushes and barriers in the Chrome trace format.
+
+# EXIT STATUS
+
+0 on success, 1 on failure, 2 on a usage error. *run* and *exec* pass on their
+command's status, and exit 75 if it succeeded but its files could not be
+flushed.
+
+# ENVIRONMENT
+
+*STAGEFS_CONFIG*
+	The site's defaults. See *stagefs.conf*(5).
+
+*STAGEFS_MOUNT*
+	Set by *run* to its mount point.
+
+*STAGEFS_ORIGIN*
+	Where *exec* finds no mount, it mounts over this directory on demand.
+
+*STAGEFS_PROFILE*, *STAGEFS_RULES*
+	The rules of that mount.
+
+*STAGEFS_LINGER*
+	How long that mount stays once it is unused and flushed (*30s*).
+
+*STAGEFS_REQUIRE*
+	If *1*, *exec* fails where it has no mount. Otherwise it warns and runs the
+	command.
+
+*AWS_ACCESS_KEY_ID*, *AWS_SECRET_ACCESS_KEY*, *AWS_SESSION_TOKEN*, *AWS_REGION*, *AWS_ENDPOINT_URL*
+	For an S3 origin.
+
+*NOTIFY_SOCKET*
+	*mount* tells systemd there when it serves.
+
+# EXAMPLES
+
+Run a job over its own directory:
+
+	stagefs run . . -- make -j8
+
+Slow a mount down while the file servers are busy:
+
+	stagefs set --max-ops 50 /scratch/alice/stage
+
+More, with scripts for Slurm, are in _/usr/share/stagefs/examples_.
+
+# SEE ALSO
+
+*stagefs.conf*(5), *stagefs-rules*(5), *stagefs-manifest*(5),
+*mount.stagefs*(8), *fusermount3*(1)
