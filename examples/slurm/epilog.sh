@@ -1,0 +1,18 @@
+#!/bin/bash
+# slurm.conf: Epilog=/etc/slurm/stagefs/epilog.sh
+# shellcheck source=examples/slurm/common.sh
+. "${0%/*}/common.sh" || exit 0
+
+# shellcheck disable=SC2317
+job_ends() {
+    local command=umount
+    rm -f "$jobs/$SLURM_JOB_ID"
+    findmnt --noheadings --nocanonicalize --types fuse.stagefs --mountpoint "$stage" >/dev/null ||
+        return
+    # The mount stays for the user's other jobs, but those that depend on this one need its files.
+    [ -z "$(ls -A "$jobs")" ] || command=sync
+    timeout -k 1 $((FLUSH_SECONDS + 5)) stagefs "$command" --timeout "$FLUSH_SECONDS" -- "$stage" ||
+        echo "$stage stays mounted, and keeps what it could not flush"
+}
+
+run_hook job_ends
