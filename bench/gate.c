@@ -59,7 +59,7 @@ int gate_open(int directory, int64_t latency, uint64_t max_ops, struct gate **ga
     struct gate *made = NEW(struct gate);
 
     made->latency = latency;
-    made->interval = max_ops ? SECOND / (int64_t)max_ops : 0;
+    made->interval = max_ops ? (int64_t)(SECOND / max_ops) : 0;
     made->shared = -1;
     int rc = max_ops ? share_clock(made, directory) : 0;
     if (rc < 0) {

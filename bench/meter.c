@@ -18,6 +18,7 @@
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/file.h"
+#include "util/text.h"
 
 enum {
     MOST_THREADS = 256
@@ -414,6 +415,12 @@ int meter_mount(const struct meter_config *config, struct why *why)
     if (point < 0)
         return why_set(why, -errno, "cannot mount on %s: %m; give a directory that exists",
                        config->mountpoint);
+    auto_free char *directory = realpath(config->directory, NULL);
+    if (directory && strcmp(directory, mountpoint) && path_within(mountpoint + 1, directory + 1))
+        return why_set(why, -EINVAL,
+                       "%s lies inside %s, so the meter would wait for itself; "
+                       "mount it elsewhere",
+                       mountpoint, directory);
     int rc = gate_open(root, config->latency, config->max_ops, &meter.gate, why);
     if (rc < 0)
         return rc;

@@ -3,6 +3,7 @@ cli_sources = files(
   'options.c',
   'settings.c',
   'meter.c',
+  'bench.c',
   'inquiry.c',
   'metrics.c',
   'pending.c',
