@@ -1,3 +1,5 @@
-cache_sources = []
+cache_sources = files('body.c', 'entry.c', 'names.c', 'store.c')
 
-cache = util
+cache = declare_dependency(
+  link_with: static_library('cache', cache_sources, dependencies: [util, lmdb]),
+  dependencies: [util, lmdb])

@@ -1,0 +1,141 @@
+/* The cache: the namespace in LMDB, and the bodies of files. It knows neither FUSE nor origins.
+ *
+ * Its owner serialises all calls with one lock. Changes gather in one transaction until
+ * cache_commit(); a killed process keeps exactly what was committed. Changes to the namespace
+ * cannot fail, because each commit leaves room for the next ones; see cache_full().
+ */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/statvfs.h>
+
+#include "cache/entry.h"
+#include "util/log.h"
+
+struct cache;
+
+int cache_open(const char *state, const char *data, bool read_only, struct cache **result,
+               struct why *why);
+/* Drops what was not committed. */
+void cache_close(struct cache *cache);
+
+/* Also removes the bodies that were dropped. Call it at least every few hundred changes. */
+void cache_commit(struct cache *cache);
+/* A commit for the middle of long work: it does nothing until many changes have gathered. */
+void cache_checkpoint(struct cache *cache);
+/* Whether the namespace cannot grow. What adds to it must then be refused. */
+bool cache_full(struct cache *cache);
+
+struct cache_totals {
+    uint64_t entries;
+    uint64_t stored, dirty; /* bytes in all bodies, and in those that are not flushed */
+    uint64_t metadata;
+};
+
+const struct cache_totals *cache_totals(const struct cache *cache);
+/* A random number, chosen when the state was made. */
+uint64_t cache_identity(const struct cache *cache);
+/* Never given twice in one state. */
+uint64_t cache_new_number(struct cache *cache);
+
+/* Entries */
+
+bool entry_get(struct cache *cache, uint64_t ino, struct entry *entry);
+void entry_put(struct cache *cache, const struct entry *entry);
+/* With its body, gaps and blobs. It must have no links. */
+void entry_delete(struct cache *cache, uint64_t ino);
+/* The entry with the lowest number above `ino`. */
+bool entry_next(struct cache *cache, uint64_t ino, struct entry *entry);
+/* Steps through the entries with a clean body, least recently used first. Start with a zeroed
+ * entry. */
+bool entry_next_clean(struct cache *cache, struct entry *entry);
+/* The entry of the origin's object `id`, if that is known to have several names; or 0. */
+uint64_t entry_with_id(struct cache *cache, uint64_t id);
+
+/* Names. A name has two sides: the entry that has it here, in the mount, and the entry that has it
+ * there, at the origin. The flusher's work is to make them agree. */
+
+enum side {
+    HERE,
+    THERE
+};
+
+struct place {
+    uint64_t dir;
+    char name[NAME_MAX + 1];
+};
+
+struct slot {
+    uint64_t here, there; /* 0: none */
+};
+
+/* One name of an entry. */
+struct link {
+    struct place place;
+    bool here, there;
+};
+
+struct place place_of(uint64_t dir, const char *name);
+struct slot slot_get(struct cache *cache, const struct place *place);
+/* Gives one side of a name to `ino`, or to nobody if that is 0. */
+void slot_set(struct cache *cache, const struct place *place, enum side side, uint64_t ino);
+/* Steps through a directory's names in byte order. Start with an empty name. */
+bool slot_next(struct cache *cache, struct place *place, struct slot *slot);
+/* Steps through an entry's names. Start with a zeroed link. */
+bool link_next(struct cache *cache, uint64_t ino, struct link *link);
+/* The first of an entry's names on one side. */
+bool link_find(struct cache *cache, uint64_t ino, enum side side, struct place *place);
+
+/* The path on one side, for the caller to free; NULL if the chain of names is broken. */
+char *place_path(struct cache *cache, const struct place *place, enum side side);
+char *entry_path(struct cache *cache, uint64_t ino, enum side side);
+/* For people and rules: prefers `side`, but takes the other where a name is missing. */
+char *place_path_any(struct cache *cache, const struct place *place, enum side side);
+char *entry_path_any(struct cache *cache, uint64_t ino);
+
+/* Blobs: what few entries have. */
+
+enum blob {
+    BLOB_TARGET, /* of a symlink */
+    BLOB_XATTRS,
+    BLOB_PACK,     /* where in which archive the bytes are */
+    BLOB_INTENT,   /* the step that may be under way at the origin */
+    BLOB_WITHHELD, /* why a marker must not appear */
+    BLOB_CONFLICT  /* not yet reported by a barrier; outlives its entry */
+};
+
+/* A copy with a NUL added, for the caller to free; or NULL. `size` may be NULL. */
+void *blob_get(struct cache *cache, enum blob kind, uint64_t ino, size_t *size);
+void blob_put(struct cache *cache, enum blob kind, uint64_t ino, const void *bytes, size_t size);
+void blob_delete(struct cache *cache, enum blob kind, uint64_t ino);
+/* The lowest number above `ino` that has such a blob, or 0. */
+uint64_t blob_next(struct cache *cache, enum blob kind, uint64_t ino);
+
+/* Gaps: the ranges of a body that only the origin has. */
+
+struct range {
+    uint64_t start, end;
+};
+
+/* The first gap that ends after `offset`. */
+bool gap_next(struct cache *cache, uint64_t ino, uint64_t offset, struct range *gap);
+void gap_add(struct cache *cache, uint64_t ino, struct range range);
+void gap_remove(struct cache *cache, uint64_t ino, struct range range);
+
+/* Whether none of a file's bytes are missing here. */
+bool entry_complete(struct cache *cache, const struct entry *entry);
+
+/* Bodies: one sparse file per entry. These return a descriptor or a negative errno. */
+
+int body_create(struct cache *cache, uint64_t ino);
+int body_open(struct cache *cache, uint64_t ino, int flags);
+/* A nameless file beside the bodies. Safe without the lock. */
+int body_scratch(struct cache *cache);
+/* Clears the entry's body and gaps; the caller puts it. The file goes at the next commit. */
+void body_drop(struct cache *cache, struct entry *entry);
+/* Removes the files that no entry claims. */
+void body_sweep(struct cache *cache);
+int body_space(struct cache *cache, struct statvfs *st);
