@@ -2,10 +2,12 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 
 # Each name N stands for unit/test_N.c.
 unit_tests = [
+  'dir_origin',
   'log',
   'rules',
   'site',
   'text',
+  'traffic',
   'units',
 ]
 
