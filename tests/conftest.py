@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import SOURCE, Meter, Mount  # noqa: E402
+from harness import SOURCE, Meter, Mount, assert_same_tree  # noqa: E402
 from harness.mount import make_directory  # noqa: E402
 from harness.sandbox import Sandbox  # noqa: E402
 
@@ -20,6 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--io", default="daemon", choices=["daemon", "passthrough", "auto"],
                      help="the I/O mode of every mount that does not name one")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--seed", type=int, default=0, help="changes the model test's examples")
 
 
 def pytest_configure(config):
@@ -112,3 +113,20 @@ def mount(sandbox, origin, io):
     yield new
     for each in mounts:
         assert not each.crashed(), f"the daemon crashed: {each.log()}"
+
+
+@pytest.fixture
+def inside(mount, origin):
+    """inside(**options) mounts with flushing delayed, and enters the mount. When the test has
+    ended, a drain must leave the origin equal to the mount."""
+    entered = []
+
+    def enter(**options):
+        entered.append(mount(**{"flush_delay": "1h", **options}))
+        os.chdir(entered[-1])
+        return entered[-1]
+
+    yield enter
+    for each in entered:
+        each.sync(timeout="60s")
+        assert_same_tree(origin, each)
