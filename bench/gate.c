@@ -78,7 +78,7 @@ void gate_close(struct gate *gate)
         return;
     if (gate->next_turn) {
         munmap((void *)gate->next_turn, sizeof *gate->next_turn);
-        if (!flock(gate->shared, LOCK_EX | LOCK_NB))
+        if (gate->shared_path && !flock(gate->shared, LOCK_EX | LOCK_NB))
             unlink(gate->shared_path);
     }
     cleanup_close(&gate->shared);

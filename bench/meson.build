@@ -11,6 +11,20 @@ bench_sources = files(
   'trial.c',
   'trial_print.c',
 )
+bench_sources += custom_target('report_zip',
+  input: ['embed.py'] + files(
+    'report/__init__.py',
+    'report/inputs.py',
+    'report/main.py',
+    'report/page.py',
+    'report/plots.py',
+    'report/results.py',
+    'report/stats.py',
+    'report/tasks.py',
+    'report/traces.py',
+  ),
+  output: 'report_zip.c',
+  command: [find_program('python3'), '@INPUT@', '@OUTPUT@'])
 bench_deps = [util, rules, fuse]
 
 bench = declare_dependency(

@@ -12,6 +12,7 @@ enum {
 #define COMMANDS(X) \
     X(meter, "count the requests that reach a directory, and slow them down") \
     X(bench, "compare a workload run directly and through stagefs") \
+    X(report, "sum counters, merge traces and draw an HTML page") \
     X(status, "show what a mount holds, waits for and has absorbed") \
     X(pending, "list what is unflushed, and why it waits") \
     X(set, "change the limits or the logging of a live mount") \

@@ -4,6 +4,7 @@ cli_sources = files(
   'settings.c',
   'meter.c',
   'bench.c',
+  'report.c',
   'inquiry.c',
   'metrics.c',
   'pending.c',
