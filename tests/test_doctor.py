@@ -93,8 +93,8 @@ def test_options_that_cannot_be_had(origin):
 def test_it_tells_a_jobs_private_memory_from_the_nodes(origin):
     def state(job):
         node = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", '"$@"; exit', "init"]
-        return findings(run(*node, "unshare", "--mount", "sh", "-ec",
-                            f"{job}; stagefs doctor --state-root /dev/shm {origin}").stdout)["state"]
+        script = f"{job}; stagefs doctor --state-root /dev/shm {origin}"
+        return findings(run(*node, "unshare", "--mount", "sh", "-ec", script).stdout)["state"]
 
     assert state("true") == ("ok", "/dev/shm/stagefs-0 outlives the job, but not a reboot")
     verdict, finding = state("mount -t tmpfs tmpfs /dev/shm")

@@ -102,7 +102,8 @@ def test_user_reaches_nothing_with_roots_rights(origin, work, option):
     closed = make_directory(work / "closed")
     closed.chmod(0o700)
     point = make_directory(work / "point", USER)
-    words = [closed] if option == "origin" else [option, closed / "new", make_directory(origin, USER)]
+    make_directory(origin, USER)
+    words = [closed] if option == "origin" else [option, closed / "new", origin]
     assert "Permission denied" in stagefs("mount", "--user", USER, *words, point, status=1).stderr
     assert contents(closed) == {} and not is_mounted(point)
 

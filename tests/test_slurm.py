@@ -206,7 +206,8 @@ def test_a_users_jobs_share_one_mount_until_the_last_ends(site, meter, origin, w
     other = submit_script(site, f"echo 3 >{meter}/{OTHER_USER}/f; ! ls {stage}", user=OTHER_USER)
     assert site.wait(second) == site.wait(other) == ["COMPLETED"]
     assert (origin / USER / "second").read_text() == "1\n" and is_mounted(stage)
-    assert contents(origin / OTHER_USER) == {"f": "3\n"} and not is_mounted(meter.point / OTHER_USER)
+    assert contents(origin / OTHER_USER) == {"f": "3\n"}
+    assert not is_mounted(meter.point / OTHER_USER)
 
     (work / "go").write_text("")
     assert site.wait(first) == ["COMPLETED"]

@@ -23,7 +23,8 @@ def rows(text):
 
 
 def samples(text):
-    return {series: float(value) for series, value in re.findall(r"^(\w+\{.*\}) (\S+)$", text, re.M)}
+    return {series: float(value)
+            for series, value in re.findall(r"^(\w+\{.*\}) (\S+)$", text, re.M)}
 
 
 def series(name, mount, more=""):

@@ -105,8 +105,8 @@ def test_the_units_command_reports_readiness_and_flushes_at_sigterm(origin, work
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(work / "notify"))
         manager.settimeout(60)
-        service = spawn(*shlex.split(command.replace("%f", str(origin))),
-                        env={"NOTIFY_SOCKET": work / "notify", "STAGEFS_CONFIG": work / "site.conf"})
+        env = {"NOTIFY_SOCKET": work / "notify", "STAGEFS_CONFIG": work / "site.conf"}
+        service = spawn(*shlex.split(command.replace("%f", str(origin))), env=env)
         assert b"READY=1" in manager.recv(4096).split(b"\n")
     assert status(origin)["pid"] == service.pid
     (origin / "result").write_text("data")
