@@ -1,4 +1,4 @@
-"""`stagefs unpack` on archives that the tests make; test_rule_pack.py has those that mounts make."""
+"""`stagefs unpack` on archives that the tests make."""
 
 import io
 import os

@@ -90,7 +90,7 @@ static const char *unescape(const char *s, char **out)
         return s + 2;
     }
     if (s[1] <= '3' && strspn(s + 1, "01234567") >= 3 && strncmp(s + 1, "000", 3) != 0) {
-        *(*out)++ = (char)((s[1] - '0') << 6 | (s[2] - '0') << 3 | (s[3] - '0'));
+        *(*out)++ = (char)((s[1] - '0') * 64 + (s[2] - '0') * 8 + (s[3] - '0'));
         return s + 4;
     }
     *(*out)++ = *s;
