@@ -1,0 +1,81 @@
+"""The examples for Parsl, Snakemake and make, run as their comments say."""
+
+import os
+import subprocess
+
+import pytest
+
+from cluster import Cluster, assert_outputs, run_offline, set_up_example
+from harness import contents, need, run
+
+pytestmark = [pytest.mark.once, pytest.mark.unsanitized]
+
+
+def test_make_in_one_mount(meter):
+    set_up_example("make", meter.directory)
+    changes = meter.watch("create rename unlink", "*.tmp")
+    run("stagefs", "run", "--rules", "make.rules", ".", ".", "--", need("make"), "-j8",
+        cwd=meter.point)
+    assert_outputs(meter.directory, 10)
+    assert changes.seen == []
+    run("make", "--question", cwd=meter.directory)
+
+
+def test_make_with_recipes_on_two_nodes(work, origin):
+    set_up_example("make", origin)
+    cluster = Cluster(work, origin)
+    run(need("make"), "-j4", "WIDTH=4", "SHELL=stagefs-bash", cwd=origin,
+        env={**cluster.env, "STAGEFS_ORIGIN": origin, "STAGEFS_RULES": origin / "make.rules"})
+    assert cluster.mounted() == [True, True]
+    assert_outputs(origin, 4)
+    run("make", "--question", "WIDTH=4", cwd=origin)
+
+
+def snakemake(*arguments):
+    return [need("snakemake"), "--config", "width=3", "--latency-wait", "0", *arguments]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_snakemake_with_jobs_on_two_nodes(work, meter):
+    set_up_example("snakemake", meter.directory)
+    cluster = Cluster(work, meter.point)
+    scratch = meter.watch("mkdir create symlink", ".snakemake/shadow/*")
+    (work / "submit").write_text(f'#!/bin/sh\n"$1" >>{work}/jobs.log 2>&1 &\necho $!\n')
+    (work / "submit").chmod(0o755)
+    run_offline(*snakemake("--jobs", 4, "--cluster", work / "submit", "--jobscript", "jobscript"),
+                cwd=meter.point, env={**cluster.env, "STAGEFS_ORIGIN": meter.point,
+                                      "STAGEFS_PROFILE": "snakemake"})
+    assert cluster.mounted() == [True, True]
+    assert_outputs(meter.directory, 3)
+    assert scratch.seen == []
+    assert "stagefs:" not in (work / "jobs.log").read_text()
+    assert not [name for name in contents(meter.directory) if ".conflict-" in name]
+    assert "Nothing to be done" in run_offline(*snakemake("-c1"), cwd=meter.directory).stderr
+
+
+@pytest.mark.slow
+def test_snakemake_in_one_mount(origin):
+    set_up_example("snakemake", origin)
+    run_offline("stagefs", "run", "--profile", "snakemake", ".", ".", "--", *snakemake("-c2"),
+                cwd=origin)
+    assert_outputs(origin, 3)
+    assert os.listdir(origin / ".snakemake/locks") == []
+    assert "7 of 7 steps" in next(origin.glob(".snakemake/log/*")).read_text()
+    assert "Nothing to be done" in run_offline(*snakemake("-c1"), cwd=origin).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_parsl_with_worker_pools_on_two_nodes(work, origin):
+    pool = need("process_worker_pool.py", "parsl")
+    set_up_example("parsl", origin)
+    cluster = Cluster(work, origin, dispatched=["stagefs"])
+    with open(work / "parsl.log", "w") as log:
+        run_offline(os.path.join(os.path.dirname(pool), "python"), "pairs.py", 20, cwd=origin,
+                    env=cluster.env, stdout=log, stderr=subprocess.STDOUT)
+    assert cluster.dispatched() == ["stagefs"] * 2
+    assert_outputs(origin, 20)
+    streams = [path.read_text() for path in origin.glob("runinfo/000/task_logs/*/*.stderr")]
+    assert len(streams) == 40
+    assert all(text.endswith("--> end executable <--\n") for text in streams)

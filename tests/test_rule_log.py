@@ -1,0 +1,132 @@
+"""The rule `log`."""
+
+import errno
+import os
+import signal
+import socket
+
+import pytest
+
+from harness import contents, populate, wait_until
+
+RULES = "*.log log"
+
+
+def read(path):
+    return path.read_text() if path.exists() else None
+
+
+def test_lines_leave_while_the_file_is_open(mount, origin):
+    populate(origin, {"a.log": "old\n"})
+    inode = (origin / "a.log").stat().st_ino
+    fs, text = mount(rules=RULES, flush_delay="20ms"), "old\n"
+    with open(fs / "a.log", "a", buffering=1) as log:
+        for line in "one\n", "two\n":
+            log.write(line)
+            text += line
+            wait_until(lambda: read(origin / "a.log") == text, "the batch")
+    assert (origin / "a.log").stat().st_ino == inode
+    assert (fs / "a.log").read_text() == text
+
+
+def test_many_lines_are_one_write_and_the_old_ones_are_not_fetched(mount, meter):
+    populate(meter.directory, {"a.log": "old\n" * 100_000})
+    fs = mount(origin=meter, rules=RULES, flush_delay="1h")
+    fs.exec("for i in {1..500}; do echo $i >>a.log; done")
+    counts = meter.counts()
+    assert (counts["write"], counts["changes"]) == (1, 0)
+    assert counts["bytes_read"] < 10_000
+    assert read(meter.directory / "a.log").split()[100_000:] == [str(i) for i in range(1, 501)]
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("reopen", [False, True])
+def test_two_mounts_lose_and_double_no_line(mount, origin, reopen):
+    mounts = [mount(rules=RULES, flush_delay="2ms", ttl="5ms") for _ in range(2)]
+    loop = 'for i in {{1..300}}; do echo "{} $i" {}; ((i % 20)) || sleep 0.01; done {}'
+    writers = [fs.spawn(loop.format(f"{n}{name}", *(">>a.log", "")[::1 if reopen else -1]))
+               for n, fs in enumerate(mounts) for name in "xy"]
+    assert [writer.wait() for writer in writers] == [0] * 4
+    for fs in mounts:
+        fs.sync()
+
+    assert os.listdir(origin) == ["a.log"]
+    lines = read(origin / "a.log").splitlines()
+    assert len(lines) == 1200
+    for name in "0x", "0y", "1x", "1y":
+        assert [line for line in lines if line[:2] == name] == [
+            f"{name} {i}" for i in range(1, 301)]
+    for fs in mounts:
+        assert fs.exec("cat a.log").stdout.splitlines() == lines
+
+
+def test_half_a_line_waits_for_its_end(mount, origin):
+    one, other = (mount(rules=RULES, flush_delay="0") for _ in range(2))
+    with open(one / "a.log", "ab", buffering=0) as log:
+        log.write(b"whole\nhalf")
+        wait_until(lambda: read(origin / "a.log"), "the batch")
+        other.exec("echo other >>a.log")
+        log.write(b" and half\nno end")
+    one.sync()
+    assert read(origin / "a.log") == "whole\nother\nhalf and half\nno end"
+
+
+@pytest.mark.parametrize("step", ["write", "fsync"])
+def test_a_batch_arrives_once_though_the_daemon_dies(mount, meter, step):
+    populate(meter.directory, {"a.log": "old\n"})
+    fs = mount(origin=meter, rules=RULES, flush_delay="0")
+    with meter.hold(step, "a.log") as held:
+        fs.sh("echo ours >>a.log")
+        held.wait()
+        os.kill(fs.pid, signal.SIGKILL)
+    fs.process.wait()
+    with open(meter.directory / "a.log", "a") as log:
+        log.write("theirs\n")
+    fs.start().sync()
+    assert sorted(read(meter.directory / "a.log").split()) == ["old", "ours", "theirs"]
+
+
+@pytest.mark.parametrize("error", [errno.ENOSPC, -errno.EIO], ids=["refused", "answer lost"])
+def test_a_failed_batch_is_sent_once(mount, meter, error):
+    fs = mount(origin=meter, rules=RULES, flush_delay="1h")
+    fs.sh("echo one >>a.log")
+    with meter.refuse("write", "a.log", error):
+        assert "a.log" in fs.sync(status=1).stderr
+    fs.sh("echo two >>a.log")
+    fs.sync()
+    assert contents(meter.directory) == {"a.log": "one\ntwo\n"}
+
+
+@pytest.mark.parametrize("script, expected", [
+    ("echo new >draft; mv draft b.log; echo more >>b.log",
+     {"a.log": "old\n", "b.log": "new\nmore\n"}),
+    ("echo new >a.log", {"a.log": "new\n"}),
+    ("printf O | dd of=a.log conv=notrunc status=none", {"a.log": "Old\n"}),
+    ("echo new >>a.log; mv a.log done", {"done": "old\nnew\n"}),
+    ("echo new >>a.log; mv a.log b.log; echo more >>b.log", {"b.log": "old\nnew\nmore\n"}),
+    ("echo new >>a.log; rm a.log", {}),
+    (": >>b.log", {"a.log": "old\n", "b.log": ""}),
+])
+def test_moves_and_overwrites(mount, origin, script, expected):
+    populate(origin, {"a.log": "old\n"})
+    fs = mount(rules=RULES, flush_delay="1h")
+    fs.exec(script)
+    assert contents(origin) == contents(fs) == expected
+
+
+def test_overwriting_spares_lines_that_this_node_has_not_seen(mount, origin):
+    one, other = (mount(rules=RULES, flush_delay="1h") for _ in range(2))
+    one.exec("echo one >>a.log")
+    one.sh("echo fresh >a.log")
+    other.exec("echo other >>a.log")
+    one.sync(status=1)
+    assert list(contents(origin).values()) == ["one\nother\n", "fresh\n"]
+
+
+def test_an_origin_that_cannot_append_refuses_the_rule(mount, work):
+    fs = mount(start=False)
+    (work / "rules").write_text(RULES)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"dav://127.0.0.1:{unused.getsockname()[1]}/"
+        assert "append" in fs.stagefs("mount", "--rules", "rules", url, fs.point, status=1).stderr

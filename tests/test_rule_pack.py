@@ -1,0 +1,89 @@
+"""The rule `pack`."""
+
+import errno
+import os
+
+from harness import (
+    assert_same_tree, contents, populate, random_bytes, run, snapshot, stagefs, wait_until,
+)
+
+RULES = "out/** pack"
+
+
+def packs(directory):
+    return sorted(directory.glob("out/stagefs-*.tar"))
+
+
+def test_a_thousand_files_cost_at_most_twenty_changes(mount, meter, work):
+    fs = mount(origin=meter, rules=RULES, flush_delay="1h")
+    populate(fs, {f"out/{i % 50}/{i}": f"result {i}\n" for i in range(1000)})
+    written = snapshot(fs / "out")
+    fs.sync()
+    print(meter.counts())
+    assert meter.counts()["changes"] <= 20
+
+    (work / "by-tar").mkdir()
+    for pack in packs(meter.directory):
+        assert run("tar", "-C", "by-tar", "-xf", pack).stderr == ""
+    assert_same_tree(work / "by-tar", written)
+    stagefs("unpack", "--remove", meter.directory)
+    assert_same_tree(meter.directory / "out", written)
+
+
+def test_packed_files_stay_readable_on_their_node(mount, origin):
+    fs = mount(rules=RULES, flush_delay="10ms", ttl="0")
+    fs.sh("mkdir -p out/d; echo x >out/d/f")
+    wait_until(lambda: packs(origin), "the pack")
+    assert not (origin / "out/d/f").exists()
+    assert fs.exec("ls out/d; cat out/d/f").stdout == "f\nx\n"
+
+
+def test_odd_names_and_modes_come_back(mount, origin):
+    fs = mount(rules=RULES, flush_delay="1h")
+    populate(fs, {"out/é：%#\n": "a", "out/" + os.fsdecode(b"\xff"): "b", "out/empty": "",
+                  f"out/{'d' * 255}/{'f' * 255}": "c"})
+    fs.sh("chmod 751 out/empty; ln -s empty out/link; mkdir out/hollow")
+    written = snapshot(fs)
+    fs.umount()
+    stagefs("unpack", "--remove", origin)
+    assert_same_tree(origin, written)
+
+
+def test_the_last_version_wins_across_nodes(mount, origin):
+    one, other = (mount(rules=RULES, flush_delay="1h") for _ in range(2))
+    one.exec("mkdir -p out; echo 1 >out/f; echo 1 >out/g")
+    one.exec("echo 2 >>out/g")
+    other.exec("echo 2 >out/f")
+    stagefs("unpack", "--remove", origin)
+    assert contents(origin / "out") == {"f": "2\n", "g": "1\n2\n"}
+
+
+def test_a_large_file_is_flushed_as_itself(mount, origin):
+    fs, large = mount(rules=RULES), random_bytes(20 << 20)
+    populate(fs, {"out/large": large})
+    fs.sync()
+    assert (origin / "out/large").read_bytes() == large
+
+
+def test_a_packed_file_that_is_moved_out_arrives(mount, origin):
+    fs = mount(rules=RULES)
+    fs.exec("mkdir out; echo x >out/f")
+    fs.exec("mv out/f g")
+    assert (origin / "g").read_text() == "x\n"
+
+
+def test_a_refused_pack_keeps_its_files(mount, meter):
+    fs = mount(origin=meter, rules=RULES, flush_delay="1h")
+    fs.sh("mkdir out; echo x >out/f")
+    with meter.refuse("write", "out/*", errno.EDQUOT):
+        assert "Disk quota exceeded" in fs.sync(status=1).stderr
+        assert contents(meter.directory) == {"out": None}
+    fs.kill()
+    fs.start().sync()
+    stagefs("unpack", "--remove", meter.directory)
+    assert contents(meter.directory) == {"out": None, "out/f": "x\n"}
+
+
+def test_unpack_refuses_to_work_inside_a_mount(mount):
+    fs = mount(rules=RULES)
+    assert "unpack at its origin" in stagefs("unpack", fs.point, status=1).stderr
