@@ -17,7 +17,7 @@ static int add_sink(json_t *request, const char *sink, const json_t *mount, stru
     auto_free char *resolved = NULL;
     struct mount holder;
 
-    if (strcmp(sink, "stderr") != 0 && strcmp(sink, "syslog") != 0) {
+    if (log_sink_is_file(sink)) {
         int rc = path_resolve(sink, &resolved);
         if (rc < 0)
             return why_set(why, rc, "cannot log to %s: %s", sink, strerror(-rc));

@@ -29,9 +29,11 @@ def site(work, text):
 
 @once
 def test_site_defaults_apply_and_the_command_line_wins(mount, work):
-    env = site(work, "\ufeff# site\r\nCache_Size = 48M\r\n\r\nmax-ops: 700 ; busy\r\n")
+    env = site(work, "\ufeff# site\r\nCache_Size = 48M\r\n\r\nmax-ops: 700 ; busy\r\n"
+                     "log = Syslog\r\n")
     status = mount(env=env, max_ops=900).status()
     assert (status["cache"]["limit"], status["sent"]["max_ops"]) == (48 * 2**20, 900)
+    assert status["log"].lower() == "syslog"
 
 
 @once
@@ -42,7 +44,9 @@ def test_the_shipped_defaults_are_valid_once_uncommented(mount, work):
 
 @once
 @pytest.mark.parametrize("line, message", [
-    ("cache-size = lots", "a size such as 64M"), ("cache = 1G", "unknown option 'cache'")])
+    ("cache-size = lots", "a size such as 64M"), ("cache = 1G", "unknown option 'cache'"),
+    ("data =\u00a0/local", "no-break space"), ("data = $TMPDIR", "absolute"),
+    ("log = syslog.", "absolute")])
 def test_a_wrong_site_file_stops_the_mount(work, origin, line, message):
     error = stagefs("mount", origin, origin, env=site(work, f"ttl = 1s\n{line}\n"), status=1).stderr
     assert "stagefs.conf:2: " in error and message in error

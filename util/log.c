@@ -54,6 +54,11 @@ static void sink_drop(struct sink *sink)
     free(sink);
 }
 
+bool log_sink_is_file(const char *name)
+{
+    return strcasecmp(name, "stderr") != 0 && strcasecmp(name, "syslog") != 0;
+}
+
 int log_set_sink(const char *name, struct why *why)
 {
     struct sink *sink = NULL;
@@ -65,13 +70,13 @@ int log_set_sink(const char *name, struct why *why)
         if (fd < 0)
             return why_set(why, -errno, "cannot log to %s: %m; name a file that you may write",
                            name);
-    } else if (!strcmp(name, "syslog")) {
+    } else if (!strcasecmp(name, "syslog")) {
         openlog("stagefs", LOG_PID, LOG_DAEMON);
-    } else if (strcmp(name, "stderr") != 0) {
+    } else if (log_sink_is_file(name)) {
         return why_set(why, -EINVAL, "cannot log to '%s': use stderr, syslog or an absolute path",
                        name);
     }
-    if (strcmp(name, "stderr") != 0) {
+    if (strcasecmp(name, "stderr") != 0) {
         sink = NEW(struct sink);
         *sink = (struct sink){.references = 1, .fd = fd, .name = must(strdup(name))};
     }

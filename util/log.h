@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <stdbool.h>
+
 #define PRINTF(string, first) __attribute__((format(printf, string, first)))
 
 enum log_level {
@@ -37,5 +39,7 @@ enum log_level log_get_level(void);
  * must not lie in this process's own mount. Setting a file again reopens it. On failure the old
  * sink stays. */
 int log_set_sink(const char *name, struct why *why);
+/* Whether `name` is neither of those two words, in any case. */
+bool log_sink_is_file(const char *name);
 /* The sink's name, for the caller to free. */
 char *log_get_sink(void);

@@ -11,6 +11,7 @@
 
 #define SITE_LIMIT (64 * KIB)
 #define BLANKS " \t"
+#define NO_BREAK_SPACE "\xc2\xa0"
 #define BOM "\xef\xbb\xbf"
 
 const char *site_path(void)
@@ -92,7 +93,9 @@ int site_read(site_option_fn *each, void *context, struct why *why)
         struct why cause = {""};
 
         *end = 0;
-        rc = read_line(line, each, context, &cause);
+        rc = strstr(line, NO_BREAK_SPACE) && !at_end(line)
+                 ? why_set(&cause, -EINVAL, "it has a no-break space; type a plain one")
+                 : read_line(line, each, context, &cause);
         if (rc < 0)
             return why_set(why, rc, "%s:%u: %s", path, number, cause.text);
         line = next;

@@ -32,7 +32,8 @@ is running, use *stagefs set*.
 - Names may be in any case, with *\_* for *-*, and may keep their leading dashes.
 - A switch stands alone, or takes *yes* or *no*.
 - *#* and *;* start a comment at the start of a line or after a blank. Single or
-  double quotes keep them in a value. Nothing in a value is expanded.
+  double quotes keep them in a value. Nothing in a value is expanded, and paths
+  must be absolute.
 - Empty lines, CRLF and a byte-order mark are accepted.
 
 An unknown name or a bad value stops the mount, with the file and the line. So
