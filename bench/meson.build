@@ -32,3 +32,8 @@ bench = declare_dependency(
   dependencies: bench_deps)
 
 executable('storm', 'storm_main.c', dependencies: bench)
+
+nfs_cmocka = dependency('cmocka', required: get_option('tests'))
+if nfs_cmocka.found()
+  test('nfs', executable('test_nfs', '../tests/unit/test_nfs.c', dependencies: [bench, nfs_cmocka]))
+endif

@@ -81,7 +81,8 @@ def extent(traces: list[Trace]) -> tuple[float, float]:
     series += [moments for trace in traces for moments, _ in trace.queues.values()]
     ends = [end for each in series for end in (min(each), max(each))]
     first, last = min(ends), max(ends)
-    return first, max(last - first, 1e-3)
+    span = max(last - first, 1e-3)
+    return first, span
 
 
 def rates(traces: list[Trace], category: str, first: float, span: float) -> dict[str, Any]:
