@@ -34,7 +34,14 @@ void place_close(struct place *place);
 
 /* The system's ESTALE, which says that a handle has gone bad and nothing about versions. */
 #define DIR_BAD_HANDLE (-EREMOTEIO)
-int dir_error(int error);
+
+static inline int dir_error(int error)
+{
+    if (error != ESTALE)
+        return error > 0 ? -error : -EIO;
+    why_set(origin_detail(), 0, "the origin's client holds a stale file handle");
+    return DIR_BAD_HANDLE;
+}
 
 /* Makes a system call as one request to the origin. Gives its result, or a negative errno. */
 #define REQUEST(place, kind, call)                                                                 \

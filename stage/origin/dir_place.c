@@ -11,12 +11,6 @@
 
 #define HOLD (O_PATH | O_NOFOLLOW | O_CLOEXEC)
 
-int dir_error(int error)
-{
-    return error == ESTALE ? why_set(origin_detail(), DIR_BAD_HANDLE, "%s", strerror(error))
-                           : -error;
-}
-
 int dir_unsure(int error)
 {
     bool final = origin_lasting(error) || error == -ENOENT || error == -EEXIST ||

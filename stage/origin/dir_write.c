@@ -100,7 +100,7 @@ static int create(const struct place *place, const struct origin_put *put, const
 {
     const uint32_t mode = put->attrs.mode & (S_IFMT | ACCESSPERMS);
 
-    if (put->link)
+    if (link)
         return REQUEST(place, TRAFFIC_link,
                        linkat(link->parent, link->name, place->parent, place->name, 0));
     if (S_ISLNK(mode))
@@ -131,10 +131,10 @@ static int put_in_place(const struct place *place, const struct origin_put *put,
                         const struct place *link, struct origin_stat *st)
 {
     struct origin_stat linked;
-    int rc = put->link ? place_stat(link, FRESH, &linked) : 0;
+    int rc = link ? place_stat(link, FRESH, &linked) : 0;
 
     if (rc == 0)
-        rc = announce(put, put->link ? &linked.version : NULL);
+        rc = announce(put, link ? &linked.version : NULL);
     if (rc < 0)
         return rc;
     rc = create(place, put, link);
@@ -207,8 +207,8 @@ int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *s
     if (rc < 0)
         return rc;
     if (put->replaces || (!put->link && S_ISREG(put->attrs.mode) && put->source.size))
-        return put_by_rename(&place, put, &link, st);
-    return put_in_place(&place, put, &link, st);
+        return put_by_rename(&place, put, put->link ? &link : NULL, st);
+    return put_in_place(&place, put, put->link ? &link : NULL, st);
 }
 
 /* Opens a file of ours for writing although its mode forbids that, as a process that has had it
