@@ -1,6 +1,6 @@
 project('stagefs', 'c',
   version: '0.1.0',
-  meson_version: '>= 0.58',
+  meson_version: '>= 0.61',
   default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized'])
 
 cc = meson.get_compiler('c')

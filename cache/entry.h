@@ -17,35 +17,34 @@ enum entry_flag {
     ENTRY_DIRTY = 1 << 4,     /* the bytes */
     ENTRY_REWRITTEN = 1 << 5, /* and not only by appending */
 
-    ENTRY_PENDING = 1 << 6,   /* is in the pending set */
-    ENTRY_INTENT = 1 << 7,    /* has BLOB_INTENT */
-    ENTRY_EXCLUSIVE = 1 << 8, /* exists only if the origin agrees that the name was free */
-    ENTRY_WITHHELD = 1 << 9,  /* has BLOB_WITHHELD */
+    ENTRY_INTENT = 1 << 6,    /* has BLOB_INTENT */
+    ENTRY_EXCLUSIVE = 1 << 7, /* exists only if the origin agrees that the name was free */
+    ENTRY_WITHHELD = 1 << 8,  /* has BLOB_WITHHELD */
 
-    ENTRY_BODY = 1 << 10,
-    ENTRY_WRITING = 1 << 11, /* is open for writing: size and mtime are the body's */
-    ENTRY_PASSED = 1 << 12,  /* and the kernel writes to the body itself */
-    ENTRY_MAPPED = 1 << 13,  /* even through a mapping, which leaves no trace */
-    ENTRY_PINNED = 1 << 14,  /* was found unfit for eviction */
+    ENTRY_BODY = 1 << 9,
+    ENTRY_WRITING = 1 << 10, /* is open for writing: size and mtime are the body's */
+    ENTRY_PASSED = 1 << 11,  /* and the kernel writes to the body itself */
+    ENTRY_MAPPED = 1 << 12,  /* even through a mapping, which leaves no trace */
+    ENTRY_PINNED = 1 << 13,  /* was found unfit for eviction */
 
-    ENTRY_UNSTATED = 1 << 15, /* is known from a listing, by name and type alone */
-    ENTRY_DETACHED = 1 << 16, /* lost its names to a change at the origin */
-    ENTRY_XATTRS_KNOWN = 1 << 17,
-    ENTRY_FIXED = 1 << 18, /* see struct origin_stat */
-    ENTRY_WHOLE = 1 << 19,
+    ENTRY_UNSTATED = 1 << 14, /* is known from a listing, by name and type alone */
+    ENTRY_DETACHED = 1 << 15, /* lost its names to a change at the origin */
+    ENTRY_XATTRS_KNOWN = 1 << 16,
+    ENTRY_FIXED = 1 << 17, /* see struct origin_stat */
+    ENTRY_WHOLE = 1 << 18,
 
-    ENTRY_SPILLED = 1 << 20,   /* the origin's copy is a hidden one of our own */
-    ENTRY_APPENDED = 1 << 21,  /* the origin's copy is a log, which others may extend */
-    ENTRY_DIVERGED = 1 << 22,  /* and they have: the body is no longer a copy of it */
-    ENTRY_PACKED = 1 << 23,    /* is in an archive as it stands, and so needs no flush */
-    ENTRY_FROM_PACK = 1 << 24, /* has BLOB_PACK, the source for its gaps */
-    ENTRY_ARCHIVE = 1 << 25,
+    ENTRY_SPILLED = 1 << 19,   /* the origin's copy is a hidden one of our own */
+    ENTRY_APPENDED = 1 << 20,  /* the origin's copy is a log, which others may extend */
+    ENTRY_DIVERGED = 1 << 21,  /* and they have: the body is no longer a copy of it */
+    ENTRY_PACKED = 1 << 22,    /* is in an archive as it stands, and so needs no flush */
+    ENTRY_FROM_PACK = 1 << 23, /* has BLOB_PACK, the source for its gaps */
+    ENTRY_ARCHIVE = 1 << 24,
 
     /* Directories */
-    ENTRY_LISTED = 1 << 26,  /* has all the names that the origin had at the time `used` */
-    ENTRY_EVICTED = 1 << 27, /* some of its entries were evicted */
-    ENTRY_LOST = 1 << 28,    /* vanished at the origin, and stays for what is unflushed in it */
-    ENTRY_OWN_MODE = 1 << 29 /* its mode was set here, so the flusher may open it for a while */
+    ENTRY_LISTED = 1 << 25,  /* has all the names that the origin had at the time `used` */
+    ENTRY_EVICTED = 1 << 26, /* some of its entries were evicted */
+    ENTRY_LOST = 1 << 27,    /* vanished at the origin, and stays for what is unflushed in it */
+    ENTRY_OWN_MODE = 1 << 28 /* its mode was set here, so the flusher may open it for a while */
 };
 
 #define ENTRY_NEW_ATTRS (ENTRY_NEW_MODE | ENTRY_NEW_OWNER | ENTRY_NEW_MTIME | ENTRY_NEW_XATTRS)

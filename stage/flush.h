@@ -1,0 +1,195 @@
+/* The flusher. An entry that differs from the origin has a pend, which the scheduler moves between
+ * its queues. Each step at the origin is a flight, stored as an intent before it starts. Barriers
+ * wait for pends. The stage's lock guards all three.
+ */
+#pragma once
+
+#include "stage/node.h"
+
+enum pend_state {
+    PEND_IDLE,    /* held, local or open: only a change or a barrier wakes it */
+    PEND_QUEUED,  /* for its time, or for a free thread */
+    PEND_WAITING, /* for another pend */
+    PEND_FLYING,
+    PEND_RETRY
+};
+
+/* The earliest times in the queue are kept for barriers. */
+enum urgency {
+    URGENT_TASK = 1,
+    URGENT_SYNC = 2
+};
+
+struct failure {
+    int error;
+    unsigned attempts;
+    int64_t first, last;
+    uint64_t tick;
+    char *text;
+};
+
+struct pend {
+    uint64_t ino;
+    uint64_t tick; /* of the oldest change that is not flushed */
+    int64_t since, due;
+    struct heap_item item;
+    enum pend_state state : 8;
+    enum rule_kind kind : 8;
+    bool spill;
+    unsigned barriers[URGENT_SYNC + 1]; /* how many want it: in all, and by urgency */
+    struct flight *flight;
+    struct failure *failure;
+    LIST_HEAD(, pend) waiters;
+    LIST_ENTRY(pend) waiting;
+    struct order *order; /* see marker.c */
+};
+
+/* pending.c */
+
+static inline struct pend *pend_find(struct stage *stage, uint64_t ino)
+{
+    return map_get(&stage->pends, ino).pointer;
+}
+
+/* A call has changed the entry, which has been put. `call` and `rule` may be NULL. */
+void pending_changed(struct stage *stage, struct call *call, const struct entry *entry,
+                     const struct rule *rule);
+/* Brings the entry's pend up to date after any other event. May free the entry. */
+void pending_review(struct stage *stage, uint64_t ino);
+/* A directory has moved, so the rules of what is in it may have changed. */
+void pending_reconsider(struct stage *stage);
+/* `heir` takes over work from `pend`, with its tasks and barriers. */
+void pending_bequeath(struct stage *stage, struct pend *pend, uint64_t heir);
+void pend_queue(struct stage *stage, struct pend *pend);
+void pend_wake_waiters(struct stage *stage, struct pend *pend);
+/* Its step has failed, and will be tried again. */
+void pend_fail(struct stage *stage, struct pend *pend, int error, const char *text);
+void pend_recover(struct pend *pend);
+unsigned pending_activity(void *context, uint64_t ino);
+/* Starts what is due, and returns when to look again. */
+int64_t pending_schedule(struct stage *stage, int64_t now);
+
+/* This is the stored format of BLOB_INTENT: see CACHE_FORMAT. */
+struct intent {
+    uint32_t kind;  /* enum step_kind */
+    uint32_t taken; /* the entry's flags that this step answers; they return if it fails */
+    uint32_t type;
+    uint32_t published; /* the call that changes the name may have been made */
+    uint64_t temporary; /* the number in its hidden name */
+    uint64_t replaced;  /* the entry that has `to` there, or 0 */
+    struct version seen, replaces;
+    struct version expected; /* once published: what a put makes, or what an append found */
+    uint64_t sent;           /* the entry's, before */
+    struct range bytes;
+    struct place from, to;
+};
+
+enum outcome {
+    OUTCOME_DONE,
+    OUTCOME_MERGED,    /* the directory was there already */
+    OUTCOME_UNDONE,    /* it did not happen: plan again */
+    OUTCOME_CONFLICT,  /* `to` holds what this node has not seen */
+    OUTCOME_CHANGED,   /* `from` does */
+    OUTCOME_VANISHED,  /* `from` is gone */
+    OUTCOME_NO_PARENT, /* the directory of `to` is */
+    OUTCOME_SPARED,    /* the directory holds others' files */
+    OUTCOME_FAILED,    /* it did not happen */
+    OUTCOME_UNCERTAIN  /* it failed, and may have happened: find out first */
+};
+
+/* While it runs, its thread owns all but the list and the paths, which do not change. */
+struct flight {
+    struct transfer transfer;
+    uint64_t ino, tick;
+    struct intent intent;
+    char *from, *to, *temporary;
+    bool below; /* also claims all that is below its paths */
+    bool again; /* an earlier attempt may have happened */
+    bool last;  /* no change that the entry had at the start is left for another step */
+    struct origin_attrs attrs;
+    char *target;
+    bool keep_xattrs;
+    struct node *node;
+    struct snapshot *snapshot;
+    TAILQ_ENTRY(flight) all;
+
+    enum outcome outcome;
+    int error;
+    struct origin_stat st;
+    bool foreign; /* `st` is not of the version that the entry has */
+    bool redo;    /* it happened, but perhaps not in full */
+};
+
+/* flight.c */
+
+/* Starts the step, and returns 0; or returns the entry whose flight is in its way. */
+uint64_t flight_start(struct stage *stage, struct pend *pend, const struct step *step);
+/* Starts a flight again whose outcome was uncertain. */
+void flight_retry(struct stage *stage, struct flight *flight);
+/* Makes such a flight from the entry's stored intent. */
+int flight_restore(struct stage *stage, struct pend *pend);
+/* Stores the intent again. Call it without the lock. */
+void flight_record(struct flight *flight);
+void flight_free(struct stage *stage, struct flight *flight);
+/* A flight that may change `path`, or NULL. */
+struct flight *flight_touching(struct stage *stage, const char *path);
+
+/* perform.c: does the step and sets the outcome. Without the lock. */
+void perform(struct origin *origin, struct flight *flight);
+
+/* landing.c: takes the outcome into the cache. */
+void flight_land(struct stage *stage, struct flight *flight, const char *detail);
+
+/* conflict.c */
+
+/* Gives the entry a conflict name instead of `place`. */
+void conflict_rename(struct stage *stage, uint64_t ino, const struct place *place);
+/* Keeps a conflict until a barrier has reported it. */
+void conflict_report(struct stage *stage, uint64_t ino, const char *path, const char *text);
+/* Lists it for `status`. */
+void conflict_show(struct stage *stage, const char *path, const char *text);
+/* The stored conflict's path, for the caller to free; its text follows the NUL. */
+char *conflict_load(struct stage *stage, uint64_t ino, const char **text);
+
+/* barrier.c */
+
+struct barrier *barrier_new(struct stage *stage, enum urgency urgency);
+/* Covers the entry, and the directories above it. */
+void barrier_add(struct barrier *barrier, uint64_t ino);
+/* Covers up to three entries (0: none), then goes on as call_flushed(). */
+int call_flush(struct stage *stage, struct call *call, uint64_t a, uint64_t b, uint64_t c);
+/* Returns PARKED until the call's barrier has ended, and then 0 or its first error. */
+int call_flushed(struct stage *stage, struct call *call);
+/* Ends the barriers' wait for the pend as far as its tick allows; with `all`, wholly. */
+void barriers_pass(struct stage *stage, struct pend *pend, bool all);
+/* Fails it in those that should wait no longer. */
+void barriers_fail(struct stage *stage, struct pend *pend, const struct failure *failure);
+void barriers_conflict(struct stage *stage, uint64_t ino, const char *path, const char *text);
+void barriers_share(struct stage *stage, uint64_t ino, uint64_t heir);
+void barrier_free(struct barrier *barrier);
+
+/* marker.c: what must reach the origin before a marker */
+
+/* Records the pend's place in the order of changes. `task` may be 0. */
+void marker_note(struct stage *stage, struct pend *pend, uint64_t task);
+void marker_forget(struct stage *stage, struct pend *pend);
+/* Whether the marker may go. If not, *blocker is the pend that it waits for, or NULL. */
+bool marker_ready(struct stage *stage, struct pend *pend, struct pend **blocker);
+/* A task has ended, with these changes. */
+void markers_release(struct stage *stage, uint64_t task, const struct map *changed);
+/* The entry is in conflict. */
+void markers_withhold(struct stage *stage, uint64_t ino, const char *path);
+/* A barrier has reported the conflicts. */
+void markers_forgive(struct stage *stage);
+/* The changes of a task that still runs, or NULL. */
+const struct map *task_changes(struct stage *stage, uint64_t task);
+
+/* pack.c */
+
+/* Where a packed file's bytes are. This is the stored format of BLOB_PACK. */
+struct packed {
+    uint64_t archive, offset;
+};
+
+/* Gathers the entry at `place`, and others like it, into a new archive. */
+int pack_gather(struct stage *stage, struct pend *pend, const struct place *place);
