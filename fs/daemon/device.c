@@ -8,13 +8,14 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "util/cleanup.h"
 #include "util/text.h"
 
-static int open_device(struct why *why)
+int device_open(struct why *why)
 {
     int fd = open("/dev/fuse", O_RDWR | O_CLOEXEC), error = errno;
 
@@ -29,7 +30,7 @@ static int open_device(struct why *why)
 
 int device_check(struct why *why)
 {
-    auto_close int fd = open_device(why);
+    auto_close int fd = device_open(why);
 
     return fd < 0 ? fd : 0;
 }
@@ -42,18 +43,31 @@ bool device_privileged(void)
     return !syscall(SYS_capget, &header, data) && data[0].effective & CAP_TO_MASK(CAP_SYS_ADMIN);
 }
 
-int device_mount(const char *source, const char *mountpoint, bool allow_other, struct why *why)
+int device_mount(int device, const char *source, const char *mountpoint, bool allow_other,
+                 struct why *why)
 {
-    auto_close int fd = open_device(why);
-
-    if (fd < 0)
-        return fd;
+    /* Checked and mounted through one descriptor, so that it cannot be swapped in between. */
+    auto_close int fd = open(mountpoint, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    auto_free char *target = text_format("/proc/self/fd/%d", fd);
     auto_free char *options =
-        text_format("fd=%d,rootmode=40000,user_id=%u,group_id=%u,default_permissions%s", fd,
+        text_format("fd=%d,rootmode=40000,user_id=%u,group_id=%u,default_permissions%s", device,
                     getuid(), getgid(), allow_other ? ",allow_other" : "");
-    if (mount(source, mountpoint, "fuse.stagefs", MS_NOSUID | MS_NODEV, options) < 0)
-        return why_set(why, -errno, "cannot mount on %s: %s", mountpoint, strerror(errno));
-    return TAKE_FD(fd);
+    int rc = fd < 0 ? -errno : device_may_cover(target);
+
+    if (!rc && mount(source, target, "fuse.stagefs", MS_NOSUID | MS_NODEV, options) < 0)
+        rc = -errno;
+    return rc ? why_set(why, rc, "cannot mount on %s: %s", mountpoint, strerror(-rc)) : 0;
+}
+
+int device_may_cover(const char *mountpoint)
+{
+    struct stat st;
+
+    if (!getuid())
+        return 0;
+    if (stat(mountpoint, &st) < 0 || access(mountpoint, W_OK | X_OK) < 0)
+        return -errno;
+    return st.st_mode & S_ISVTX && st.st_uid != getuid() ? -EPERM : 0;
 }
 
 static int write_line(const char *path, const char *line)
@@ -74,8 +88,7 @@ static int enter_user_namespace(void)
     return rc ? rc : write_line("/proc/self/gid_map", gids);
 }
 
-int device_mount_apart(const char *source, const char *mountpoint, bool allow_other,
-                       struct why *why)
+int device_bind_apart(const char *from, const char *to, struct why *why)
 {
     int rc = device_privileged() ? 0 : enter_user_namespace();
 
@@ -87,7 +100,9 @@ int device_mount_apart(const char *source, const char *mountpoint, bool allow_ot
                        "cannot make a mount namespace: %s; an administrator can allow user "
                        "namespaces (sysctl user.max_user_namespaces)",
                        strerror(-rc));
-    return device_mount(source, mountpoint, allow_other, why);
+    if (mount(from, to, NULL, MS_BIND | MS_REC, NULL) < 0)
+        return why_set(why, -errno, "cannot mount on %s in a namespace: %m", to);
+    return 0;
 }
 
 /* Returns whether the child exited with 0. */
@@ -108,23 +123,36 @@ int device_probe_apart(struct why *why)
     why_set(shared, 0, "cannot start a process; raise 'ulimit -u'");
     pid_t child = fork();
     if (!child)
-        _exit(device_mount_apart("probe", "/proc", false, shared) < 0);
+        _exit(device_bind_apart("/proc", "/proc", shared) < 0);
     int rc = succeeded(child) ? 0 : why_set(why, -EPERM, "%s", shared->text);
     munmap(shared, sizeof *shared);
     return rc;
 }
 
-int device_unmount(const char *mountpoint, struct why *why)
+int device_unmount(const char *mountpoint, bool lazy, struct why *why)
 {
-    char *argv[] = {"fusermount3", "-u", "-z", "-q", "--", (char *)mountpoint, NULL};
+    char *argv[] = {"fusermount3", lazy ? "-uqz" : "-uq", "--", (char *)mountpoint, NULL};
+    posix_spawn_file_actions_t quiet;
     pid_t child;
 
-    if (!umount2(mountpoint, MNT_DETACH | UMOUNT_NOFOLLOW))
+    if (!umount2(mountpoint, UMOUNT_NOFOLLOW | (lazy ? MNT_DETACH : 0)))
         return 0;
     int error = errno;
-    if (error == EPERM && !posix_spawnp(&child, argv[0], NULL, NULL, argv, environ) &&
-        succeeded(child))
-        return 0;
+    if (error == EPERM) {
+        posix_spawn_file_actions_init(&quiet);
+        posix_spawn_file_actions_addopen(&quiet, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+        bool started = !posix_spawnp(&child, argv[0], &quiet, NULL, argv, environ);
+        posix_spawn_file_actions_destroy(&quiet);
+        if (started && succeeded(child))
+            return 0;
+        if (started && !lazy)
+            error = EBUSY;
+    }
+    if (error == EBUSY)
+        return why_set(why, -error,
+                       "cannot unmount %s: it is in use; close its files and leave its directories "
+                       "('fuser -m' shows who has not), or use --force",
+                       mountpoint);
     return why_set(why, -error, "cannot unmount %s: %s; its owner can run 'fusermount3 -uz' on it",
                    mountpoint, strerror(error));
 }

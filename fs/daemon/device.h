@@ -5,23 +5,28 @@
 
 #include "util/log.h"
 
-/* Whether this user can open the FUSE device. */
+/* Returns a descriptor of the FUSE device. */
+int device_open(struct why *why);
+/* Whether this user can open it. */
 int device_check(struct why *why);
 
 /* Whether this process may mount by itself, without fusermount3. */
 bool device_privileged(void);
 
-/* Mounts in the caller's mount namespace, by its own privilege. Returns the FUSE descriptor. */
-int device_mount(const char *source, const char *mountpoint, bool allow_other, struct why *why);
+/* Whether the caller may mount here by fusermount3's rule: root, or a user who may write there. */
+int device_may_cover(const char *mountpoint);
 
-/* Moves the caller, which has one thread, to a mount namespace of its own and mounts there. Without
- * privilege that takes a user namespace, in which only the caller's uid and gid exist. There is no
- * way back, even from a failure: use a child process. */
-int device_mount_apart(const char *source, const char *mountpoint, bool allow_other,
-                       struct why *why);
+/* Mounts `device` by the caller's own privilege, under that same rule. */
+int device_mount(int device, const char *source, const char *mountpoint, bool allow_other,
+                 struct why *why);
 
-/* Whether device_mount_apart() would work; tried in a child process. */
+/* Moves the caller, which has one thread, to a mount namespace of its own, in which `to` shows what
+ * `from` does. Without privilege that takes a user namespace, in which only the caller's uid and
+ * gid have names. There is no way back, even from a failure. */
+int device_bind_apart(const char *from, const char *to, struct why *why);
+
+/* Whether device_bind_apart() would work; tried in a child process. */
 int device_probe_apart(struct why *why);
 
-/* Detaches a mount lazily, through fusermount3 if need be. */
-int device_unmount(const char *mountpoint, struct why *why);
+/* Unmounts, through fusermount3 if need be. Unless `lazy`, a mount in use gives -EBUSY. */
+int device_unmount(const char *mountpoint, bool lazy, struct why *why);

@@ -10,13 +10,10 @@
 #include "util/text.h"
 #include "util/units.h"
 
-/* Unlike /dev/shm, neither a logout nor a job's private /dev/shm takes this away. */
-#define SITE_ROOT "/run/stagefs"
-
 char *place_home(const char *root, uid_t uid)
 {
     if (!root)
-        root = access(SITE_ROOT, W_OK | X_OK) ? "/dev/shm" : SITE_ROOT;
+        root = access(PLACE_SITE_ROOT, W_OK | X_OK) ? PLACE_FALLBACK_ROOT : PLACE_SITE_ROOT;
     return text_format("%s/stagefs-%u", root, uid);
 }
 

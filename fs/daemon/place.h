@@ -5,6 +5,10 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+/* Unlike /dev/shm, neither a logout nor a job's private /dev/shm takes this away. */
+#define PLACE_SITE_ROOT "/run/stagefs"
+#define PLACE_FALLBACK_ROOT "/dev/shm"
+
 /* The directory for a user's states, which may not exist yet: stagefs-UID in `root`. For NULL that
  * is /run/stagefs if the site has made it writable, and otherwise /dev/shm. The caller frees it. */
 char *place_home(const char *root, uid_t uid);

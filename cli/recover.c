@@ -1,0 +1,69 @@
+/* stagefs recover */
+#include "cli/recover.h"
+
+#include <errno.h>
+
+#include "cli/commands.h"
+#include "cli/flush.h"
+#include "cli/settings.h"
+#include "fs/daemon/control.h"
+#include "fs/daemon/home.h"
+#include "fs/daemon/launch.h"
+#include "fs/daemon/state.h"
+#include "util/cleanup.h"
+
+bool recover_state(const struct settings *given, bool trust, int64_t timeout)
+{
+    struct settings settings = SETTINGS_DEFAULT;
+    json_auto_t *outcome = NULL;
+    struct launched launched;
+    struct why why;
+
+    settings.state = given->state;
+    settings.state_root = given->state_root;
+    settings.remote = given->remote;
+    settings.log_level = given->log_level;
+    int rc = launch_background(&settings, &(struct launch){ROLE_RECOVER, .trust = trust}, &launched,
+                               &why);
+    if (rc < 0)
+        return rc == -EALREADY || !fail(&why);
+    auto_close int leash = launched.leash;
+    int control = control_connect(launched.state, &why);
+    rc = control < 0 ? control : flush_stop(control, timeout, NULL, &outcome, &why);
+    return flush_report(rc, outcome, launched.state, &why);
+}
+
+int command_recover(int argc, char **argv)
+{
+    struct settings *settings = settings_load(NULL);
+    const char *state = NULL;
+    int64_t timeout = FOREVER;
+    bool all = false, trust = false, ok = true;
+    const struct flag flags[] = {
+        FLAG_TEXT("state", "DIR", &state, "The state to recover"),
+        FLAG_SWITCH("all", &all, "Recover all your dead states; for root, everyone's"),
+        FLAG_DURATION("timeout", &timeout, "Give each state this long"),
+        FLAG_SWITCH("trust", &trust, "Flush a state that was written before a reboot"),
+        FLAG_TEXT("state-root", "DIR", &settings->state_root, "Also look for states here"),
+        FLAG_TEXT("ca-file", "FILE", &settings->remote.ca_file, "Instead of the mount's"),
+        FLAG_TEXT("token-file", "FILE", &settings->remote.token_file, "Instead of the mount's"),
+        FLAG_CHOICE("log-level", "error|warning|info|debug", &settings->log_level,
+                    "What to log (warning)"),
+        {0}};
+    const struct usage usage = {
+        "recover [options] --state DIR | --all",
+        "Finishes the flush of a dead mount without mounting, then removes its state.", flags};
+
+    options_parse(&usage, argc, argv);
+    if (all == (state != NULL))
+        usage_error(&usage, "give either --state DIR or --all");
+    settings->state = state;
+    if (state)
+        return recover_state(settings, trust, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
+    for (char **path = home_states(settings->state_root); *path; path++) {
+        settings->state = *path;
+        if (state_holder(*path) == -ESRCH)
+            ok &= recover_state(settings, trust, timeout);
+    }
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

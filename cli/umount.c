@@ -1,0 +1,94 @@
+/* stagefs umount */
+#include <errno.h>
+
+#include "cli/commands.h"
+#include "cli/flush.h"
+#include "cli/recover.h"
+#include "cli/settings.h"
+#include "fs/daemon/advice.h"
+#include "fs/daemon/control.h"
+#include "fs/daemon/point.h"
+#include "util/cleanup.h"
+
+#define FORCE_TIMEOUT (10 * SECOND)
+/* A process that has just ended, or a `status` that is just running, holds the mount briefly. */
+#define BUSY_TRIES 5
+#define BUSY_PAUSE_US 50000
+
+static int detach(const struct mount *mount, bool lazy, struct why *why)
+{
+    for (int tries = 1;; tries++) {
+        int rc = point_detach(mount->mountpoint, mount->state, lazy, why);
+        if (rc != -EBUSY || tries == BUSY_TRIES)
+            return rc;
+        usleep(BUSY_PAUSE_US);
+    }
+}
+
+static int umount_dead(const struct mount *mount, int64_t timeout)
+{
+    struct why why;
+
+    if (detach(mount, true, &why) < 0)
+        return fail(&why);
+    struct settings *settings = settings_load(NULL);
+    settings->state = mount->state;
+    return recover_state(settings, false, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static int umount_live(const struct mount *mount, int connection, int64_t timeout, bool force)
+{
+    json_auto_t *held = NULL, *flushed = NULL, *outcome = NULL;
+    int64_t deadline = clock_after(clock_now(), timeout);
+    auto_close int control = connection;
+    struct why why;
+    int rc = control_call(control, json_pack("{ss}", "request", "hold"), NULL, &held, &why);
+
+    if (!rc && !force)
+        rc = flush_await(control, flush_request("sync", timeout), NULL, &flushed, &why);
+    if ((rc < 0 || !force) && !flush_report(rc, flushed, mount->state, &why)) {
+        log_error("%s is still mounted; run this again, or give --force to leave what is "
+                  "unflushed in the state",
+                  mount->mountpoint);
+        return EXIT_FAILURE;
+    }
+    if (detach(mount, force, &why) < 0)
+        return fail(&why);
+    int64_t left = deadline == FOREVER ? FOREVER : deadline - clock_now();
+    rc = flush_stop(TAKE_FD(control), left > 0 ? left : 0, NULL, &outcome, &why);
+    return flush_report(rc, outcome, mount->state, &why) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+int command_umount(int argc, char **argv)
+{
+    int64_t timeout = FOREVER;
+    bool force = false;
+    const struct flag flags[] = {
+        FLAG_DURATION("timeout", &timeout, "Give the flush this long (for ever; 10s with --force)"),
+        FLAG_SWITCH("force", &force, "Unmount even if in use, and leave the rest in the state"),
+        {0}};
+    const struct usage usage = {
+        "umount [options] MOUNTPOINT",
+        "Flushes everything, then unmounts. If that fails the mount stays. The mount of a dead\n"
+        "daemon is cleared, and its flush finished.",
+        flags, 1, 1};
+    const char *path = options_parse(&usage, argc, argv)[0];
+    struct mount mount;
+    struct why why;
+
+    if (mounts_find(path, &mount, &why) < 0)
+        return fail(&why);
+    if (!mount.top) {
+        auto_free char *quoted = advice_quote(mount.mountpoint);
+        log_error("%s is not a mount point; did you mean 'stagefs umount %s'?", path, quoted);
+        return EXIT_FAILURE;
+    }
+    if (force && timeout == FOREVER)
+        timeout = FORCE_TIMEOUT;
+    int control = control_connect(mount.state, &why);
+    if (control >= 0)
+        return umount_live(&mount, control, timeout, force);
+    if (control == -ECONNREFUSED || (control == -ENOENT && point_dead(&mount)))
+        return umount_dead(&mount, timeout);
+    return fail(&why);
+}

@@ -1,0 +1,25 @@
+/* The outcome of a barrier: barrier_finish()'s object, with "host", "state" and "mountpoint". After
+ * a daemon's last flush it also has "ended", and "unflushed" if the state was kept.
+ */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+
+#include "stage/stage.h"
+
+bool outcome_ok(const json_t *outcome);
+/* Whether everything has reached the origin, if not always under its own name. */
+bool outcome_only_conflicts(const json_t *outcome);
+
+/* The outcome of two barriers in a row. Frees both. */
+json_t *outcome_join(json_t *first, json_t *second);
+
+/* Logs each failure, what is kept and where, and the way out. Says nothing after a success. */
+void outcome_report(const json_t *outcome);
+
+/* {"entries", "bytes"} */
+json_t *outcome_amount(struct stage_amount amount);
+
+/* "3 changes (41 MiB)", for an object of that kind. */
+struct why outcome_describe(const json_t *amount);
