@@ -39,9 +39,9 @@ static bool tell_progress(const struct connection *connection, struct stage_amou
 
     poll(&peer, 1, 0);
     if (peer.revents == POLLOUT)
-        control_write(connection->fd, json_pack("{s{soso}}", "progress", "left",
-                                                outcome_amount(left), "total",
-                                                outcome_amount(total)));
+        control_write(connection->fd,
+                      json_pack("{s{soso}}", "progress", "left", outcome_amount(left), "total",
+                                outcome_amount(total)));
     return !(peer.revents & ~POLLOUT);
 }
 
@@ -69,6 +69,15 @@ static json_t *answer_status(struct connection *connection, const json_t *reques
 static json_t *answer_pending(struct connection *connection, const json_t *request)
 {
     return json_pack("{so}", "pending", stage_pending(connection->daemon->stage));
+}
+
+/* "path" and "directory"; the reply has "words". */
+static json_t *answer_rules(struct connection *connection, const json_t *request)
+{
+    auto_free char *path = path_of(request);
+    bool directory = json_is_true(json_object_get(request, "directory"));
+
+    return json_pack("{so}", "words", rules_explain(connection->daemon->rules, path, directory));
 }
 
 static int set_logging(const struct daemon *daemon, const json_t *request, struct why *why)
@@ -231,10 +240,10 @@ static const struct {
     const char *name;
     json_t *(*answer)(struct connection *connection, const json_t *request);
 } answers[] = {
-    {"status", answer_status}, {"pending", answer_pending},   {"set", answer_set},
-    {"sync", answer_sync},     {"hold", answer_hold},         {"stop", answer_stop},
-    {"begin", answer_begin},   {"end", answer_end},           {"prefetch", answer_prefetch},
-    {"evict", answer_evict},
+    {"status", answer_status}, {"pending", answer_pending}, {"set", answer_set},
+    {"sync", answer_sync},     {"hold", answer_hold},       {"stop", answer_stop},
+    {"begin", answer_begin},   {"end", answer_end},         {"prefetch", answer_prefetch},
+    {"evict", answer_evict},   {"rules", answer_rules},
 };
 
 json_t *answer(struct connection *connection, const json_t *request)

@@ -9,6 +9,7 @@
 
 #include "fs/daemon/mounts.h"
 #include "fs/daemon/place.h"
+#include "fs/daemon/state.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 
@@ -38,6 +39,12 @@ char *home_path(const char *home, const char *origin, const char *mountpoint)
             *at = '_';
     return text_format("%s/%s-%016" PRIx64, home, name,
                        text_hash(hash, mountpoint, strlen(mountpoint)));
+}
+
+char *home_lock_path(const char *home, const char *mountpoint)
+{
+    return text_format("%s/.demand-%016" PRIx64, home,
+                       text_hash(0, mountpoint, strlen(mountpoint)));
 }
 
 static char *link_path(const char *home, const char *state)
@@ -73,7 +80,7 @@ static void add(struct list *list, const char *path)
     if (path_resolve(path, &resolved) < 0 || stat(resolved, &st) < 0 || !S_ISDIR(st.st_mode) ||
         (geteuid() && st.st_uid != geteuid()))
         return;
-    auto_free char *lock = path_join(resolved, "lock");
+    auto_free char *lock = path_join(resolved, STATE_LOCK);
     if (access(lock, F_OK) < 0)
         return;
     for (size_t i = 0; i < list->count; i++)

@@ -12,6 +12,9 @@ int home_open(const char *root, char **home, struct why *why);
 /* The path in `home` that stands for one origin on one mount point. */
 char *home_path(const char *home, const char *origin, const char *mountpoint);
 
+/* The file that those who mount there on demand lock. */
+char *home_lock_path(const char *home, const char *mountpoint);
+
 void home_remember(const char *home, const char *state);
 void home_forget(const char *home, const char *state);
 

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include "fs/daemon/account.h"
 #include "fs/daemon/advice.h"
 #include "fs/daemon/control.h"
 #include "util/cleanup.h"
@@ -15,8 +16,10 @@
 /* A damaged tree may hold a loop. */
 #define MOST_CPU_SECONDS 600
 
-static json_t *look_inside(const struct state *state, inspect_fn *look, void *context)
+static json_t *look_inside(const struct state *state, const char *path, inspect_fn *look,
+                           void *context)
 {
+    struct state *opened = NULL;
     struct rules *rules = NULL;
     struct stage *stage;
     struct why why;
@@ -25,6 +28,10 @@ static json_t *look_inside(const struct state *state, inspect_fn *look, void *co
     signal(SIGBUS, SIG_DFL);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     setrlimit(RLIMIT_CPU, &(struct rlimit){MOST_CPU_SECONDS, MOST_CPU_SECONDS});
+    if (!state &&
+        (account_become_owner(path, &why) < 0 || state_open(path, false, &opened, &why) < 0))
+        return json_pack("{so}", "error", text_json(why.text));
+    state = state ? state : opened;
     /* Without its rules, a state's files can still be copied out. */
     state_rules(state, &rules, &why);
     struct stage_config config = {
@@ -34,8 +41,8 @@ static json_t *look_inside(const struct state *state, inspect_fn *look, void *co
     return look(stage, context);
 }
 
-int inspect_state(const struct state *state, inspect_fn *look, void *context, json_t **result,
-                  struct why *why)
+static int inspect(const struct state *state, const char *path, inspect_fn *look, void *context,
+                   json_t **result, struct why *why)
 {
     json_auto_t *message = NULL;
     int ends[2], status = 0;
@@ -44,7 +51,7 @@ int inspect_state(const struct state *state, inspect_fn *look, void *context, js
         return why_set(why, -errno, "cannot make a socket: %m");
     pid_t child = fork();
     if (!child)
-        _exit(control_write(ends[1], look_inside(state, look, context)) < 0);
+        _exit(control_write(ends[1], look_inside(state, path, look, context)) < 0);
     close(ends[1]);
     int rc = control_read(ends[0], CONTROL_REPLY_LIMIT, &message);
     close(ends[0]);
@@ -59,6 +66,17 @@ int inspect_state(const struct state *state, inspect_fn *look, void *context, js
         return why_set(why, -EUCLEAN, "%s", error);
     *result = TAKE(message);
     return 0;
+}
+
+int inspect_state(const struct state *state, inspect_fn *look, void *context, json_t **result,
+                  struct why *why)
+{
+    return inspect(state, NULL, look, context, result, why);
+}
+
+int inspect_path(const char *path, inspect_fn *look, json_t **result, struct why *why)
+{
+    return inspect(NULL, path, look, NULL, result, why);
 }
 
 static json_t *first_fault(struct stage *stage, void *context)

@@ -48,12 +48,12 @@ json_t *daemon_status(struct daemon *daemon)
     pthread_mutex_lock(&daemon->lock);
     bool ending = daemon->ending;
     pthread_mutex_unlock(&daemon->lock);
-    json_t *status = must(json_pack(
-        "{si sI so so sf sb ss so ss ss}", "pid", getpid(), "uid", (json_int_t)geteuid(), "origin",
-        text_json(daemon->origin->name), "data", text_json(daemon->state->data), "uptime",
-        (double)(clock_now() - daemon->started) / SECOND, "ending", ending, "log_level",
-        log_level_name(log_get_level()), "log", text_json(sink), "io", "none", "io_reason",
-        "a recovery mounts nothing"));
+    json_t *status = must(
+        json_pack("{si sI so so sf sb ss so ss ss}", "pid", getpid(), "uid", (json_int_t)geteuid(),
+                  "origin", text_json(daemon->origin->name), "data", text_json(daemon->state->data),
+                  "uptime", (double)(clock_now() - daemon->started) / SECOND, "ending", ending,
+                  "log_level", log_level_name(log_get_level()), "log", text_json(sink), "io",
+                  "none", "io_reason", "a recovery mounts nothing"));
     json_auto_t *stage = stage_status(daemon->stage);
     json_auto_t *session = daemon->session ? session_status(daemon->session) : json_object();
     json_object_update(status, session);
@@ -186,6 +186,8 @@ static void save_stats(struct daemon *daemon)
     if (daemon->stats < 0)
         return;
     json_auto_t *status = daemon_status(daemon);
+    json_object_set_new(status, "format", json_string("stagefs-stats"));
+    json_object_set_new(status, "version", json_integer(1));
     if (json_dumpfd(status, daemon->stats, JSON_INDENT(2)) < 0 ||
         write(daemon->stats, "\n", 1) < 0 || close(daemon->stats) < 0)
         log_error("cannot write %s: %m", daemon->settings.stats);

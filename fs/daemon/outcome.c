@@ -50,11 +50,13 @@ void outcome_report(const json_t *outcome)
 
     if (outcome_ok(outcome))
         return;
-    json_array_foreach (failures, index, failure) {
+    json_array_foreach(failures, index, failure)
+    {
         auto_free char *path = message_text(failure, "path");
         auto_free char *error = message_text(failure, "error");
         log_error("%s %s: %s",
-                  json_is_true(json_object_get(failure, "conflict")) ? "conflict on" : "cannot flush",
+                  json_is_true(json_object_get(failure, "conflict")) ? "conflict on"
+                                                                     : "cannot flush",
                   path && *path ? path : ".", error);
     }
     long long more = message_number(outcome, "failed") - (long long)json_array_size(failures);

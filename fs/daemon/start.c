@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
@@ -213,10 +214,34 @@ static int prepare_recovery(struct daemon *daemon, struct why *why)
         rc = open_origin(daemon, why);
     if (rc < 0) {
         auto_free char *quoted = advice_quote(settings->state);
-        return why_set(why, rc, "%s; if it is gone for good, run 'stagefs check --state %s "
-                                "--copy-to DIR'", why->text, quoted);
+        return why_set(why, rc,
+                       "%s; if it is gone for good, run 'stagefs check --state %s "
+                       "--copy-to DIR'",
+                       why->text, quoted);
     }
     return state_claim(daemon->state, settings, daemon->origin->name, why);
+}
+
+/* %h is the host, %p the daemon's pid and %% a percent sign. */
+static const char *expand(const char *name)
+{
+    char *expanded;
+    size_t size;
+
+    if (!name)
+        return NULL;
+    FILE *out = must(open_memstream(&expanded, &size));
+    for (; *name; name++) {
+        int word = *name == '%' && name[1] && strchr("hp%", name[1]) ? *++name : 0;
+        if (word == 'h')
+            fputs(advice_host(), out);
+        else if (word == 'p')
+            fprintf(out, "%d", getpid());
+        else
+            fputc(*name, out);
+    }
+    fclose(out);
+    return expanded;
 }
 
 /* Opened before the mount, so that none of them is reached through it. */
@@ -225,6 +250,9 @@ static int open_outputs(struct daemon *daemon, struct why *why)
     struct settings *settings = &daemon->settings;
     int rc = 0;
 
+    settings->log = expand(settings->log);
+    settings->stats = expand(settings->stats);
+    settings->trace = expand(settings->trace);
     if (settings->log && strcmp(settings->log, "stderr") != 0 &&
         strcmp(settings->log, "syslog") != 0)
         rc = make_absolute(&settings->log, why);

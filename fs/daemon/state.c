@@ -98,7 +98,7 @@ int state_identity(const char *path, json_t **identity, struct why *why)
 
 pid_t state_holder(const char *path)
 {
-    auto_free char *file = path_join(path, "lock");
+    auto_free char *file = path_join(path, STATE_LOCK);
     auto_close int fd = open(file, O_RDONLY | O_NONBLOCK | O_NOFOLLOW | O_CLOEXEC);
     struct flock lock = {.l_type = F_WRLCK};
 
@@ -125,11 +125,10 @@ static int check_directory(struct state *state, bool create, struct why *why)
         return why_set(why, -EACCES,
                        "the state %s belongs to another user (uid %u); choose another --state",
                        path, st.st_uid);
-    bool known = holds(path, "identity") || holds(path, "namespace.mdb") || holds(path, SPENT) ||
-                 (holds(path, "lock") && !holds(path, "bodies") && (st.st_mode & 077) == 0);
+    bool known = holds(path, "namespace.mdb") || holds(path, STATE_LOCK);
     if (!known && !create)
         return why_set(why, -ENOENT, "%s holds no state; 'stagefs list' shows the states", path);
-    if (!known && !is_empty(path) && !holds(path, "lock"))
+    if (!known && !is_empty(path))
         return why_set(why, -ENOTEMPTY,
                        "%s holds other files; give --state a new or empty directory", path);
     if ((st.st_mode & 07777) != 0700 && chmod(path, 0700) < 0)
@@ -140,7 +139,7 @@ static int check_directory(struct state *state, bool create, struct why *why)
 /* -EAGAIN if the state's last user removed it meanwhile. */
 static int take_lock(struct state *state, struct why *why)
 {
-    auto_free char *file = path_join(state->path, "lock");
+    auto_free char *file = path_join(state->path, STATE_LOCK);
     auto_close int fd = open(file, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
     struct flock lock = {.l_type = F_WRLCK};
     struct stat st;
@@ -334,9 +333,10 @@ int state_keep_rules(const struct state *state, const struct settings *settings,
     int rc = 0;
 
     if (settings->profile) {
+        auto_free char *source = text_format("profile %s", settings->profile);
         rc = rules_profile(settings->profile, &profile, why);
         if (!rc)
-            rc = rules_add(rules, settings->profile, profile, strlen(profile), why);
+            rc = rules_add(rules, source, profile, strlen(profile), why);
     }
     if (!rc && settings->rules) {
         rc = rules_read(settings->rules, &text, &size, why);
@@ -367,7 +367,8 @@ int state_rules(const struct state *state, struct rules **rules, struct why *why
 void state_remove(struct state *state)
 {
     auto_free char *identity = path_join(state->path, "identity");
-    auto_free char *spent = path_join(state->path, SPENT), *lock = path_join(state->path, "lock");
+    auto_free char *spent = path_join(state->path, SPENT),
+                   *lock = path_join(state->path, STATE_LOCK);
 
     if (rename(identity, spent) < 0 && errno != ENOENT)
         return;

@@ -2,7 +2,8 @@
  *
  *     identity         JSON: the format, what was mounted, by whom, and in which boot
  *     profile, rules   copies, so that a recovery follows the rules of the mount
- *     lock, control    the lock and the control socket
+ *     stagefs.lock     held by that process
+ *     control          the control socket
  *     namespace.mdb    the stage's, as is bodies/ unless --data put that elsewhere
  */
 #pragma once
@@ -15,6 +16,8 @@
 #include "util/log.h"
 
 #define STATE_FORMAT 1
+/* It also tells a state from a directory of somebody's files. */
+#define STATE_LOCK "stagefs.lock"
 
 struct state {
     char *path;

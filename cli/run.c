@@ -1,0 +1,247 @@
+/* stagefs run */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include "cli/commands.h"
+#include "cli/directory.h"
+#include "cli/flush.h"
+#include "cli/keeper.h"
+#include "cli/recover.h"
+#include "cli/salvage.h"
+#include "cli/settings.h"
+#include "fs/daemon/account.h"
+#include "fs/daemon/advice.h"
+#include "fs/daemon/control.h"
+#include "fs/daemon/device.h"
+#include "fs/daemon/launch.h"
+#include "fs/daemon/point.h"
+#include "util/cleanup.h"
+#include "util/tar.h"
+#include "util/text.h"
+
+/* Slurm's SIGKILL comes 30 s after its SIGTERM. This leaves time for the flush and the rescue. */
+#define DEFAULT_GRACE (15 * SECOND)
+#define FLUSH_BEFORE_RESCUE (5 * SECOND)
+/* After SIGTERM, a flush that lasts longer than this says what a kill would cost. */
+#define WARN_AFTER SECOND
+#define MOST_NAMES 100
+
+static struct {
+    struct settings *settings;
+    char **command;
+    int64_t grace, timeout;
+    const char *rescue;
+    bool apart;
+
+    char *mountpoint, *door, *directory;
+    struct launched daemon;
+    int control;
+    int64_t terminated; /* when SIGTERM came, or 0 */
+    int64_t hurried;    /* since when the last flush has had to fear a kill, or 0 */
+    bool warned;
+} run = {.grace = DEFAULT_GRACE, .timeout = FOREVER, .apart = true};
+
+static int enter_mount(void *context, struct why *why)
+{
+    int rc = run.apart ? device_bind_apart(run.door, run.mountpoint, why) : 0;
+
+    setenv("STAGEFS_MOUNT", run.mountpoint, 1);
+    if (rc || !run.directory || !path_within(run.directory + 1, run.mountpoint + 1))
+        return rc;
+    return directory_enter(run.directory, why);
+}
+
+/* The daemon's unflushed changes; NULL if it does not answer. */
+static json_t *ask_pending(void)
+{
+    json_auto_t *reply = NULL;
+
+    control_ask(run.daemon.state, json_pack("{ss}", "request", "pending"), &reply, NULL);
+    return json_incref(json_object_get(reply, "pending"));
+}
+
+static void name_files(const json_t *pending, bool open_only, const char *what)
+{
+    const json_t *change;
+    size_t index, count = 0;
+
+    json_array_foreach(pending, index, change)
+    {
+        auto_free char *path = message_text(change, "path"), *rule = message_text(change, "rule");
+        if ((rule && !strcmp(rule, "local")) ||
+            (open_only && !json_is_true(json_object_get(change, "open"))))
+            continue;
+        if (++count <= MOST_NAMES)
+            log_warning("%s %s", path, what);
+    }
+    if (count > MOST_NAMES)
+        log_warning("and %zu more", count - MOST_NAMES);
+}
+
+/* Lets the command and its descendants save their work, for as long as the grace lasts. */
+static void terminate(void)
+{
+    static const char cut_off[] = "was cut off: it was open for writing when the job was killed";
+    json_auto_t *at_signal = ask_pending(), *started = NULL;
+    json_t *closed_first = flush_request("sync", 0);
+
+    run.terminated = clock_now();
+    json_object_set_new(closed_first, "closed", json_true());
+    control_ask(run.daemon.state, closed_first, &started, NULL);
+    keeper_signal(SIGTERM);
+    for (;;) {
+        enum keeper_event event = keeper_wait(clock_after(run.terminated, run.grace));
+        if (event == KEEPER_ENDED)
+            keeper_signal(SIGTERM);
+        if (event == KEEPER_EMPTY && WIFSIGNALED(keeper_status()))
+            name_files(at_signal, true, cut_off);
+        if (event == KEEPER_DEADLINE) {
+            json_auto_t *at_kill = ask_pending();
+            keeper_kill();
+            log_warning("the command was killed at the end of its --grace");
+            name_files(at_kill, true, cut_off);
+        }
+        if (event == KEEPER_EMPTY || event == KEEPER_DEADLINE)
+            return;
+    }
+}
+
+/* Called while the last flush goes on. */
+static void watch_signals(void)
+{
+    if (keeper_got(SIGTERM) && !run.hurried)
+        run.hurried = clock_now();
+    int64_t hurry = run.hurried ? clock_now() - run.hurried : 0;
+
+    if (hurry > WARN_AFTER && !run.warned) {
+        json_auto_t *pending = ask_pending();
+        name_files(pending, false, "is not flushed yet");
+        log_warning("if the job is killed now, then %s", advice_recover(run.daemon.state).text);
+        run.warned = true;
+    }
+    if (keeper_got(SIGINT) || (run.rescue && run.timeout == FOREVER && hurry > FLUSH_BEFORE_RESCUE))
+        shutdown(run.control, SHUT_WR);
+}
+
+static void rescue(void)
+{
+    auto_state struct state *state = NULL;
+    struct why why;
+    auto_free char *archive = text_format("%s/stagefs-%s-%lld-%d.tar", run.rescue, advice_host(),
+                                          (long long)(clock_wall() / SECOND), getpid());
+
+    if (access(run.daemon.state, F_OK) < 0)
+        return;
+    if (state_open(run.daemon.state, false, &state, &why) < 0 ||
+        salvage_to_archive(state, archive, &why) < 0)
+        log_error("the rescue failed: %s", why.text);
+    else
+        log_error("what could not be flushed is saved in %s; extract it in the origin with tar",
+                  archive);
+}
+
+/* Returns whether everything reached the origin. */
+static bool finish(void)
+{
+    json_auto_t *outcome = NULL;
+    struct why why;
+
+    run.hurried = run.terminated ? clock_now() : 0;
+    int rc = flush_stop(run.control, run.timeout, watch_signals, &outcome, &why);
+    bool ok;
+    if (rc == -EPIPE) {
+        log_warning("the daemon has died; finishing its flush");
+        run.settings->state = run.daemon.state;
+        keeper_unguard();
+        ok = recover_state(run.settings, false, run.timeout);
+    } else {
+        ok = flush_report(rc, outcome, run.daemon.state, &why);
+    }
+    if (!ok && run.rescue && !json_is_false(json_object_get(outcome, "unflushed")))
+        rescue();
+    return ok;
+}
+
+/* A rescue that cannot work should be known before the job, not after it. */
+static int check_rescue(struct why *why)
+{
+    if (!run.rescue)
+        return 0;
+    if ((mkdir(run.rescue, 0777) < 0 && errno != EEXIST) || access(run.rescue, W_OK | X_OK) < 0)
+        return why_set(why, -errno,
+                       "cannot use %s: %m; give --rescue a directory that you may write",
+                       run.rescue);
+    return tar_available(why);
+}
+
+static int start(struct why *why)
+{
+    int rc = check_rescue(why);
+
+    if (rc < 0)
+        return rc;
+    if (run.apart && device_probe_apart(why) < 0) {
+        log_info("the mount is visible to the whole node: %s", why->text);
+        run.apart = false;
+    }
+    run.directory = directory_current();
+    rc = launch_background(run.settings, &(struct launch){ROLE_RUN, .apart = run.apart},
+                           &run.daemon, why);
+    if (rc < 0)
+        return rc;
+    run.door = path_join(run.daemon.state, LAUNCH_DOOR);
+    rc = path_resolve(run.settings->mountpoint, &run.mountpoint);
+    if (rc < 0)
+        return why_set(why, rc, "cannot find %s: %s", run.settings->mountpoint, strerror(-rc));
+    run.control = control_connect(run.daemon.state, why);
+    if (run.control < 0)
+        return run.control;
+    rc = keeper_spawn(run.command, enter_mount, NULL, why);
+    /* From now on only the command's namespace shows the mount. This descriptor keeps it alive past
+     * that namespace's end, which would drop the kernel's last requests. */
+    if (!rc && run.apart && open(run.door, O_PATH | O_CLOEXEC) >= 0)
+        point_detach(run.door, run.daemon.state, true, NULL);
+    return rc;
+}
+
+int command_run(int argc, char **argv)
+{
+    const struct flag flags[] = {
+        FLAG_DURATION("grace", &run.grace, "How long the command may go on after SIGTERM (15s)"),
+        FLAG_DURATION("timeout", &run.timeout, "Give the last flush this long"),
+        FLAG_TEXT("rescue", "DIR", &run.rescue, "Save what cannot be flushed there, as a tar"),
+        FLAG_SWITCH("namespace", &run.apart, "With =no, show the mount to the whole node"),
+        {0}};
+    struct usage usage = {
+        "run [options] ORIGIN MOUNTPOINT -- COMMAND...",
+        "Mounts, runs the command, flushes and unmounts. Exits with the command's status, or with\n"
+        "75 if that succeeded but its files could not be flushed. Each run has its own state and\n"
+        "mount namespace, so many can use one path on one node.",
+        flags,
+        2,
+        2,
+        &run.command};
+    struct why why;
+
+    run.settings = settings_load(&usage.more);
+    char **operands = options_parse(&usage, argc, argv);
+    if (!run.command)
+        usage_error(&usage, "the command is missing");
+    run.settings->origin = operands[0];
+    run.settings->mountpoint = operands[1];
+    log_set_level(run.settings->log_level);
+    if (run.settings->user && account_become(TAKE(run.settings->user), false, &why) < 0)
+        return fail(&why);
+
+    keeper_split();
+    if (start(&why) < 0)
+        return fail(&why);
+    if (keeper_wait(FOREVER) == KEEPER_TERM)
+        terminate();
+    keeper_rejoin();
+    keeper_exit(finish());
+}
