@@ -6,6 +6,7 @@ unit_tests = [
   'log',
   'rules',
   'site',
+  'tar',
   'text',
   'traffic',
   'units',

@@ -43,7 +43,8 @@ def test_files_return_with_names_modes_and_times(origin):
     odd = "é\n" + os.fsdecode(b"\xff") + "x" * 251
     big = os.fsdecode(random_bytes(700_000))
     pack(origin / "out", member("a/b/f", "one", mode=0o4750, mtime=THEN + 0.5),
-         member(odd, "two"), member("big", big), symlink("link", "a/b/f"))
+         member(odd, "two"), member("big", big), symlink("link", "a/b/f"),
+         member("a", type=tarfile.DIRTYPE, mode=0o510))
     pack(origin, member("top", "three"))
 
     assert "packs: 2, restored: 5," in stagefs("unpack", origin).stdout
@@ -51,6 +52,7 @@ def test_files_return_with_names_modes_and_times(origin):
                              "out/link": "-> a/b/f", "top": "three"}
     st = (origin / "out/a/b/f").stat()
     assert (st.st_mode & 0o7777, st.st_mtime) == (0o750, THEN + 0.5)
+    assert (origin / "out/a").stat().st_mode & 0o7777 == 0o710
     assert "there already: 4," in stagefs("unpack", origin).stdout
 
 

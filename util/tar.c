@@ -17,7 +17,7 @@
 
 /* clang-format off */
 #define ARCHIVE_CALLS(X) \
-    X(archive_errno) X(archive_error_string) X(archive_free) \
+    X(archive_errno) X(archive_error_string) X(archive_free) X(archive_filter_bytes) \
     X(archive_entry_new) X(archive_entry_free) X(archive_entry_copy_stat) X(archive_entry_stat) \
     X(archive_entry_copy_pathname) X(archive_entry_pathname) X(archive_entry_hardlink) \
     X(archive_entry_copy_symlink) X(archive_entry_symlink) \
@@ -141,6 +141,11 @@ int tar_write(struct tar *tar, const void *bytes, size_t size)
     return note(tar, size && lib.archive_write_data(tar->archive, bytes, size) != (ssize_t)size);
 }
 
+uint64_t tar_offset(struct tar *tar)
+{
+    return 2 * BLOCK + lib.archive_filter_bytes(tar->archive, 0);
+}
+
 int tar_close(struct tar *tar)
 {
     if (!tar)
@@ -229,6 +234,11 @@ int tar_add(struct tar *tar, const char *path, const struct stat *st, const char
 int tar_write(struct tar *tar, const void *bytes, size_t size)
 {
     return tar_available(NULL);
+}
+
+uint64_t tar_offset(struct tar *tar)
+{
+    return 0;
 }
 
 int tar_close(struct tar *tar)

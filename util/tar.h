@@ -5,6 +5,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <sys/stat.h>
 #include <sys/types.h>
 
@@ -20,6 +21,8 @@ int tar_open(int fd, struct tar **tar);
 /* Begins a member. `target` is a symlink's; a regular file's st_size bytes must follow. */
 int tar_add(struct tar *tar, const char *path, const struct stat *st, const char *target);
 int tar_write(struct tar *tar, const void *bytes, size_t size);
+/* Where the next byte of tar_write() will lie, counted from the archive's start. */
+uint64_t tar_offset(struct tar *tar);
 /* Ends the archive and frees it, also after an error. */
 int tar_close(struct tar *tar);
 

@@ -227,6 +227,24 @@ static int write_member(struct job *job, struct tar *tar, const struct tar_membe
     return rc;
 }
 
+/* Its owner keeps every permission, so that other packs can add to it. */
+static int restore_directory(struct job *job, const struct stat *st, const char *path)
+{
+    const mode_t bits = S_ISVTX | 0777, mode = (st->st_mode & bits) | S_IRWXU;
+    int rc = enter_parent(job, path, strlen(path));
+    struct stat there;
+
+    if (rc < 0)
+        return rc;
+    if (fstat(job->parent_fd, &there) < 0)
+        return -errno;
+    if ((there.st_mode & bits) == mode || there.st_uid != (geteuid() ?: job->pack->st.st_uid))
+        return 0;
+    if (fchmodat(job->parent_fd, ".", mode | (there.st_mode & S_ISGID), 0) < 0)
+        return -errno;
+    return give_owner(job->pack, job->parent_fd, "", st);
+}
+
 /* Above 0 if `there` is newer than the member. A filesystem may have dropped the nanoseconds. */
 static int compare_mtimes(const struct stat *there, const struct stat *member)
 {
@@ -244,11 +262,11 @@ static int restore(struct job *job, struct tar *tar, const struct tar_member *me
     const char *name = path_name(path);
     struct stat there;
 
-    if (S_ISDIR(member->st.st_mode))
-        return enter_parent(job, path, strlen(path));
     const struct pack *first = claim(job, whole);
     if (first && first != job->pack)
         return 0;
+    if (S_ISDIR(member->st.st_mode))
+        return strcmp(path, job->pack->below) ? restore_directory(job, &member->st, path) : 0;
     int rc = enter_parent(job, path, name - path);
     if (rc < 0)
         return rc;
@@ -285,7 +303,7 @@ static int take_member(void *context, struct tar *tar, const struct tar_member *
     if (!path)
         cause = "its path leads out of the target";
     else if (member->hard_link || !(S_ISREG(mode) || S_ISLNK(mode) || S_ISDIR(mode)))
-        cause = "packs hold only files and symlinks; use tar for other archives";
+        cause = "packs hold only files, directories and symlinks; use tar for other archives";
     else if ((rc = restore(job, tar, member, path)) == -ENOTDIR)
         cause = "a file or symlink stands where it needs a directory; move that away";
     else if (rc < 0)
