@@ -123,7 +123,7 @@ int dir_rename(struct origin *origin, const char *from, const char *to, uint32_t
         rc = place_find(origin, to, &target);
     if (rc == 0)
         rc = place_stat(&source, FRESH, &moved);
-    if (rc < 0)
+    if (rc)
         return rc;
     if ((moved.version.mode ^ type) & S_IFMT)
         return -ESTALE;

@@ -204,7 +204,7 @@ int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *s
     put->litter = false;
     if (rc == 0 && put->link)
         rc = place_find(origin, put->link, &link);
-    if (rc < 0)
+    if (rc)
         return rc;
     if (put->replaces || (!put->link && S_ISREG(put->attrs.mode) && put->source.size))
         return put_by_rename(&place, put, put->link ? &link : NULL, st);
@@ -263,7 +263,7 @@ int dir_append(struct origin *origin, struct origin_append *append, struct origi
     rc = fd < 0 ? fd : lock_for_append(&place, fd);
     if (rc == 0)
         rc = stat_regular(&place, fd, &before);
-    if (rc < 0)
+    if (rc)
         return rc;
 
     /* An empty file counts as new, which spares an exclusive create and covers an earlier try that

@@ -1,0 +1,61 @@
+"""Faults of the origin and of the node, for the reliability tests."""
+
+import os
+import stat
+from pathlib import Path
+
+from harness.commands import run
+from harness.meter import Interference, answer
+from harness.mount import make_directory
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+CHANGES = "mkdir rmdir create symlink link rename unlink setattr write fsync close"
+
+
+class AtCalls(Interference):
+    """Numbers the requests of some kinds from 0, and answers those in `numbers` with `verdict`
+    (as Meter.refuse does; 0 serves them), after calling `before`. Give it to Meter.interfere."""
+
+    def __init__(self, kinds, numbers, verdict, before=lambda: None):
+        super().__init__(kinds, "*", verdict)
+        self.numbers, self.before, self.count = numbers, before, 0
+
+    def take(self, kind, paths, connection):
+        with self.lock:
+            if not (self.active and (kind in self.kinds or "*" in self.kinds)):
+                return False
+            self.count += 1
+            if self.count - 1 not in self.numbers:
+                return False
+            self.seen.append((kind, *paths))
+            self.before()
+            answer(connection, self.verdict)
+            return True
+
+
+def small_tmpfs(path, size):
+    run("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", make_directory(path))
+    return path
+
+
+def bytes_used(top):
+    """What the files below a directory occupy, while they come and go."""
+    total = 0
+    for parent, _, names in os.walk(top):
+        for name in names:
+            try:
+                total += os.lstat(Path(parent, name)).st_blocks * 512
+            except FileNotFoundError:
+                pass
+    return total
+
+
+def published(top):
+    """{path: bytes} of the regular files below a directory, without hidden ones."""
+    found = {}
+    for parent, directories, names in os.walk(top):
+        directories[:] = [name for name in directories if not name.startswith(".")]
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            if stat.S_ISREG(path.lstat().st_mode):
+                found[str(path.relative_to(top))] = path.read_bytes()
+    return found

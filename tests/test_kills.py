@@ -1,0 +1,175 @@
+"""kill -9 at random instants, while writers and the flusher are at work.
+
+Each writer knows what its directory must hold after every call that returned. A call that the kill
+interrupted may have happened or not, and a write in part.
+"""
+
+import collections
+import errno
+import hashlib
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import Meter, assert_same_tree, spawn
+from harness.faults import published
+
+DEAD = errno.ENOTCONN, errno.ECONNABORTED
+NAMES = [f"f{i}" for i in range(6)]
+
+
+def digest(data):
+    return hashlib.sha1(data).digest()
+
+
+def overlaid(old, data, at):
+    return old[:at].ljust(at, b"\0") + data + old[at + len(data):] if data else old
+
+
+class Writer:
+    """Owns one directory, which holds a log and one subdirectory of files."""
+
+    def __init__(self, top, seed):
+        self.top, self.random = top, random.Random(seed)
+        self.directory, self.files, self.lines = "d0", {}, []
+        self.versions = {digest(b"")}
+        self.unsure = None
+        self.calls = 0
+        (top / self.directory).mkdir(parents=True)
+
+    def call(self, function, files, directory=None, write=None):
+        """Makes a call that leads to `files`, in `directory`."""
+        self.unsure = files, directory or self.directory, write
+        result = function()
+        self.files, self.directory, self.unsure = *self.unsure[:2], None
+        self.versions.update(map(digest, files.values()))
+        self.calls += 1
+        return result
+
+    def write(self, name, path):
+        flags = os.O_WRONLY | os.O_CREAT | self.random.choice([0, os.O_TRUNC])
+        kept = b"" if flags & os.O_TRUNC else self.files.get(name, b"")
+        fd = self.call(lambda: os.open(path, flags, 0o644), {**self.files, name: kept})
+        try:
+            for _ in range(self.random.randint(1, 3)):
+                old = self.files[name]
+                data = self.random.randbytes(self.random.choice([10, 3000, 50_000]))
+                at = min(self.random.choice([len(old), self.random.randint(0, len(old))]), 150_000)
+                assert len(data) == self.call(
+                    lambda: os.pwrite(fd, data, at), {**self.files, name: overlaid(old, data, at)},
+                    write=(name, data, at))
+            if self.random.random() < 0.05:
+                os.fsync(fd)
+        finally:
+            os.close(fd)
+
+    def log(self):
+        line = f"<{self.random.getrandbits(116):029x}>\n".encode()
+        with open(self.top / "task.log", "ab", buffering=0) as file:
+            file.write(line)
+            self.lines.append(line)
+
+    def step(self):
+        name, other = self.random.sample(NAMES, 2)
+        here = self.top / self.directory
+        rest = {key: data for key, data in self.files.items() if key != name}
+        choice = self.random.random()
+        if choice < 0.5 or name not in self.files:
+            self.write(name, here / name)
+        elif choice < 0.65:
+            self.call(lambda: os.rename(here / name, here / other),
+                      {**rest, other: self.files[name]})
+        elif choice < 0.72:
+            self.call(lambda: os.unlink(here / name), rest)
+        elif choice < 0.8:
+            size = self.random.randint(0, len(self.files[name]))
+            self.call(lambda: os.truncate(here / name, size),
+                      {**rest, name: self.files[name][:size]})
+        elif choice < 0.85:
+            moved = f"d{(int(self.directory[1:]) + 1) % 3}"
+            self.call(lambda: os.rename(here, self.top / moved), self.files, moved)
+        else:
+            self.log()
+
+    def work_until_the_kill(self):
+        try:
+            while True:
+                self.step()
+                time.sleep(self.random.choice([0, 0, 0.002, 0.01]))
+        except OSError as error:
+            if error.errno not in DEAD:
+                raise
+
+    def check(self):
+        directory, = set(os.listdir(self.top)) - {"task.log"}
+        found = published(self.top / directory)
+        allowed = [(self.files, self.directory)]
+        if self.unsure:
+            files, after, write = self.unsure
+            allowed.append((files, after))
+            if write:
+                name, data, at = write
+                allowed += [({**files, name: overlaid(self.files[name], data[:size], at)}, after)
+                            for size in range(-at % 4096, len(data), 4096)]
+        if (found, directory) not in allowed:
+            wrong = {name: (len(found.get(name, b"")), len(self.files.get(name, b"")))
+                     for name in NAMES if found.get(name) != self.files.get(name)}
+            pytest.fail(f"{self.top / directory} lost a change; sizes found and due: {wrong}")
+        self.files, self.directory, self.unsure = found, directory, None
+        self.versions.update(map(digest, found.values()))
+
+    def check_log(self, path):
+        text = path.read_bytes() if self.lines else b""
+        counts = collections.Counter(line[-32:] for line in text.splitlines(keepends=True))
+        assert [line for line in self.lines if counts[line] != 1] == []
+
+
+def kill_at_random(work, origin, sandbox, mount, kills, seed):
+    chance = random.Random(seed)
+    meter = Meter(origin, work / "meter", sandbox.logs / "meter", latency="200us", cache="1s")
+    m = mount(origin=meter, rules="*.log log", flush_delay="10ms")
+    writers = [Writer(m / f"w{i}", chance.random()) for i in range(3)]
+    for kill in range(kills):
+        with ThreadPoolExecutor(len(writers)) as threads:
+            working = [threads.submit(writer.work_until_the_kill) for writer in writers]
+            time.sleep(chance.uniform(0.01, 0.2))
+            m.kill()
+        for each in working:
+            each.result()
+        at_the_kill = published(origin)
+
+        if chance.random() < 0.25:
+            recovery = spawn("stagefs", "recover", "--state", m.state)
+            time.sleep(chance.uniform(0, 0.05))
+            recovery.kill()
+            recovery.wait()
+        m.start()
+        for writer in writers:
+            writer.check()
+        for name, data in at_the_kill.items():
+            assert name.endswith(".log") or digest(data) in writers[int(name[1])].versions, \
+                f"{name} was torn at kill {kill}"
+        if kill % 10 == 9 or kill == kills - 1:
+            m.sync()
+            assert_same_tree(origin, m.path, ignore=["mtime", "size", "bytes"])
+            for writer in writers:
+                assert published(origin / writer.top.name / writer.directory) == writer.files
+                writer.check_log(origin / writer.top.name / "task.log")
+            m.evict()
+    calls = sum(writer.calls for writer in writers)
+    print(f"{kills} kills, {calls} acknowledged calls")
+    assert calls > kills
+
+
+@pytest.mark.concurrent
+def test_a_few_kills(work, origin, sandbox, mount):
+    kill_at_random(work, origin, sandbox, mount, 12, seed=1)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_a_thousand_kills(work, origin, sandbox, mount):
+    kill_at_random(work, origin, sandbox, mount, 1000, seed=2)

@@ -1,0 +1,307 @@
+"""A full cache, a full node, and files with holes."""
+
+import errno
+import hashlib
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import contents, fails_with, populate, random_bytes, run, sh, wait_until
+from harness.faults import GIB, KIB, MIB, bytes_used, published, small_tmpfs
+
+CACHE = 8 * MIB
+# Parts of the state that the limit does not count, and a write that is under way.
+SLACK = 3 * MIB
+
+
+@pytest.fixture
+def small(mount, io, work):
+    """Mounts with a small cache. Nothing can stop a passthrough write, so its promise is auto's."""
+    def new(**options):
+        return mount(**{"cache_size": CACHE, "flush_delay": "1h",
+                        "io": "auto" if io == "passthrough" else io, **options})
+    return new
+
+
+def write_watching(m, name, data, mode="wb"):
+    """Writes a file in pieces, and checks after each that the state keeps to its limit."""
+    with open(m / name, mode, buffering=0) as file:
+        for at in range(0, len(data), 512 * KIB):
+            file.write(data[at:at + 512 * KIB])
+            assert bytes_used(m.state) <= CACHE + SLACK
+
+
+def same(path, data):
+    return path.read_bytes() == data
+
+
+@pytest.mark.parametrize("rule", ["flush", "hold", "log"])
+@pytest.mark.parametrize("count", [1, 80], ids=["one-file", "many-files"])
+def test_a_job_writes_five_times_the_cache(small, origin, rule, count):
+    m = small(rules=f"job/** {rule}")
+    files = {f"job/{i}": random_bytes(5 * CACHE // count, i) for i in range(count)}
+    (m / "job").mkdir()
+    for name, data in files.items():
+        write_watching(m, name, data)
+    if rule == "hold":
+        assert not published(origin)
+    assert all(same(m / name, data) for name, data in files.items())
+    m.umount()
+    assert sorted(os.listdir(origin / "job")) == sorted(map(str, range(count)))
+    assert os.listdir(origin) == ["job"]
+    assert all(same(origin / name, data) for name, data in files.items())
+
+
+def test_a_spilled_file_can_be_changed_moved_and_recovered(small, origin):
+    m = small()
+    data = bytearray(random_bytes(3 * CACHE))
+    with open(m / "f", "w+b", buffering=0) as file:
+        file.write(data)
+        assert not published(origin), "an open file appeared under its name"
+        for at in 5, CACHE + 4090, len(data) - 2:
+            os.pwrite(file.fileno(), b"changed", at)
+            data[at:at + 7] = b"changed"
+        file.truncate(2 * CACHE + 3)
+        file.truncate(2 * CACHE + 5000)
+        data[2 * CACHE + 3:] = bytes(4997)
+        (m / "d").mkdir()
+        (m / "f").rename(m / "d/g")
+    m.kill()
+    m.start()
+    assert same(m / "d/g", data)
+    m.umount()
+    assert (os.listdir(origin), os.listdir(origin / "d")) == (["d"], ["g"])
+    assert same(origin / "d/g", data)
+
+
+def test_what_spilled_and_was_removed_leaves_nothing(small, origin):
+    m = small(rules="job/** hold\njob hold")
+    populate(m, {f"job/sub/{i}": random_bytes(CACHE, i) for i in range(3)})
+    assert bytes_used(origin) >= CACHE
+    m.sh("rm -r job")
+    m.sync()
+    assert os.listdir(origin) == []
+
+
+def test_an_unlinked_open_file_may_outgrow_the_cache(small, origin):
+    m = small()
+    data = random_bytes(3 * CACHE)
+    with open(m / "scratch", "w+b") as file:
+        (m / "scratch").unlink()
+        file.write(data)
+        file.seek(0)
+        assert hashlib.sha1(file.read()).digest() == hashlib.sha1(data).digest()
+    m.umount()
+    assert os.listdir(origin) == []
+
+
+def test_an_input_larger_than_the_cache_is_read_copied_and_appended_to(small, origin):
+    data = random_bytes(5 * CACHE)
+    populate(origin, {"big": data})
+    m = small()
+    with open(m / "big", "rb") as file:
+        for at in range(0, len(data), MIB):
+            assert file.read(MIB) == data[at:at + MIB]
+            assert bytes_used(m.state) <= CACHE + SLACK
+    m.sh("cp big copy; printf more >>big")
+    m.umount()
+    assert same(origin / "copy", data) and same(origin / "big", data + b"more")
+
+
+@pytest.mark.concurrent
+def test_many_writers_share_a_full_cache(small, origin, work):
+    data = random_bytes(CACHE)
+    (work / "data").write_bytes(data)
+    m = small()
+    writers = [m.spawn(f"dd if={work}/data of={i} bs=64k status=none; cmp {i} {work}/data")
+               for i in range(8)]
+    assert [writer.wait() for writer in writers] == [0] * 8
+    m.umount()
+    assert len(os.listdir(origin)) == 8 and all(same(origin / str(i), data) for i in range(8))
+
+
+def test_local_files_never_spill(small, origin):
+    m = small(rules="scratch local")
+    (m / "result").write_text("kept")
+    with fails_with(errno.ENOSPC):
+        write_watching(m, "scratch", bytes(2 * CACHE))
+    assert (m / "scratch").stat().st_size >= CACHE // 2
+    (m / "scratch").unlink()
+    write_watching(m, "later", bytes(CACHE))
+    m.umount()
+    assert sorted(os.listdir(origin)) == ["later", "result"]
+
+
+def test_a_writer_that_waits_for_room_can_be_killed(small, meter):
+    m = small(origin=meter)
+    with meter.hold("write") as hang:
+        writer = m.spawn("exec dd if=/dev/urandom of=f bs=1M count=100")
+        hang.wait()
+        wait_until(lambda: m.status()["cache"]["used"] >= CACHE // 2)
+        with pytest.raises(subprocess.TimeoutExpired):
+            writer.wait(0.3)
+        assert bytes_used(m.state) <= CACHE + SLACK
+        writer.kill()
+        assert writer.wait(30) == -signal.SIGKILL
+
+
+def test_auto_keeps_to_a_small_node(mount, work, origin):
+    node = small_tmpfs(work / "node", 32 * MIB)
+    m = mount(io="auto", state=node / "state", flush_delay="1h")
+    files = {str(i): random_bytes(2 * MIB, i) for i in range(40)}
+    populate(m, files)
+    m.umount()
+    assert all(same(origin / name, data) for name, data in files.items())
+
+
+def fill(directory):
+    with fails_with(errno.ENOSPC), open(directory / "filler", "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(64 * KIB))
+
+
+def test_a_full_tmpfs_gives_enospc_and_loses_nothing(mount, meter, work, origin):
+    node = small_tmpfs(work / "node", 32 * MIB)
+    m = mount(origin=meter, state=node / "state", flush_delay="1h", rules="d/** private")
+    populate(m, {"d/before": "acknowledged"})
+    made = []
+    with meter.refuse("create mkdir", "*", errno.EDQUOT):
+        fill(node)
+        with fails_with(errno.ENOSPC):
+            (m / "d/data").write_bytes(bytes(16 * MIB))
+        with fails_with(errno.ENOSPC):
+            for i in range(200_000):
+                os.symlink("x" * 3000, m / "d" / str(i))
+                made.append(str(i))
+        assert m.status()["pending"]["entries"] > len(made)
+        assert (m / "d/before").read_text() == "acknowledged"
+        m.kill()
+    (node / "filler").unlink()
+    m.stagefs("check", "--state", m.state)
+    m.start().umount()
+    assert set(os.listdir(origin / "d")) - {"data"} == {"before", *made}
+    assert (origin / "d/before").read_text() == "acknowledged"
+
+
+def test_a_flush_makes_room_on_a_full_tmpfs(mount, work, origin):
+    node = small_tmpfs(work / "node", 64 * MIB)
+    m = mount(state=node / "state", flush_delay="1h")
+    files = {f"d/{i}": random_bytes(100 * KIB, i) for i in range(50)}
+    populate(m, files)
+    fill(node)
+    m.sync()
+    assert published(origin) == files
+    m.sh("rm d/0; echo more >after")
+    m.umount()
+    assert (origin / "after").read_text() == "more\n" and not (origin / "d/0").exists()
+
+
+def test_df_tells_what_can_be_written(small, work):
+    origin = small_tmpfs(work / "disk", 64 * MIB)
+    m = small(origin=origin, ttl="0s")
+
+    def free():
+        found = os.statvfs(m.path)
+        return found.f_bavail * found.f_frsize
+
+    size = os.statvfs(m.path)
+    assert size.f_blocks * size.f_frsize == 64 * MIB and size.f_namemax == 255
+    assert free() == pytest.approx(64 * MIB, abs=MIB)
+    (m / "f").write_bytes(bytes(4 * MIB))
+    assert free() == pytest.approx(60 * MIB, abs=MIB)
+    m.sync()
+    wait_until(lambda: free() == pytest.approx(60 * MIB, abs=MIB), "a flushed file to count once")
+
+
+def assert_sparse(path, pieces, size):
+    assert path.stat().st_size == size and path.stat().st_blocks * 512 <= 4 * MIB
+    with open(path, "rb") as file:
+        for at, data in pieces.items():
+            assert os.pread(file.fileno(), len(data) + 2, at - 1) == b"\0" + data + b"\0"
+
+
+@pytest.mark.parametrize("cache", [None, CACHE], ids=["roomy", "small"])
+def test_sparse_files_stay_sparse(mount, origin, cache):
+    m = mount(cache_size=cache)
+    pieces = {1: b"start", 5 * GIB + 7: random_bytes(100_000)}
+    with open(m / "f", "wb") as file:
+        for at, data in pieces.items():
+            os.pwrite(file.fileno(), data, at)
+        file.truncate(8 * GIB)
+    m.sh("truncate -s 1G hole")
+    m.sync()
+    assert_sparse(origin / "f", pieces, 8 * GIB)
+    assert_sparse(origin / "hole", {}, GIB)
+
+
+def test_a_sparse_input_stays_sparse_when_it_is_changed(mount, origin):
+    pieces = {1: b"start", 40 * MIB: b"theirs"}
+    with open(origin / "f", "wb") as file:
+        for at, data in pieces.items():
+            os.pwrite(file.fileno(), data, at)
+        file.truncate(64 * MIB)
+    m = mount()
+    with open(m / "f", "r+b") as file:
+        os.pwrite(file.fileno(), b"ours", 20 * MIB)
+    m.sync()
+    assert_sparse(origin / "f", {**pieces, 20 * MIB: b"ours"}, 64 * MIB)
+
+
+def test_a_punched_hole_reaches_the_origin(mount, origin):
+    m = mount()
+    (m / "f").write_bytes(b"x" * 16 * MIB)
+    m.sync()
+    run("fallocate", "--punch-hole", "--offset=0", "--length=15M", m / "f")
+    m.sync()
+    assert contents(origin) == {"f": "\0" * 15 * MIB + "x" * MIB}
+    assert_sparse(origin / "f", {}, 16 * MIB)
+
+
+@pytest.fixture
+def small_cgroup():
+    """A cgroup of 1 GB and no swap, below the one that the test runs in."""
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    if "memory" in own:
+        parent, limit, swap = "memory" + own["memory"], "limit_in_bytes", "memsw.limit_in_bytes"
+    else:
+        parent, limit, swap = own[""].lstrip("/"), "max", "swap.max"
+    group = Path("/sys/fs/cgroup", parent, f"stagefs-test-{os.getpid()}")
+    group.mkdir()
+    try:
+        if not (group / f"memory.{limit}").exists():
+            pytest.skip("needs a cgroup that delegates the memory controller")
+        (group / f"memory.{limit}").write_text(str(10**9))
+        if (group / f"memory.{swap}").exists():
+            (group / f"memory.{swap}").write_text(str(10**9 if "memory" in own else 0))
+        yield group
+    finally:
+        wait_until(lambda: not (group / "cgroup.procs").read_text(), "the job's end")
+        group.rmdir()
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("count", [1, 50], ids=["one-file", "many-files"])
+def test_five_gigabytes_in_a_one_gigabyte_cgroup(small_cgroup, work, count):
+    """With default options. The origin is on a disk: a tmpfs would count as the job's memory."""
+    (work / "piece").write_bytes(piece := random_bytes(10**7))
+    (work / "job").write_text(f"""
+        for ((i = 0; i < {count}; i++)); do
+            for ((j = 0; j < 500 / {count}; j++)); do cat {work}/piece; done >$i
+        done""")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as origin:
+        sh(f"echo $$ >{small_cgroup}/cgroup.procs; cd {origin}; "
+           f"stagefs run {origin} {origin} -- bash -e {work}/job")
+        assert len(os.listdir(origin)) == count
+        pieces = 0
+        for path in Path(origin).iterdir():
+            with open(path, "rb") as file:
+                while data := file.read(len(piece)):
+                    assert hashlib.sha1(data).digest() == hashlib.sha1(piece).digest()
+                    pieces += 1
+        assert pieces == 500
