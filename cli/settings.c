@@ -1,6 +1,8 @@
 #include "cli/settings.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "util/site.h"
 
@@ -44,8 +46,22 @@ static const struct flag mount_flags[] = {
     {0}};
 /* clang-format on */
 
+static bool takes_path(const char *name, const char *value)
+{
+    for (const struct flag *flag = mount_flags; flag->name; flag++)
+        if (!strcmp(flag->name, name) && flag->kind == KIND_TEXT)
+            return flag->text == &settings.log ? log_sink_is_file(value)
+                                               : strcmp(flag->argument, "NAME") != 0;
+    return false;
+}
+
 static int set_default(void *context, const char *name, const char *value, struct why *why)
 {
+    /* It would be relative to wherever each user happens to stand. */
+    if (value && *value != '/' && takes_path(name, value))
+        return why_set(why, -EINVAL,
+                       "%s needs an absolute path, not '%s'; nothing is expanded here", name,
+                       value);
     return options_set(mount_flags, name, value, why);
 }
 

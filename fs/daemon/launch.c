@@ -111,7 +111,7 @@ static _Noreturn void be_daemon(const struct settings *settings, const struct la
     map_clear(&inherited);
     if (!settings->log && !leashed)
         log_set_sink("syslog", NULL);
-    launch_silence(!leashed && (!settings->log || strcmp(settings->log, "stderr") != 0));
+    launch_silence(!leashed && (!settings->log || strcasecmp(settings->log, "stderr") != 0));
     tell_systemd(launch);
     control_write(leash, json_pack("{so}", "state", text_json(daemon.state->path)));
     if (!leashed)

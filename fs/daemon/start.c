@@ -253,8 +253,7 @@ static int open_outputs(struct daemon *daemon, struct why *why)
     settings->log = expand(settings->log);
     settings->stats = expand(settings->stats);
     settings->trace = expand(settings->trace);
-    if (settings->log && strcmp(settings->log, "stderr") != 0 &&
-        strcmp(settings->log, "syslog") != 0)
+    if (settings->log && log_sink_is_file(settings->log))
         rc = make_absolute(&settings->log, why);
     if (!rc && settings->log)
         rc = log_set_sink(settings->log, why);

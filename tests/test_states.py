@@ -1,0 +1,185 @@
+"""State directories, and the commands that work on them: list, recover and check."""
+
+import json
+import os
+import shutil
+import stat
+
+import pytest
+
+from harness import (
+    OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, snapshot, stagefs,
+)
+from harness.mount import make_directory
+
+pytestmark = pytest.mark.once
+FILES = {"d": None, "d/f": "x\n", "link": "-> d/f"}
+
+
+@pytest.fixture
+def dead(mount):
+    """dead(**options) is a killed mount that had not flushed FILES."""
+    def make(**options):
+        mounted = mount(flush_delay="1h", **options)
+        mounted.sh("mkdir d; echo x >d/f; ln -s d/f link")
+        mounted.kill()
+        return mounted
+    return make
+
+
+def listed(**options):
+    rows = json.loads(stagefs("list", "--json", **options).stdout)
+    return {row["state"]: row for row in rows}
+
+
+def rewrite_identity(state, **changes):
+    path = state / "identity"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def stored(state):
+    return {name: facts for name, facts in snapshot(state).items() if "lock" not in name}
+
+
+def test_list_shows_live_and_dead_states_to_their_owner_and_root(mount, dead, origin):
+    gone, live = dead(user=USER), mount()
+    rows = listed()
+    assert {state: (row["status"], row["pid"], row["unflushed"]["entries"])
+            for state, row in rows.items()} == {str(gone.state): ("dead", None, 3),
+                                                str(live.state): ("live", live.pid, 0)}
+    assert rows[str(live.state)]["origin"] == str(origin)
+    assert list(listed(user=USER)) == [str(gone.state)] and listed(user=OTHER_USER) == {}
+    text = stagefs("list").stdout
+    assert str(gone.point) in text and "stagefs recover --all" in text
+
+
+def test_recover_follows_the_rules_that_the_mount_had(mount, origin):
+    mounted = mount(flush_delay="1h", rules="*.tmp local", profile="swift")
+    mounted.sh("mkdir r; echo x >r/f; echo y >a.tmp; echo z >r/_wrapper.log")
+    mounted.kill()
+    mounted.options["rules"].unlink()
+    assert stagefs("recover", "--state", mounted.state).stderr == ""
+    assert contents(origin) == {"r": None, "r/f": "x\n"}
+    assert not mounted.state.exists() and not mounted.mounted() and listed() == {}
+
+
+def test_root_recovers_all_dead_states_as_their_owners(mount, dead, origin):
+    gone, live = dead(user=USER), mount(flush_delay="1h")
+    (live / "later").touch()
+    stagefs("recover", "--all")
+    assert contents(origin) == FILES and (origin / "d/f").owner() == USER
+    assert list(listed()) == [str(live.state)] and not gone.mounted()
+
+
+@pytest.mark.parametrize("user", [None, USER])
+def test_umount_of_a_dead_mount_recovers_it(dead, origin, user):
+    gone = dead(user=user)
+    stagefs("umount", gone)
+    assert contents(origin) == FILES and not gone.mounted()
+
+
+def test_state_of_another_origin_is_refused_and_kept(dead, origin, work):
+    gone, other = dead(), make_directory(work / "other")
+    refusal = stagefs("mount", "--state", gone.state, other, gone, status=1).stderr
+    assert f"another origin, {origin}" in refusal and "stagefs recover" in refusal
+    stagefs("recover", "--state", gone.state)
+    assert contents(origin) == FILES and contents(other) == {}
+
+
+def test_state_that_the_user_made_turns_private_and_keeps_their_files(mount, work):
+    state = make_directory(work / "mine")
+    mounted = mount(state=state)
+    assert stat.S_IMODE(state.stat().st_mode) == 0o700
+    (state / "notes").write_text("mine")
+    mounted.umount()
+    assert contents(state) == {"notes": "mine"}
+
+
+def test_interrupted_removal_is_finished(mount, dead, origin):
+    gone = dead()
+    gone.start().sync()
+    gone.kill()
+    (gone.state / "identity").rename(gone.state / "spent")
+    (gone.state / "namespace.mdb").unlink()
+    assert contents(gone.start()) == FILES
+
+
+@pytest.mark.parametrize("command", ["recover", "check"])
+def test_only_a_dead_state_is_accepted(mount, origin, command):
+    populate(origin, {"identity": "mine", "rules": "mine"})
+    assert "cannot find" in stagefs(command, "--state", "gone", status=1).stderr
+    assert "holds no state" in stagefs(command, "--state", origin, status=1).stderr
+    assert contents(origin) == {"identity": "mine", "rules": "mine"}
+    assert "in use" in stagefs(command, "--state", mount().state, status=1).stderr
+    stagefs(command, status=2)
+
+
+def test_check_copies_out_when_the_origin_is_gone(mount, origin, work):
+    mounted = mount(flush_delay="1h", rules="*.tmp local")
+    mounted.sh("mkdir -p d/e; echo x >d/e/f; chmod 640 d/e/f; ln -s e d/link; mkfifo pipe; "
+               "echo y >a.tmp; truncate -s 3M sparse; echo end >>sparse; echo z >$'new\\nline'")
+    before = snapshot(mounted)
+    mounted.kill()
+    shutil.rmtree(origin)
+    assert "--copy-to" in stagefs("recover", "--state", mounted.state, status=1).stderr
+    kept = stored(mounted.state)
+
+    text = stagefs("check", "--state", mounted.state, "--copy-to", "copy").stdout
+    assert "sound" in text and "d/e/f" in text and "new\\x0aline" in text
+    assert_same_tree(work / "copy", before)
+    assert (work / "copy/sparse").stat().st_blocks < 1000
+    (work / "copy/a.tmp").write_text("newer")
+    again = stagefs("check", "--state", mounted.state, "--copy-to", "copy", status=1)
+    assert "File exists" in again.stderr and (work / "copy/a.tmp").read_text() == "newer"
+    assert stored(mounted.state) == kept
+
+
+def scramble(state):
+    with open(state / "namespace.mdb", "r+b") as file:
+        file.seek(8192)
+        file.write(random_bytes(1 << 18))
+
+
+DAMAGE = {
+    "scrambled namespace": scramble,
+    "truncated namespace": lambda state: os.truncate(state / "namespace.mdb", 8192),
+    "empty namespace": lambda state: os.truncate(state / "namespace.mdb", 0),
+    "missing namespace": lambda state: (state / "namespace.mdb").unlink(),
+    "missing identity": lambda state: (state / "identity").unlink(),
+    "garbled identity": lambda state: (state / "identity").write_text("{"),
+    "missing bodies": lambda state: shutil.rmtree(state / "bodies"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_state_is_refused_and_left_as_it_is(dead, origin, work, damage):
+    gone = dead()
+    DAMAGE[damage](gone.state)
+    kept = stored(gone.state)
+    for words in ["recover"], ["recover", "--trust"], ["mount", origin, gone]:
+        refusal = stagefs(*words, "--state", gone.state, status=1).stderr
+        assert "damaged" in refusal and "stagefs check" in refusal
+    report = stagefs("check", "--json", "--state", gone.state, "--copy-to", "copy", status=1)
+    assert json.loads(report.stdout)["faults"]
+    assert damage == "missing bodies" or "x\n" in contents(work / "copy").values()
+    assert str(gone.state) in listed()
+    assert stored(gone.state) == kept and contents(origin) == {}
+
+
+def test_state_of_a_newer_format_is_left_alone(dead, origin):
+    gone = dead()
+    rewrite_identity(gone.state, format=99)
+    kept = stored(gone.state)
+    for words in ["recover"], ["check"], ["mount", origin, gone]:
+        assert "format 99" in stagefs(*words, "--state", gone.state, status=1).stderr
+    assert listed()[str(gone.state)]["status"] == "newer" and stored(gone.state) == kept
+
+
+def test_state_from_before_a_reboot_is_flushed_only_when_trusted(dead, origin):
+    gone = dead()
+    rewrite_identity(gone.state, boot_id="an earlier boot")
+    for words in ["recover"], ["check"], ["mount", origin, gone]:
+        assert "--trust" in stagefs(*words, "--state", gone.state, status=1).stderr
+    assert contents(origin) == {}
+    stagefs("recover", "--trust", "--state", gone.state)
+    assert contents(origin) == FILES
