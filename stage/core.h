@@ -21,6 +21,10 @@
 #define PATIENCE (10 * SECOND)   /* how long barriers and writers bear errors that may pass */
 #define MOST_LISTED 100          /* failures and the like, in one report */
 
+/* Times by clock_now(): that of what was never checked, and the demand that even that meets. */
+#define LONG_AGO (INT64_MIN / 2 - 1)
+#define ANY_TIME INT64_MIN
+
 enum lane {
     LANE_QUERY,
     LANE_FETCH,
@@ -69,6 +73,7 @@ struct stage {
     struct map nodes;
     LIST_HEAD(, node) watched; /* those that the kernel writes to itself */
     TAILQ_HEAD(, query) queries;
+    struct call_list displaced; /* readers of what a flush is moving */
     unsigned fetches;
 
     struct map pends;
@@ -118,6 +123,8 @@ void stage_alarm(struct stage *stage, int64_t time);
 /* `operation` and `path` must outlive the transfer. */
 void transfer_begin(struct stage *stage, struct transfer *transfer, const char *operation,
                     const char *path, uint64_t cause);
+/* Makes this thread work for the transfer. Needs no lock. */
+void transfer_enter(const struct transfer *transfer);
 void transfer_end(struct transfer *transfer);
 
 static inline bool stage_can(const struct stage *stage, unsigned can)
@@ -129,9 +136,9 @@ static inline bool stage_can(const struct stage *stage, unsigned can)
 
 /* Returns PARKED. The call is also resumed at `deadline`, which may be FOREVER. */
 int call_park(struct stage *stage, struct call *call, struct call_list *list, int64_t deadline);
-/* Resumes them all; each finds `error` with call_error(). */
+/* Resumes them all. An error stays in each call, and answers all its later needs of the origin. */
 void calls_wake(struct stage *stage, struct call_list *list, int error);
-int call_error(struct call *call);
+void calls_move(struct call_list *from, struct call_list *to);
 /* Resumes those whose deadline has come, and returns the next deadline. */
 int64_t calls_expire(struct stage *stage, int64_t now);
 /* Repeats `attempt` until it no longer parks. Call it without the lock. */
@@ -159,6 +166,8 @@ void entry_name(struct stage *stage, struct entry *entry, const struct place *pl
 void entry_unname(struct stage *stage, struct entry *entry, const struct place *place);
 bool entry_is_there(struct stage *stage, uint64_t ino);
 bool entry_has_children(struct stage *stage, uint64_t dir, enum side side);
+/* A new entry of the caller's, without a name. */
+struct entry entry_new(struct stage *stage, uint32_t mode, uid_t uid, gid_t gid);
 /* Frees as much of the entry as nothing needs any more. */
 void entry_reap(struct stage *stage, uint64_t ino);
 /* The entry at a path here, as far as the cache knows; or 0. */
@@ -174,10 +183,15 @@ int entry_for_change(struct stage *stage, struct call *call, uint64_t ino, struc
 int64_t rule_ttl(const struct stage *stage, const struct rule *rule);
 /* The time since which the origin must have been asked, for the call's task alone. */
 int64_t fresh_for_task(struct stage *stage, struct call *call, const struct rule *rule);
+/* The same with the TTL. */
+int64_t fresh_since(struct stage *stage, struct call *call, const struct rule *rule);
+/* Since when the origin is known to lack a name that the cache lacks. */
+int64_t known_absent(struct stage *stage, const struct entry *dir, const struct place *place);
 /* The entry that has a name, as of `since`; -ENOENT if there is none. */
-int fresh_name(struct stage *stage, struct call *call, const struct place *place, int64_t since,
-               struct entry *entry);
-int fresh_entry(struct stage *stage, struct call *call, const struct entry *entry, int64_t since);
+int fresh_name(struct stage *stage, struct call *call, const struct place *place,
+               const struct rule *rule, int64_t since, struct entry *entry);
+int fresh_entry(struct stage *stage, struct call *call, const struct entry *entry,
+                const struct rule *rule, int64_t since);
 int fresh_listing(struct stage *stage, struct call *call, uint64_t dir);
 /* Whether an entry is one that the origin decides. */
 bool entry_follows_origin(struct stage *stage, const struct entry *entry);

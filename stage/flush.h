@@ -6,6 +6,10 @@
 
 #include "stage/node.h"
 
+/* At once: all flights, and those that no barrier of a task waits for. */
+#define MOST_FLIGHTS 64
+#define MOST_BACKGROUND_FLIGHTS 32
+
 enum pend_state {
     PEND_IDLE,    /* held, local or open: only a change or a barrier wakes it */
     PEND_QUEUED,  /* for its time, or for a free thread */
@@ -66,6 +70,10 @@ void pend_wake_waiters(struct stage *stage, struct pend *pend);
 void pend_fail(struct stage *stage, struct pend *pend, int error, const char *text);
 void pend_recover(struct pend *pend);
 unsigned pending_activity(void *context, uint64_t ino);
+/* What is pending under `local`, or under all other rules. */
+struct stage_amount pending_amount(struct stage *stage, bool local);
+/* The bytes that the entry's flush has to send. */
+uint64_t pending_bytes(const struct entry *entry);
 /* Starts what is due, and returns when to look again. */
 int64_t pending_schedule(struct stage *stage, int64_t now);
 

@@ -63,7 +63,7 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
               struct found *found);
 void op_forget(struct stage *stage, uint64_t ino, uint64_t references);
 int op_getattr(struct stage *stage, struct call *call, uint64_t ino, struct found *found);
-int op_readlink(struct stage *stage, uint64_t ino, char **target);
+int op_readlink(struct stage *stage, struct call *call, uint64_t ino, char **target);
 int op_statfs(struct stage *stage, struct statvfs *st);
 
 enum change_set {

@@ -1,0 +1,308 @@
+/* Questions to the origin about names. Calls that need the same answer share one query. An answer
+ * that a flush may have overtaken is thrown away, and asked for again when the flush has ended.
+ */
+#include <string.h>
+#include <sys/param.h>
+
+#include "stage/flush.h"
+
+#define NAMES_PER_LOCK 512
+
+struct listed {
+    char *name;
+    uint32_t type;
+    struct origin_stat *st;
+};
+
+struct query {
+    struct transfer transfer;
+    enum query_kind kind;
+    struct place place;
+    char *path;
+    bool running, disturbed;
+    struct map touched; /* of a listing: the names that flushes have worked on meanwhile */
+    struct node *node;  /* and the directory, whose entries must not be evicted meanwhile */
+    struct call_list waiters;
+    TAILQ_ENTRY(query) all;
+
+    struct origin_stat st;
+    char *target;
+    struct origin_xattrs xattrs;
+    struct listed *names;
+    size_t count, room;
+};
+
+static const char *const operations[] = {"stat", "list", "xattrs"};
+
+static void finish(struct stage *stage, struct query *query, int error)
+{
+    calls_wake(stage, &query->waiters, error);
+    TAILQ_REMOVE(&stage->queries, query, all);
+    transfer_end(&query->transfer);
+    if (query->node)
+        node_release(stage, query->node);
+    map_clear(&query->touched);
+    for (size_t i = 0; i < query->count; i++) {
+        free(query->names[i].name);
+        free(query->names[i].st);
+    }
+    free(query->names);
+    free(query->xattrs.bytes);
+    free(query->target);
+    free(query->path);
+    free(query);
+}
+
+static char *path_there(struct stage *stage, enum query_kind kind, const struct place *place)
+{
+    if (kind == QUERY_STAT && place->dir)
+        return place_path(stage->cache, place, THERE);
+    return entry_path(stage->cache, place->dir ? place->dir : ROOT, THERE);
+}
+
+static bool still_holds(struct stage *stage, const struct query *query)
+{
+    auto_free char *path = path_there(stage, query->kind, &query->place);
+
+    return !query->disturbed && path && !strcmp(path, query->path);
+}
+
+static int gather(void *context, const char *name, uint32_t type, const struct origin_stat *st)
+{
+    struct query *query = context;
+
+    if (!*name || strlen(name) > NAME_MAX || strchr(name, '/') || !strcmp(name, ".") ||
+        !strcmp(name, "..") || name_hidden(name))
+        return 0;
+    if (query->count == query->room) {
+        query->room = 2 * query->room + 64;
+        query->names = must(reallocarray(query->names, query->room, sizeof *query->names));
+        query->transfer.progressed = clock_now();
+    }
+    struct listed *listed = &query->names[query->count++];
+    *listed = (struct listed){must(strdup(name)), type};
+    if (st && !S_ISLNK(st->version.mode))
+        *(listed->st = NEW(struct origin_stat)) = *st;
+    return 0;
+}
+
+static int by_name(const void *a, const void *b)
+{
+    return strcmp(((const struct listed *)a)->name, ((const struct listed *)b)->name);
+}
+
+static int ask(struct origin *origin, struct query *query)
+{
+    int rc;
+
+    if (query->kind == QUERY_XATTRS)
+        return origin->ops->xattrs(origin, query->path, &query->xattrs);
+    if (query->kind == QUERY_LIST) {
+        rc = origin->ops->list(origin, query->path, gather, query);
+        if (query->count)
+            qsort(query->names, query->count, sizeof *query->names, by_name);
+        return rc;
+    }
+    rc = origin->ops->stat(origin, query->path, &query->st);
+    if (!rc && S_ISLNK(query->st.version.mode))
+        rc = origin->ops->readlink(origin, query->path, &query->target);
+    return rc;
+}
+
+/* Lets other requests in during a long listing. Returns whether it still holds. */
+static bool breathe(struct stage *stage, struct query *query, size_t done)
+{
+    cache_checkpoint(stage->cache);
+    if (done % NAMES_PER_LOCK)
+        return true;
+    stage_unlock(stage);
+    query->transfer.progressed = clock_now();
+    stage_lock(stage);
+    return still_holds(stage, query);
+}
+
+static int take_listing(struct stage *stage, struct query *query, bool whole)
+{
+    int64_t time = query->transfer.began;
+    uint64_t ino = query->place.dir;
+    struct entry dir;
+    struct slot slot;
+    size_t done = 0;
+
+    for (struct place place = {ino}; whole && slot_next(stage->cache, &place, &slot);) {
+        if (slot.there && !map_get(&query->touched, place_hash(&place)).key &&
+            !(query->count && bsearch(&(struct listed){place.name}, query->names, query->count,
+                                      sizeof *query->names, by_name)))
+            learn_stat(stage, &place, NULL, NULL, time);
+        if (!breathe(stage, query, ++done))
+            return 0;
+    }
+    for (const struct listed *listed = query->names; listed < query->names + query->count; listed++) {
+        struct place place = place_of(ino, listed->name);
+        if (!breathe(stage, query, ++done))
+            return 0;
+        if (cache_full(stage->cache))
+            return -ENOSPC;
+        if (map_get(&query->touched, place_hash(&place)).key ||
+            (int64_t)map_get(&stage->asked, place_hash(&place)).number > time)
+            continue;
+        if (listed->st)
+            learn_stat(stage, &place, listed->st, NULL, time);
+        else
+            learn_name(stage, &place, listed->type);
+    }
+    if (entry_get(stage->cache, ino, &dir)) {
+        dir.used = dir.flags & ENTRY_LISTED ? MAX(dir.used, time) : time;
+        dir.flags = (dir.flags | ENTRY_LISTED) & ~(whole ? ENTRY_EVICTED : 0);
+        entry_put(stage->cache, &dir);
+    }
+    return 0;
+}
+
+static void take_xattrs(struct stage *stage, const struct query *query)
+{
+    struct entry entry;
+
+    if (!entry_get(stage->cache, query->place.dir, &entry) || entry.flags & ENTRY_XATTRS_KNOWN)
+        return;
+    if (query->xattrs.size)
+        blob_put(stage->cache, BLOB_XATTRS, entry.ino, query->xattrs.bytes, query->xattrs.size);
+    else
+        blob_delete(stage->cache, BLOB_XATTRS, entry.ino);
+    entry.flags |= ENTRY_XATTRS_KNOWN;
+    entry_put(stage->cache, &entry);
+}
+
+static int take_answer(struct stage *stage, struct query *query, int rc)
+{
+    bool of_root = query->place.dir == (query->kind == QUERY_STAT ? 0 : ROOT);
+
+    if (rc == -ENOENT && of_root)
+        return -EIO;
+    if (query->kind == QUERY_STAT && (!rc || rc == -ENOENT)) {
+        if (!rc && cache_full(stage->cache) && !of_root && !slot_get(stage->cache, &query->place).here)
+            return -ENOSPC;
+        learn_stat(stage, &query->place, rc ? NULL : &query->st, query->target,
+                   query->transfer.began);
+        return 0;
+    }
+    if (rc == -ENOENT && !stage_can(stage, ORIGIN_DISCARD)) {
+        learn_all_gone(stage, query->place.dir);
+        return 0;
+    }
+    if (rc && rc != -ENOENT && (rc != -EOPNOTSUPP || query->kind == QUERY_STAT))
+        return rc == -ESTALE ? 0 : rc;
+    if (query->kind == QUERY_LIST)
+        return take_listing(stage, query,
+                            !rc && !stage_can(stage, ORIGIN_PARTIAL_LISTS | ORIGIN_DISCARD));
+    take_xattrs(stage, query);
+    return 0;
+}
+
+static void run(struct job *job)
+{
+    struct query *query = CONTAINER(job, struct query, transfer.job);
+    struct stage *stage = query->transfer.stage;
+    int64_t span = trace_begin();
+
+    transfer_enter(&query->transfer);
+    int rc = ask(stage->origin, query);
+    trace_span("fetch", operations[query->kind], span, trace_cause, query->path);
+    LOCKED(stage);
+    /* A stat says this only of a symlink that was replaced before it could be read. */
+    if (rc == -ESTALE && query->kind != QUERY_STAT)
+        rc = -EIO;
+    rc = still_holds(stage, query) ? take_answer(stage, query, rc) : 0;
+    query->running = false;
+    if (query->disturbed && flight_touching(stage, query->path))
+        return;
+    if (rc)
+        log_at(rc == -EACCES ? LEVEL_INFO : LEVEL_WARNING, "cannot %s %s at the origin: %s",
+               query->kind == QUERY_LIST ? "list" : "look up", *query->path ? query->path : ".",
+               *origin_detail()->text ? origin_detail()->text : strerror(-rc));
+    bool passes_on = !rc || rc == -EACCES || rc == -ENAMETOOLONG || rc == -ENOSPC;
+    finish(stage, query, passes_on ? rc : -EIO);
+}
+
+static void disturb(struct query *query, const char *path, bool below)
+{
+    const char *name = path_name(path);
+    size_t parent = name == path ? 0 : name - path - 1;
+
+    if (below ? path_within(query->path, path)
+              : query->kind != QUERY_LIST && !strcmp(query->path, path)) {
+        query->disturbed = true;
+    } else if (query->kind == QUERY_LIST && strlen(query->path) == parent &&
+               !strncmp(query->path, path, parent)) {
+        struct place place = place_of(query->place.dir, name);
+        map_put(&query->touched, place_hash(&place))->number = 1;
+    }
+}
+
+void queries_disturb(struct stage *stage, const char *path, bool below)
+{
+    struct query *query;
+
+    TAILQ_FOREACH (query, &stage->queries, all)
+        disturb(query, path, below);
+}
+
+void queries_resume(struct stage *stage)
+{
+    calls_wake(stage, &stage->displaced, 0);
+    for (struct query *query = TAILQ_FIRST(&stage->queries), *next; query; query = next) {
+        next = TAILQ_NEXT(query, all);
+        if (!query->running && !flight_touching(stage, query->path))
+            finish(stage, query, 0);
+    }
+}
+
+static struct query *start(struct stage *stage, const struct call *call, enum query_kind kind,
+                           const struct place *place, char *path)
+{
+    struct query *query = NEW(struct query);
+    struct flight *flight;
+    struct entry dir;
+
+    query->kind = kind;
+    query->place = *place;
+    query->path = path;
+    query->transfer.job.run = run;
+    transfer_begin(stage, &query->transfer, operations[kind], path, call->id);
+    TAILQ_INSERT_TAIL(&stage->queries, query, all);
+    if (kind == QUERY_LIST && entry_get(stage->cache, place->dir, &dir))
+        query->node = node_hold(stage, &dir);
+    TAILQ_FOREACH (flight, &stage->flights, all) {
+        if (flight->from)
+            disturb(query, flight->from, flight->below);
+        if (flight->to)
+            disturb(query, flight->to, flight->below);
+    }
+    query->running = !query->disturbed;
+    if (query->running)
+        stage_send(stage, LANE_QUERY, &query->transfer.job);
+    return query;
+}
+
+int query_ask(struct stage *stage, struct call *call, enum query_kind kind,
+              const struct place *place, int64_t since, bool cached)
+{
+    auto_free char *path = path_there(stage, kind, place);
+    int64_t now = clock_now(), stalls = FOREVER;
+    struct query *query, *shared = NULL;
+
+    if (call->error || !path)
+        return cached ? 0 : path ? call->error : -ESTALE;
+    TAILQ_FOREACH (query, &stage->queries, all) {
+        if (path_within(path, query->path) && (query->kind == kind || query->kind == QUERY_STAT))
+            stalls = MIN(stalls, query->transfer.progressed + STALL);
+        if (query->kind == kind && !strcmp(query->path, path) &&
+            (query->transfer.began >= since || !query->running))
+            shared = query;
+    }
+    if (cached && stalls <= now)
+        return 0;
+    if (!shared)
+        shared = start(stage, call, kind, place, TAKE(path));
+    return call_park(stage, call, &shared->waiters, cached ? MIN(stalls, now + STALL) : FOREVER);
+}
