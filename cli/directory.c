@@ -1,18 +1,23 @@
 #include "cli/directory.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <string.h>
 
-#include "fs/daemon/mounts.h"
 #include "util/cleanup.h"
 
+/* $PWD is no guide: a launcher that is not a shell leaves it as it was. */
 char *directory_current(void)
 {
-    char *path = getcwd(NULL, 0);
-    const char *remembered = getenv("PWD");
+    static const char mark[] = " (deleted)";
+    char *path = getcwd(NULL, 0), link[PATH_MAX];
 
-    if (!path && remembered && *remembered == '/')
-        path_resolve(remembered, &path);
-    return path;
+    if (path)
+        return path;
+    ssize_t length = readlink("/proc/self/cwd", link, sizeof link) - (ssize_t)strlen(mark);
+    if (length <= 0 || memcmp(link + length, mark, strlen(mark)) != 0)
+        return NULL;
+    return must(strndup(link, length));
 }
 
 int directory_enter(void *path, struct why *why)

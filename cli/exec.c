@@ -59,11 +59,14 @@ static int begin(const struct mount *mount, struct why *why)
 {
     struct inheritance inheritance = {mount->device, must(json_array())};
     json_auto_t *reply = NULL;
+    struct mount now;
 
     launch_each_descriptor(note_if_written, &inheritance);
     json_auto_t *request = json_pack("{ssso}", "request", "begin", "inherited", inheritance.inodes);
     auto_close int control = control_connect(mount->state, why);
     int rc = control < 0 ? control : control_call(control, TAKE(request), NULL, &reply, why);
+    if (rc == -ENOENT && !(mounts_holding(mount->mountpoint, &now) && now.device == mount->device))
+        return why_set(why, -EAGAIN, "%s has just been unmounted", mount->mountpoint);
     if (!rc && json_is_true(json_object_get(reply, "ending")))
         rc =
             why_set(why, -EAGAIN, "%s is being unmounted; mount it again first", mount->mountpoint);
@@ -92,7 +95,7 @@ static int join(const struct task_request *request, struct mount *mount, struct 
 
     rc = rc ? rc : begin(mount, why);
     for (int tries = 0; rc < 0 && origin; tries++) {
-        bool passing = rc == -EAGAIN || rc == -EPIPE || rc == -ECONNREFUSED;
+        bool passing = rc == -EAGAIN || rc == -EBUSY || rc == -EPIPE || rc == -ECONNREFUSED;
         if (tries && (!passing || clock_now() > deadline))
             return rc == -ENODEV ? -EIO : rc;
         if (tries)

@@ -10,11 +10,14 @@
 #include "fs/daemon/control.h"
 #include "fs/daemon/outcome.h"
 #include "util/cleanup.h"
+#include "util/clock.h"
 #include "util/units.h"
 
 #define BAR_WIDTH 30
 /* A thread that is stuck at the origin can keep a daemon from exiting. */
 #define EXIT_PATIENCE_MS 2000
+/* A working daemon reports several times a second, so past a timeout this means a stopped one. */
+#define SILENCE_PATIENCE (10 * SECOND)
 /* For the bar, a change weighs as much as this many bytes. */
 #define ENTRY_WEIGHT (64 * KIB)
 
@@ -59,6 +62,9 @@ json_t *flush_request(const char *name, int64_t timeout)
 
 int flush_await(int control, json_t *request, void (*tick)(void), json_t **outcome, struct why *why)
 {
+    if (json_object_get(request, "timeout"))
+        control_patience(control,
+                         clock_after(message_number(request, "timeout"), SILENCE_PATIENCE));
     each_tick = tick;
     int rc = control_call(control, request, show, outcome, why);
     erase();

@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 
 #include "cli/commands.h"
 #include "cli/settings.h"
@@ -14,7 +13,7 @@
 #include "util/text.h"
 
 /* A stopped daemon must not hide the others. */
-#define ANSWER_PATIENCE_S 5
+#define ANSWER_PATIENCE (5 * SECOND)
 
 static json_t *count_unflushed(struct stage *stage, void *context)
 {
@@ -24,11 +23,12 @@ static json_t *count_unflushed(struct stage *stage, void *context)
 static json_t *ask_unflushed(const char *path)
 {
     auto_close int control = control_connect(path, NULL);
-    struct timeval patience = {ANSWER_PATIENCE_S};
     json_auto_t *status = NULL;
 
-    if (control < 0 || setsockopt(control, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience) ||
-        control_call(control, json_pack("{ss}", "request", "status"), NULL, &status, NULL) < 0)
+    if (control < 0)
+        return NULL;
+    control_patience(control, ANSWER_PATIENCE);
+    if (control_call(control, json_pack("{ss}", "request", "status"), NULL, &status, NULL) < 0)
         return NULL;
     const json_t *pending = json_object_get(status, "pending");
     return outcome_amount((struct stage_amount){message_number(pending, "entries"),

@@ -41,7 +41,7 @@ static const struct flag mount_flags[] = {
                 "What the daemon logs (warning)"),
     FLAG_TEXT("log", "stderr|syslog|FILE", &settings.log,
               "Where it logs (syslog in the background, otherwise stderr)"),
-    FLAG_TEXT("stats", "FILE", &settings.stats, "Save the mount's counters at its end, as JSON"),
+    FLAG_TEXT("stats", "FILE", &settings.stats, "Save the counters at the end, as JSON (%h: host, %p: pid)"),
     FLAG_TEXT("trace", "FILE", &settings.trace, "Record spans in the Chrome trace format"),
     {0}};
 /* clang-format on */

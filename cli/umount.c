@@ -42,11 +42,11 @@ static int umount_live(const struct mount *mount, int connection, int64_t timeou
     int64_t deadline = clock_after(clock_now(), timeout);
     auto_close int control = connection;
     struct why why;
-    int rc = control_call(control, json_pack("{ss}", "request", "hold"), NULL, &held, &why);
+    int rc = flush_await(control, flush_request("hold", timeout), NULL, &held, &why);
 
     if (!rc && !force)
         rc = flush_await(control, flush_request("sync", timeout), NULL, &flushed, &why);
-    if ((rc < 0 || !force) && !flush_report(rc, flushed, mount->state, &why)) {
+    if (!force && !flush_report(rc, flushed, mount->state, &why)) {
         log_error("%s is still mounted; run this again, or give --force to leave what is "
                   "unflushed in the state",
                   mount->mountpoint);
@@ -55,7 +55,8 @@ static int umount_live(const struct mount *mount, int connection, int64_t timeou
     if (detach(mount, force, &why) < 0)
         return fail(&why);
     int64_t left = deadline == FOREVER ? FOREVER : deadline - clock_now();
-    rc = flush_stop(TAKE_FD(control), left > 0 ? left : 0, NULL, &outcome, &why);
+    if (!rc)
+        rc = flush_stop(TAKE_FD(control), left > 0 ? left : 0, NULL, &outcome, &why);
     return flush_report(rc, outcome, mount->state, &why) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

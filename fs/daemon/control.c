@@ -9,6 +9,7 @@
 
 #include "fs/daemon/advice.h"
 #include "util/cleanup.h"
+#include "util/clock.h"
 #include "util/text.h"
 
 int control_read(int fd, size_t limit, json_t **message)
@@ -98,6 +99,14 @@ int control_connect(const char *state, struct why *why)
                    state, strerror(-fd));
 }
 
+void control_patience(int fd, int64_t patience)
+{
+    struct timeval span = {patience / SECOND, patience % SECOND / MICROSECOND};
+
+    if (patience != FOREVER)
+        setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &span, sizeof span);
+}
+
 int control_call(int fd, json_t *request, void (*progress)(const json_t *message), json_t **reply,
                  struct why *why)
 {
@@ -108,7 +117,9 @@ int control_call(int fd, json_t *request, void (*progress)(const json_t *message
         int rc = control_read(fd, CONTROL_REPLY_LIMIT, &message);
         if (rc < 0)
             return why_set(why, rc, "the daemon did not answer: %s",
-                           rc == -EPIPE ? "it has ended" : strerror(-rc));
+                           rc == -EPIPE    ? "it has ended"
+                           : rc == -EAGAIN ? "it is stopped or stuck"
+                                           : strerror(-rc));
         auto_free char *error = message_text(message, "error");
         if (error)
             return why_set(why, -EREMOTEIO, "%s", error);

@@ -24,6 +24,9 @@ int control_write(int fd, json_t *message);
 int control_listen(const char *state);
 int control_connect(const char *state, struct why *why);
 
+/* Makes a read give -EAGAIN after this long a silence, which may be FOREVER. */
+void control_patience(int fd, int64_t patience);
+
 /* Sends `request`, which it frees, and waits for the reply. `progress` may be NULL. */
 int control_call(int fd, json_t *request, void (*progress)(const json_t *message), json_t **reply,
                  struct why *why);

@@ -113,7 +113,9 @@ static _Noreturn void be_daemon(const struct settings *settings, const struct la
         log_set_sink("syslog", NULL);
     launch_silence(!leashed && (!settings->log || strcasecmp(settings->log, "stderr") != 0));
     tell_systemd(launch);
-    control_write(leash, json_pack("{so}", "state", text_json(daemon.state->path)));
+    /* A launcher that was interrupted meanwhile no longer wants the mount. */
+    if (control_write(leash, json_pack("{so}", "state", text_json(daemon.state->path))) < 0)
+        daemon_stop(&daemon, FOREVER);
     if (!leashed)
         close(TAKE_FD(daemon.leash));
     _exit(daemon_live(&daemon));

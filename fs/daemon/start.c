@@ -120,6 +120,23 @@ static int open_origin(struct daemon *daemon, struct why *why)
     return 0;
 }
 
+static ino_t mount_namespace(pid_t pid)
+{
+    auto_free char *path = text_format("/proc/%d/ns/mnt", pid);
+    struct stat st;
+
+    return stat(path, &st) < 0 ? 0 : st.st_ino;
+}
+
+/* Whether a state is in use by a daemon whose mount cannot be seen from here, as in another job. */
+static bool serves_elsewhere(const char *state)
+{
+    pid_t holder = state_holder(state);
+    ino_t theirs = holder > 0 ? mount_namespace(holder) : 0;
+
+    return !holder || (theirs && theirs != mount_namespace(getpid()));
+}
+
 static int choose_state(struct daemon *daemon, struct why *why)
 {
     struct settings *settings = &daemon->settings;
@@ -128,7 +145,9 @@ static int choose_state(struct daemon *daemon, struct why *why)
     if (settings->state || rc < 0)
         return settings->state ? 0 : rc;
     auto_free char *path = home_path(daemon->home, daemon->origin->name, settings->mountpoint);
-    char *own = daemon->launch.role == ROLE_RUN ? text_format("%s-XXXXXX", path) : NULL;
+    enum role role = daemon->launch.role;
+    bool apart = role == ROLE_RUN || (role == ROLE_DEMAND && serves_elsewhere(path));
+    char *own = apart ? text_format("%s-XXXXXX", path) : NULL;
     settings->state = own ? own : TAKE(path);
     if (below(settings->state, settings->mountpoint))
         return why_set(why, -EDEADLK, "the state %s would lie in the mount point; give --state",
@@ -196,7 +215,8 @@ static int prepare_recovery(struct daemon *daemon, struct why *why)
         return rc;
     while (state_holder(settings->state) >= 0 && clock_now() < deadline)
         usleep(DEATH_PAUSE_US);
-    clear_remains(settings->state);
+    if (state_holder(settings->state) == -ESRCH)
+        clear_remains(settings->state);
     rc = account_become_owner(settings->state, why);
     if (!rc)
         rc = state_open(settings->state, false, &daemon->state, why);
@@ -279,7 +299,10 @@ static int open_events(struct daemon *daemon, struct why *why)
     sigemptyset(&taken);
     sigaddset(&taken, SIGTERM);
     sigaddset(&taken, SIGINT);
-    sigaddset(&taken, SIGHUP);
+    if (signal(SIGHUP, SIG_DFL) == SIG_IGN) /* nohup */
+        signal(SIGHUP, SIG_IGN);
+    else
+        sigaddset(&taken, SIGHUP);
     sigprocmask(SIG_SETMASK, &taken, NULL);
     if (!getrlimit(RLIMIT_NOFILE, &files))
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
