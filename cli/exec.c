@@ -123,7 +123,7 @@ static int run_bare(const struct task_request *request, const struct why *cause)
 static int run_task(struct task_request *request)
 {
     json_auto_t *outcome = NULL;
-    struct mount mount;
+    struct mount mount = {0};
     struct why why;
 
     keeper_split();

@@ -76,7 +76,7 @@ static int copy_file(int top, const struct stage_file *file)
     if (S_ISDIR(file->st.st_mode))
         return mkdirat(parent, name, mode | 0700) < 0 && errno != EEXIST ? -errno : 0;
     if (S_ISLNK(file->st.st_mode))
-        return symlinkat(file->target, parent, name) < 0 ? -errno : 0;
+        return !file->target ? -EINVAL : symlinkat(file->target, parent, name) < 0 ? -errno : 0;
     if (!S_ISREG(file->st.st_mode))
         return mknodat(parent, name, (file->st.st_mode & S_IFMT) | mode, file->st.st_rdev) < 0
                    ? -errno

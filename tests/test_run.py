@@ -96,7 +96,7 @@ def test_64_staggered_runs_share_one_path_and_survive_the_first(origin):
     for n, (job, _) in enumerate(jobs, 1):
         seen, errors = job.communicate("\n")
         assert (job.returncode, errors) == (0, "") and str(n) in seen.split()
-    assert contents(origin / "out") == {"0": "0\n", **{str(n): f"{n}\ndone\n" for n in range(1, 64)}}
+    assert contents(origin / "out") == {str(n): f"{n}\n" + "done\n" * (n > 0) for n in range(64)}
     assert states() == []
 
 

@@ -32,7 +32,7 @@ char *advice_quote(const char *word)
     *out++ = '\'';
     /* No backslash: the log would escape it. */
     for (; *word; word++)
-        out = *word == '\'' ? stpcpy(out, "'\"'\"'") : mempcpy(out, word, 1);
+        out = *word == '\'' ? mempcpy(out, "'\"'\"'", 5) : mempcpy(out, word, 1);
     memcpy(out, "'", 2);
     return quoted;
 }

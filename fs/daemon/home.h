@@ -7,7 +7,7 @@
 
 /* Makes the caller's home in `root` (NULL: the default) if need be, and checks that it is private.
  */
-int home_open(const char *root, char **home, struct why *why);
+int home_open(const char *root, char **opened, struct why *why);
 
 /* The path in `home` that stands for one origin on one mount point. */
 char *home_path(const char *home, const char *origin, const char *mountpoint);

@@ -167,7 +167,7 @@ int path_resolve(const char *path, char **resolved)
         tail = path_join(strcmp(name, ".") ? name : "", old_tail);
         head = must(strdup(dirname(old_head)));
     }
-    if (*start != '/')
+    if (!start || *start != '/')
         return -ENOTDIR; /* a pipe or socket under /proc */
     *resolved = text_format("%s%s%s", start, start[1] && *tail ? "/" : "", tail);
     return 0;

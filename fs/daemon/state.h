@@ -30,7 +30,7 @@ struct state {
 /* Locks the state at a resolved path, with -EBUSY if it is in use. `create` allows a new one, in a
  * directory that is missing or empty. The lock is this process's alone: a fork does not share it.
  */
-int state_open(const char *path, bool create, struct state **state, struct why *why);
+int state_open(const char *path, bool create, struct state **opened, struct why *why);
 void state_close(struct state *state);
 
 static inline void cleanup_state(struct state **state)
