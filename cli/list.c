@@ -98,8 +98,10 @@ int command_list(int argc, char **argv)
     json_auto_t *rows = must(json_array());
 
     options_parse(&usage, argc, argv);
-    for (char **path = home_states(settings->state_root); *path; path++) {
-        json_t *row = describe(*path);
+    auto_free char **paths = home_states(settings->state_root);
+    for (size_t i = 0; paths[i]; i++) {
+        auto_free char *path = paths[i];
+        json_t *row = describe(path);
         if (!row)
             continue;
         dead |= !strcmp(json_string_value(json_object_get(row, "status")), "dead");

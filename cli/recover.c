@@ -60,9 +60,11 @@ int command_recover(int argc, char **argv)
     settings->state = state;
     if (state)
         return recover_state(settings, trust, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
-    for (char **path = home_states(settings->state_root); *path; path++) {
-        settings->state = *path;
-        if (state_holder(*path) == -ESRCH)
+    auto_free char **paths = home_states(settings->state_root);
+    for (size_t i = 0; paths[i]; i++) {
+        auto_free char *path = paths[i];
+        settings->state = path;
+        if (state_holder(path) == -ESRCH)
             ok &= recover_state(settings, trust, timeout);
     }
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;

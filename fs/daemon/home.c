@@ -103,9 +103,8 @@ static int by_name(const void *a, const void *b)
 char **home_states(const char *root)
 {
     const char *roots[] = {root, PLACE_SITE_ROOT, PLACE_FALLBACK_ROOT};
-    static struct list list;
+    struct list list = {NEW(char *), 0};
 
-    list = (struct list){NEW(char *), 0};
     for (size_t i = !root; i < COUNT(roots); i++) {
         auto_free char *pattern = geteuid() ? text_format("%s/stagefs-%u/*", roots[i], geteuid())
                                             : text_format("%s/stagefs-[0-9]*/*", roots[i]);

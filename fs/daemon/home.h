@@ -18,5 +18,6 @@ char *home_lock_path(const char *home, const char *mountpoint);
 void home_remember(const char *home, const char *state);
 void home_forget(const char *home, const char *state);
 
-/* The caller's states; for root, everyone's. Sorted, NULL-terminated, and never freed. */
+/* The caller's states; for root, everyone's. Sorted and NULL-terminated; the caller frees each
+ * path and the array. */
 char **home_states(const char *root);
