@@ -98,7 +98,7 @@ class Inputs:
         elif kind not in ("stagefs-bench", "stagefs-stats", "stagefs-meter"):
             raise Unknown(f"{path} is JSON, but not {WANTED}")
         elif document.get("version", 1) != 1:
-            raise BadInput(f"{path} has format version {document['version']}; "
+            raise BadInput(f"{path} has format version {document['version']!r}; "
                            "use the stagefs that wrote it")
         elif kind == "stagefs-bench":
             self.results.append(results.read(shown(path), document))

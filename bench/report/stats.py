@@ -13,7 +13,7 @@ class Counts:
     by_kind: Counter[str]
 
     def json(self) -> dict[str, Any]:
-        return {"total": 0, **self.totals, "by_kind": dict(self.by_kind)}
+        return {"total": 0, **self.totals, "by_kind": dict(sorted(self.by_kind.items()))}
 
 
 @dataclass
