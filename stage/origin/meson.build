@@ -10,6 +10,9 @@ origin_sources = files(
 )
 origin_deps = [util]
 
+subdir('inputs')
+subdir('remote')
+
 origin = declare_dependency(
   link_with: static_library('origin', origin_sources, dependencies: origin_deps),
   dependencies: origin_deps)

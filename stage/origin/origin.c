@@ -3,47 +3,41 @@
 #include <errno.h>
 #include <string.h>
 
+#include "stage/origin/inputs/inputs.h"
 #include "stage/origin/kinds.h"
+#include "stage/origin/remote/remote.h"
 #include "stage/origin/traffic.h"
 #include "util/cleanup.h"
-
-/* The length of the scheme in "SCHEME://...", or 0. */
-static size_t scheme_length(const char *location)
-{
-    size_t length = strspn(location, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-                                     "0123456789+.-");
-
-    return strncmp(location + length, "://", 3) ? 0 : length;
-}
 
 static int open_kind(const char *location, const struct origin_options *options,
                      struct traffic *traffic, struct origin **origin, struct why *why)
 {
-    size_t scheme = scheme_length(location);
-
     if (!strcmp(location, "null:")) {
         *origin = null_open(traffic);
         return 0;
     }
-    if (!scheme)
+    if (!remote_scheme(location))
         return dir_open(location, traffic, origin, why);
-    /* The rest of the URL may hold a password. */
-    return why_set(why, -EINVAL,
-                   "'%.*s://' is no kind of origin; give a directory or null:", (int)scheme,
-                   location);
+    return remote_open(location, options, traffic, origin, why);
 }
 
 int origin_open(const char *location, const struct origin_options *options, struct origin **origin,
                 struct why *why)
 {
     struct traffic *traffic = traffic_new();
-    int rc = open_kind(location, options, traffic, origin, why);
+    struct origin *opened = NULL;
+    int rc = open_kind(location, options, traffic, &opened, why);
 
     if (rc < 0) {
         traffic_free(traffic);
         return rc;
     }
+    if (options->inputs && (rc = inputs_open(opened, options, &opened, why)) < 0) {
+        origin_close(opened);
+        return rc;
+    }
     traffic_limit(traffic, options->max_ops, options->max_bandwidth);
+    *origin = opened;
     return 0;
 }
 

@@ -82,7 +82,7 @@ static int check_head(struct receiver *receiver, const struct reply *reply)
     struct version seen = reading->download->stat(reply, reading->body.total).version;
     if (!TAKE_AS(reading->has_version, true))
         reading->version = seen;
-    if (!is_version(&reading->version, &seen) || seen.size < reading->end || !S_ISREG(seen.mode))
+    if (!is_version(&reading->version, &seen) || seen.size < reading->end)
         return stale();
     if (reading->body.start > reading->next || reading->body.end <= reading->next)
         return why_set(origin_detail(), -EPROTO, "the server sent another range than was asked");

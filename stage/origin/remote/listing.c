@@ -54,6 +54,18 @@ bool listing_name_ok(const char *name)
            strcmp(name, "..");
 }
 
+bool listing_key_ok(const char *key)
+{
+    while (*key) {
+        size_t size = strcspn(key, "/");
+        auto_free char *name = must(strndup(key, size));
+        if (!listing_name_ok(name))
+            return false;
+        key += size + (key[size] == '/');
+    }
+    return true;
+}
+
 /* The name in `directory` that a link leads to, "" for the directory itself, or NULL. */
 static char *link_name(const char *link, const char *directory)
 {

@@ -23,6 +23,8 @@ void listing_clear(struct listing *listing);
 
 /* Whether a directory can hold this name. */
 bool listing_name_ok(const char *name);
+/* Whether an S3 key is a path of such names, with at most one slash at its end. */
+bool listing_key_ok(const char *key);
 
 /* Reads the answer to a PROPFIND of `path` (decoded, without slashes at its ends). The first item
  * is `path` itself, and the rest are its children. -ENOENT if the answer says that it is missing.

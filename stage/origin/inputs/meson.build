@@ -1,0 +1,1 @@
+origin_sources += files('inputs.c', 'manifest.c', 'row.c', 'source.c')
