@@ -18,3 +18,5 @@ if cmocka.found()
       timeout: 120)
   endforeach
 endif
+
+executable('origin_driver', 'origin_driver.c', dependencies: origin)

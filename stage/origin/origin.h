@@ -25,21 +25,23 @@ enum origin_can {
     ORIGIN_SYMLINKS = 1 << 1,
     ORIGIN_HARD_LINKS = 1 << 2,
     ORIGIN_SPECIAL_FILES = 1 << 3,
-    ORIGIN_MODES = 1 << 4,   /* keeps modes */
-    ORIGIN_MTIMES = 1 << 5,  /* keeps the mtime that it is given */
-    ORIGIN_OWNERS = 1 << 6,  /* keeps owners and groups */
-    ORIGIN_XATTRS = 1 << 7,  /* has `xattrs` */
-    ORIGIN_APPEND = 1 << 8,  /* has `append` */
-    ORIGIN_PATCH = 1 << 9,   /* has `patch` */
-    ORIGIN_DISCARD = 1 << 10 /* holds nothing: changes succeed unchecked, and nobody asks it */
+    ORIGIN_MODES = 1 << 4,    /* keeps modes */
+    ORIGIN_MTIMES = 1 << 5,   /* keeps the mtime that it is given */
+    ORIGIN_OWNERS = 1 << 6,   /* keeps owners and groups */
+    ORIGIN_XATTRS = 1 << 7,   /* has `xattrs` */
+    ORIGIN_APPEND = 1 << 8,   /* has `append` */
+    ORIGIN_PATCH = 1 << 9,    /* has `patch` */
+    ORIGIN_DISCARD = 1 << 10, /* holds nothing: changes succeed unchecked, and nobody asks it */
+    ORIGIN_PARTIAL_LISTS = 1 << 11, /* a name that a listing lacks may still be there */
+    ORIGIN_INPUTS = 1 << 12 /* has a manifest's files, so it is asked even with ORIGIN_DISCARD */
 };
 
 struct origin_stat {
     struct version version; /* an origin without owners gives the daemon's own ids */
     int64_t ctime;
     uint64_t rdev;
-    bool fixed; /* a manifest's input: cannot be changed, moved or removed */
-    bool whole; /* has a checksum: is read in one call, from 0 to its end */
+    bool fixed; /* an input, or a directory on the way to one: cannot be moved or removed */
+    bool whole; /* read in one call, and good only if that succeeds: a checksum, or no ranges */
 };
 
 /* Extended attributes of the user namespace, packed: for each, the name, a NUL, the value's size
@@ -113,7 +115,8 @@ struct origin_append {
     void *context;
 };
 
-/* `st` is NULL where a listing gives less than `stat` would; `type` is S_IFREG and so on. */
+/* `st` is NULL where a listing gives less than `stat` would; `type` is S_IFREG and so on, or 0
+ * where that is not known either. */
 typedef int origin_name_fn(void *context, const char *name, uint32_t type,
                            const struct origin_stat *st);
 /* Takes fetched bytes. May be given a range again after a retry. */

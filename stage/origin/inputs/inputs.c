@@ -14,11 +14,11 @@ struct inputs {
 };
 
 enum place {
-    PLACE_INNER,     /* not in the manifest */
+    PLACE_INNER, /* not in the manifest */
     PLACE_ROOT,
     PLACE_DIRECTORY, /* leads to inputs */
     PLACE_INPUT,
-    PLACE_NOWHERE    /* below an input */
+    PLACE_NOWHERE /* below an input */
 };
 
 static enum place locate(const struct inputs *inputs, const char *path, const struct input **node)

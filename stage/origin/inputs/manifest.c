@@ -29,7 +29,8 @@ static uint32_t find_child(const struct manifest *manifest, uint32_t parent, con
     for (;;) {
         uint32_t at = map_get(&manifest->index, ++*key).number;
         const struct input *node = &manifest->nodes[at];
-        if (!at || (node->parent == parent && !strncmp(node->name, name, size) && !node->name[size]))
+        if (!at ||
+            (node->parent == parent && !strncmp(node->name, name, size) && !node->name[size]))
             return at;
     }
 }

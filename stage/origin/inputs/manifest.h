@@ -10,13 +10,12 @@
 
 #define MANIFEST_MOST_SIZE ((size_t)1 << 30)
 
-
 struct input {
     const char *name;
     const char *source; /* NULL for a directory */
     const char *sha256; /* 64 lower-case digits, or NULL */
-    uint64_t size; /* or ROW_NO_SIZE */
-    uint32_t line; /* that first names it */
+    uint64_t size;      /* or ROW_NO_SIZE */
+    uint32_t line;      /* that first names it */
     uint32_t parent, child, sibling;
 };
 

@@ -158,8 +158,10 @@ static int read_header(struct row_reader *reader, const struct cells *cells, str
     if (!at[COLUMN_PATH] && !at[COLUMN_SOURCE])
         return 0;
     if (!at[COLUMN_PATH] || !at[COLUMN_SOURCE])
-        return why_set(why, -EINVAL, "the header has no '%s' column; the columns are path, url, "
-                                     "size and sha256", at[COLUMN_PATH] ? "url" : "path");
+        return why_set(why, -EINVAL,
+                       "the header has no '%s' column; the columns are path, url, "
+                       "size and sha256",
+                       at[COLUMN_PATH] ? "url" : "path");
     if (twice)
         return why_set(why, -EINVAL, "the column '%s' means the same as an earlier one", twice);
     /* Passing it over would leave files unchecked that the user believes to be checked. */
@@ -215,8 +217,10 @@ static int read_source(const char *text, struct row *row, struct why *why)
             return 0;
     /* The field is not quoted back, since a URL can hold a secret. */
     if (remote_scheme(text))
-        return why_set(why, -EINVAL, "'%.*s://' cannot be fetched; give an http(s), dav(s) or s3 "
-                                     "URL, or an absolute path", (int)remote_scheme(text), text);
+        return why_set(why, -EINVAL,
+                       "'%.*s://' cannot be fetched; give an http(s), dav(s) or s3 "
+                       "URL, or an absolute path",
+                       (int)remote_scheme(text), text);
     if (*text != '/')
         return why_set(why, -EINVAL,
                        "no URL or absolute path follows the path; separate fields with tabs or "
@@ -274,8 +278,9 @@ static int read_cells(const struct row_reader *reader, const struct cells *cells
     }
     *row = (struct row){field[COLUMN_PATH], .size = ROW_NO_SIZE, .line = reader->line};
     if (remote_scheme(row->path))
-        return why_set(why, -EINVAL, "a URL stands in place of the path; give the path first, or "
-                                     "name the columns in a header");
+        return why_set(why, -EINVAL,
+                       "a URL stands in place of the path; give the path first, or "
+                       "name the columns in a header");
     int rc = read_source(field[COLUMN_SOURCE], row, why) ?: clean_path(row->path, why);
     if (!rc && cells->count > most)
         return why_set(why, -EINVAL,

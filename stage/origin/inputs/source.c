@@ -286,8 +286,8 @@ int source_read(struct sources *sources, const struct input *input, const char *
         if ((version && (version->size != st.version.size || version->stamp != st.version.stamp)) ||
             offset + size > st.version.size)
             return -ESTALE;
-        struct checking check = {must(libcrypto.EVP_MD_CTX_new()), 0, offset, offset + size, sink,
-                                 context};
+        struct checking check = {
+            must(libcrypto.EVP_MD_CTX_new()), 0, offset, offset + size, sink, context};
         rc = read_checked(sources, input, path, st.version.size, &check);
         libcrypto.EVP_MD_CTX_free(check.digest);
         return rc;

@@ -55,8 +55,8 @@ static int take_body(struct exchange *exchange, const char *bytes, size_t size)
 {
     struct receiver *receiver = exchange->request->receiver;
     struct reply *reply = exchange->reply;
-    size_t limit = succeeded(reply) && exchange->request->limit ? exchange->request->limit
-                                                                : SMALL_BODY;
+    size_t limit =
+        succeeded(reply) && exchange->request->limit ? exchange->request->limit : SMALL_BODY;
 
     if (receiver && succeeded(reply))
         return start_receiving(exchange) ?: receiver->bytes(receiver, bytes, size);

@@ -12,10 +12,10 @@ struct attempt {
     int64_t timeout; /* for a connection that carries nothing */
 
     /* Results. */
-    bool transient;  /* another attempt may work */
-    unsigned sent;   /* how often it may have reached the server: libcurl repeats it on its own when
-                      * a reused connection is dead */
-    char *redirect;  /* the caller's to free */
+    bool transient; /* another attempt may work */
+    unsigned sent;  /* how often it may have reached the server: libcurl repeats it on its own when
+                     * a reused connection is dead */
+    char *redirect; /* the caller's to free */
 };
 
 /* `handle` has its credentials and CA file set. Returns 0 if an answer arrived, of any status. */

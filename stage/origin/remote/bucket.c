@@ -249,8 +249,8 @@ int bucket_read(struct bucket *bucket, const char *key, const struct version *ve
                 uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
 {
     auto_free char *url = object_url(bucket, key, NULL);
-    struct download download = {bucket->client, bucket->traffic,  url,
-                                key,            &bucket->signing, file_stat};
+    struct download download = {bucket->client,   bucket->traffic, url, key,
+                                &bucket->signing, file_stat};
 
     return download_range(&download, version, offset, size, sink, context);
 }
@@ -285,9 +285,9 @@ void headers_clear(struct headers *headers)
 
 static bool survives_a_copy(const char *name)
 {
-    static const char *const kept[] = {"cache-control",    "content-disposition",
-                                       "content-encoding", "content-language",
-                                       "content-type",     "expires",
+    static const char *const kept[] = {"cache-control",      "content-disposition",
+                                       "content-encoding",   "content-language",
+                                       "content-type",       "expires",
                                        "x-amz-storage-class"};
 
     for (size_t i = 0; i < COUNT(kept); i++)

@@ -223,8 +223,8 @@ static int judge_status(struct attempt *attempt)
     if (attempt->request->signing)
         reply_read_code(reply);
     int rc = reply_error(reply);
-    attempt->transient = status / 100 == 2 || rc == -EAGAIN || rc == -ETIMEDOUT ||
-                         (status / 100 == 5 && rc == -EIO);
+    attempt->transient =
+        status / 100 == 2 || rc == -EAGAIN || rc == -ETIMEDOUT || (status / 100 == 5 && rc == -EIO);
     return why_set(origin_detail(), rc, "HTTP %ld%s%s%s", status, *reply->code ? ": " : "",
                    reply->code, remedy(attempt->request, reply));
 }

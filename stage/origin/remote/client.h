@@ -32,7 +32,7 @@ struct request {
     const char *method, *url;
     const char *path; /* for the trace */
     enum traffic_kind kind;
-    const char *const *headers; /* ends with NULL; may be NULL */
+    const char *const *headers;    /* ends with NULL; may be NULL */
     const struct signing *signing; /* for S3; otherwise the client's login is used */
 
     /* The body: `text`, or `size` bytes of `source` from `offset`, or none. */

@@ -307,9 +307,9 @@ static void html_tag(const char *tag, const char *path, struct listing *listing)
         return;
     auto_free char *name = link_name(link, path);
     if (name && *name)
-        add(listing, (struct listed){
-                         TAKE(name),
-                         .st.version.mode = link[strlen(link) - 1] == '/' ? S_IFDIR : S_IFREG});
+        add(listing,
+            (struct listed){TAKE(name),
+                            .st.version.mode = link[strlen(link) - 1] == '/' ? S_IFDIR : S_IFREG});
 }
 
 void listing_read_html(const char *text, const char *path, struct listing *listing)

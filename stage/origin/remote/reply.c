@@ -114,10 +114,10 @@ int reply_error(const struct reply *reply)
     static const struct {
         int status, error;
     } statuses[] = {
-        {400, EINVAL},     {401, EACCES}, {403, EACCES}, {404, ENOENT},       {405, EOPNOTSUPP},
-        {407, EACCES},     {410, ENOENT}, {412, ESTALE}, {414, ENAMETOOLONG}, {408, ETIMEDOUT},
-        {413, EFBIG},      {423, EBUSY},  {429, EAGAIN}, {451, EACCES},       {507, ENOSPC},
-        {501, EOPNOTSUPP},
+        {400, EINVAL},       {401, EACCES},    {403, EACCES}, {404, ENOENT},
+        {405, EOPNOTSUPP},   {407, EACCES},    {410, ENOENT}, {412, ESTALE},
+        {414, ENAMETOOLONG}, {408, ETIMEDOUT}, {413, EFBIG},  {423, EAGAIN},
+        {429, EAGAIN},       {451, EACCES},    {507, ENOSPC}, {501, EOPNOTSUPP},
     };
 
     for (size_t i = 0; i < COUNT(codes); i++)

@@ -176,8 +176,8 @@ static int s3_list(struct origin *origin, const char *path, origin_name_fn *each
 static void apply(const struct origin_attrs *attrs, struct version *version)
 {
     if (attrs->set & ORIGIN_SET_MODE)
-        version->mode = (version->mode & S_IFMT) |
-                        (attrs->mode & (S_ISDIR(version->mode) ? 07777 : 01777));
+        version->mode =
+            (version->mode & S_IFMT) | (attrs->mode & (S_ISDIR(version->mode) ? 07777 : 01777));
     if (attrs->set & ORIGIN_SET_MTIME)
         version->mtime = attrs->mtime;
 }
@@ -326,7 +326,8 @@ static int move_child(void *context, size_t index)
     if (!*name)
         return 0;
     if (!listing_key_ok(name))
-        return why_set(origin_detail(), -EINVAL, "the key %s is no path, and cannot be moved", from);
+        return why_set(origin_detail(), -EINVAL, "the key %s is no path, and cannot be moved",
+                       from);
     int rc = bucket_head(bucket, from, &object);
     if (rc)
         return rc == -ENOENT ? 0 : rc;
@@ -383,8 +384,8 @@ static int s3_remove(struct origin *origin, const char *path, uint32_t type)
     auto_free char *key = key_of(s3, path, S_ISDIR(type));
     auto_object struct object object = {0};
     struct first_keys keys = {0};
-    int rc = S_ISDIR(type) ? look_into(s3, path, BUCKET_CHILDREN, &keys)
-                           : head_file(s3, path, &object);
+    int rc =
+        S_ISDIR(type) ? look_into(s3, path, BUCKET_CHILDREN, &keys) : head_file(s3, path, &object);
 
     if (rc || keys.others)
         return rc ?: -ENOTEMPTY;
@@ -445,7 +446,8 @@ static int set_prefix(struct s3 *s3, const char *text, struct why *why)
     s3->prefix = text_format("%.*s%s", size, text, size ? "/" : "");
     if (size && (check_key(s3->prefix) || !listing_key_ok(s3->prefix)))
         return why_set(why, -EINVAL, "the prefix must be a path in UTF-8, without //, . or ..");
-    s3->web.origin.name = text_format("s3://%s%s%.*s", s3->bucket.name, size ? "/" : "", size, text);
+    s3->web.origin.name =
+        text_format("s3://%s%s%.*s", s3->bucket.name, size ? "/" : "", size, text);
     return 0;
 }
 

@@ -40,8 +40,8 @@ static void find_text(void *context, const char *path, const char *text)
 static int reply_text(const struct reply *reply, const char *path, char **text)
 {
     struct wanted wanted = {path};
-    int rc = xml_read(reply->body.data ?: "", reply->body.size, find_text, &wanted,
-                      origin_detail());
+    int rc =
+        xml_read(reply->body.data ?: "", reply->body.size, find_text, &wanted, origin_detail());
 
     *text = wanted.text;
     if (!rc && !*text)
@@ -178,8 +178,8 @@ static int complete_parts(struct multipart *parts, size_t count, uint64_t *stamp
 static int abort_parts(struct bucket *bucket, const char *key, const char *query)
 {
     auto_reply struct reply reply = {0};
-    int rc = bucket_send(bucket, (struct request){"DELETE", NULL, key, TRAFFIC_unlink}, query,
-                         &reply);
+    int rc =
+        bucket_send(bucket, (struct request){"DELETE", NULL, key, TRAFFIC_unlink}, query, &reply);
 
     return reply.status == 404 ? 0 : rc;
 }

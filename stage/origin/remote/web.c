@@ -58,7 +58,7 @@ char *web_parent(const char *path)
 }
 
 int web_read(struct origin *origin, const char *path, const struct version *version,
-                     uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
+             uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
 {
     struct web *web = (struct web *)origin;
     auto_free char *url = web_url(web, path, false);

@@ -1,0 +1,35 @@
+"""Fixtures for the tests of remote origins."""
+
+import pytest
+
+from harness import missing
+from harness.driver import Driver
+from harness.servers import bucket, kind, minio, site  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def remote_build(build, monkeypatch):
+    if "HAVE_REMOTE 1" not in (build / "config.h").read_text():
+        missing("needs a build with remote origins")
+    # Whatever a test forgets, no request for s3:// leaves this machine.
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:0")
+
+
+@pytest.fixture
+def connect():
+    """connect(location, **options) returns a Driver, which must end cleanly."""
+    drivers = []
+
+    def new(location, **options):
+        drivers.append(Driver(location, **options))
+        return drivers[-1]
+
+    yield new
+    for driver in drivers:
+        driver.close()
+
+
+@pytest.fixture
+def remote(site, connect):  # noqa: F811
+    """The site, through the origin interface."""
+    return connect(site.url, **site.options)
