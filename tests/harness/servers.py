@@ -200,8 +200,8 @@ class Bucket:
     def files(self):
         return {key for key in self.keys() if key and not key.endswith("/")}
 
-    def unfinished_uploads(self):
-        return self.find("?uploads=", "UploadId")
+    def unfinished_uploads(self, path):
+        return self.find(f"?prefix={self.key(path).replace('/', '%2F')}&uploads=", "UploadId")
 
 
 def ready(url):

@@ -4,6 +4,7 @@ import pytest
 
 from harness import missing
 from harness.driver import Driver
+from harness.scripted import Scripted
 from harness.servers import bucket, kind, minio, site  # noqa: F401
 
 
@@ -33,3 +34,17 @@ def connect():
 def remote(site, connect):  # noqa: F811
     """The site, through the origin interface."""
     return connect(site.url, **site.options)
+
+
+@pytest.fixture
+def serve():
+    """serve(script) returns a Scripted server."""
+    servers = []
+
+    def new(script, **options):
+        servers.append(Scripted(script, **options))
+        return servers[-1]
+
+    yield new
+    for server in servers:
+        server.stop()

@@ -166,15 +166,17 @@ int bucket_find(struct bucket *bucket, const char *prefix)
 }
 
 /* s3fs writes a mode in decimal and rclone in octal; only one reading has a type that fits. */
-static uint32_t read_mode(const char *text, uint32_t fallback)
+static uint32_t read_mode(const char *text, uint32_t type)
 {
     for (int base = 8; text && base <= 10; base += 2) {
         char *end;
         unsigned long mode = strtoul(text, &end, base);
-        if (!*end && mode <= 0xffff && (S_ISREG(mode) || S_ISLNK(mode) || S_ISDIR(mode)))
-            return mode;
+        bool fits = S_ISDIR(type) ? S_ISDIR(mode) : S_ISREG(mode) || S_ISLNK(mode);
+        /* The owner is not kept, so set-id bits would grant the reader's identity. */
+        if (!*end && mode <= 0xffff && fits)
+            return S_ISDIR(mode) ? mode : mode & ~(S_ISUID | S_ISGID);
     }
-    return fallback;
+    return web_stat(type).version.mode;
 }
 
 /* Seconds since 1970, with a fraction. */
@@ -192,37 +194,25 @@ static int64_t read_mtime(const char *text, int64_t fallback)
     return *rest ? fallback : *text == '-' ? -time : time;
 }
 
-static struct origin_stat read_metadata(const struct reply *reply, uint64_t size)
-{
-    struct origin_stat st = reply_stat(reply, size);
-    struct version *version = &st.version;
-    const char *stamp = reply_header(reply, META_STAMP);
-
-    version->mode = read_mode(reply_header(reply, META_MODE), version->mode);
-    version->mtime = read_mtime(reply_header(reply, META_MTIME), version->mtime);
-    if (stamp)
-        version->stamp = strtoull(stamp, NULL, 16);
-    return st;
-}
-
 static struct origin_stat file_stat(const struct reply *reply, uint64_t size)
 {
-    struct origin_stat st = read_metadata(reply, size);
-    uint32_t mode = st.version.mode;
+    struct origin_stat st = reply_stat(reply, size);
+    const char *stamp = reply_header(reply, META_STAMP);
 
-    /* The owner is not kept, so set-id bits would grant the reader's identity. */
-    st.version.mode = (S_ISLNK(mode) ? S_IFLNK : S_IFREG) | (mode & 01777);
+    st.version.mode = read_mode(reply_header(reply, META_MODE), S_IFREG);
+    st.version.mtime = read_mtime(reply_header(reply, META_MTIME), st.version.mtime);
+    if (stamp)
+        st.version.stamp = strtoull(stamp, NULL, 16);
     return st;
 }
 
 static struct origin_stat marker_stat(const struct reply *reply)
 {
-    struct origin_stat st = web_stat(S_IFDIR), said = read_metadata(reply, 0);
+    struct origin_stat st = web_stat(S_IFDIR);
 
-    st.ctime = said.ctime;
-    st.version.mtime = said.version.mtime;
-    if (S_ISDIR(said.version.mode))
-        st.version.mode = said.version.mode;
+    st.ctime = web_time(reply_header(reply, "last-modified"));
+    st.version.mode = read_mode(reply_header(reply, META_MODE), S_IFDIR);
+    st.version.mtime = read_mtime(reply_header(reply, META_MTIME), st.ctime);
     return st;
 }
 

@@ -1,0 +1,30 @@
+/* A manifest is refused with a message, or gives a tree that stays inside the mount. */
+#include <limits.h>
+
+#include "fuzz/fuzz.h"
+#include "stage/origin/inputs/manifest.h"
+#include "stage/origin/remote/remote.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
+{
+    struct manifest *manifest;
+    struct why why = {""};
+    size_t count;
+
+    if (manifest_parse("fuzz", fuzz_text(bytes, size), size, &manifest, &why)) {
+        REQUIRE(!strncmp(why.text, "fuzz", 4));
+        return 0;
+    }
+    const struct input *nodes = manifest_nodes(manifest, &count);
+    for (const struct input *node = nodes + 1; node < nodes + count; node++) {
+        const char *name = node->name;
+        REQUIRE(*name && strlen(name) <= NAME_MAX && !strchr(name, '/'));
+        REQUIRE(strcmp(name, ".") && strcmp(name, ".."));
+        REQUIRE(manifest_child(manifest, &nodes[node->parent], name) == node);
+        REQUIRE(!node->source != !manifest_next(manifest, node, NULL));
+        REQUIRE(!node->source || *node->source == '/' || remote_scheme(node->source));
+        REQUIRE(!node->sha256 || strspn(node->sha256, "0123456789abcdef") == 64);
+    }
+    manifest_free(manifest);
+    return 0;
+}

@@ -1,0 +1,177 @@
+"""What is particular to S3, against MinIO behind a proxy that injects faults."""
+
+from stat import S_IFDIR, S_IFLNK, S_IFREG
+from threading import Barrier
+
+import pytest
+
+from harness import random_bytes
+from harness.driver import Driver, fails
+from harness.servers import s3_environment
+
+pytestmark = pytest.mark.once
+
+COMPLETE = r"POST .*\?uploadId"
+
+
+def error(status, code):
+    return lambda request: request.reply(status, f"<Error><Code>{code}</Code></Error>".encode())
+
+
+@pytest.fixture(scope="module")
+def large():
+    """Three parts."""
+    return random_bytes(1_000_003) * 34
+
+
+@pytest.fixture
+def proxy(serve, bucket):
+    return serve(lambda request: request.forward(bucket.port))
+
+
+@pytest.fixture
+def s3(proxy, bucket, connect):
+    return connect(bucket.url, env=s3_environment(proxy.port))
+
+
+@pytest.mark.concurrent
+def test_a_large_file_goes_up_in_parallel_parts(bucket, proxy, s3, large):
+    together = Barrier(3, timeout=60)
+    proxy.once("partNumber", lambda request: (together.wait(), request.forward(bucket.port)), 3)
+    st = s3.put("f", large, mode=S_IFREG | 0o700)
+    assert proxy.count("partNumber") == 3 and not together.broken
+    assert st == s3.stat("f") and bucket.read("f") == large
+    assert s3.rename("f", "g") == st
+    assert s3.read("g", 20_000_000, 100, st) == large[20_000_000:20_000_100]
+
+
+def test_a_failed_upload_is_aborted(bucket, proxy, s3, large):
+    proxy.once("partNumber=2", error(403, "AccessDenied"))
+    with fails("EACCES", "HTTP 403: AccessDenied"):
+        s3.put("f", large)
+    assert bucket.unfinished_uploads("f") == [] and bucket.files() == set()
+
+
+def test_an_error_under_status_200_is_retried(bucket, proxy, s3, large):
+    proxy.once("partNumber=1", error(503, "SlowDown"))
+    proxy.once(COMPLETE, error(200, "InternalError"))
+    s3.put("f", large)
+    assert bucket.read("f") == large and not proxy.faults
+
+
+@pytest.mark.parametrize("body", [b"<Error><Code>InternalError</Code></Error>", b"  ", b"<html/>"])
+def test_a_copy_that_failed_under_status_200_deletes_nothing(bucket, proxy, connect, body):
+    s3 = connect(bucket.url, env={**s3_environment(proxy.port), "STAGEFS_HTTP_RETRIES": "0"})
+    bucket.write("f", b"precious")
+    proxy.once("PUT .*/g", lambda request: request.reply(200, body))
+    with pytest.raises(OSError, match="InternalError|server's"):
+        s3.rename("f", "g")
+    assert bucket.files() == {"f"}
+
+
+def test_parts_that_a_killed_daemon_left_are_removed(bucket, s3):
+    for name in "f", "f2":
+        bucket.request("POST", bucket.key(name) + "?uploads=")
+    s3.call("abandon", "f")
+    assert [len(bucket.unfinished_uploads(name)) for name in ("f", "f2")] == [0, 1]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("parts", [False, True])
+def test_a_write_between_the_check_and_the_put_wins(bucket, proxy, s3, large, exists, parts):
+    seen = s3.put("f", b"first") if exists else None
+    proxy.once(COMPLETE if parts else "PUT",
+               lambda request: (bucket.write("f", b"theirs"), request.forward(bucket.port)))
+    with fails("ESTALE"):
+        s3.put("f", large if parts else b"ours", replaces=seen)
+    assert bucket.read("f") == b"theirs" and bucket.unfinished_uploads("f") == []
+
+
+def test_a_server_without_conditional_writes(bucket, proxy, s3):
+    proxy.script = lambda request: (error(501, "NotImplemented")(request)
+                                    if "If-None-Match" in request.headers
+                                    else request.forward(bucket.port))
+    s3.put("f", b"one")
+    s3.put("g", b"two")
+    with fails("ESTALE"):
+        s3.put("f", b"three")
+    assert proxy.count("PUT") == 3 and bucket.read("f") == b"one"
+
+
+def test_a_put_whose_answer_is_lost_is_no_conflict(bucket, proxy, s3):
+    proxy.once("PUT", lambda request: (request.ask(bucket.port), request.drop()))
+    with fails("EIO", "may have worked"):
+        s3.put("f", b"data")
+    assert bucket.read("f") == b"data"
+
+
+def test_a_file_that_is_rewritten_while_it_moves_is_not_deleted(bucket, proxy, s3):
+    bucket.write("f", b"old")
+    proxy.once("PUT .*/g", lambda request: (answer := request.ask(bucket.port),
+                                            bucket.write("f", b"newer"),
+                                            request.reply(200, answer[1])))
+    with fails("EAGAIN", "changed while"):
+        s3.rename("f", "g")
+    assert bucket.read("f") == b"newer"
+
+
+@pytest.mark.concurrent
+def test_an_interrupted_directory_rename_is_finished_by_the_next(bucket, proxy, s3):
+    s3.mkdir("old", 0o700)
+    bucket.write_many("old", 12)
+    proxy.once("DELETE .*/old/5", error(403, "AccessDenied"))
+    with fails("EIO", "AccessDenied.*part of the change"):
+        s3.rename("old", "new", S_IFDIR)
+    assert s3.rename("old", "new", S_IFDIR)["mode"] == S_IFDIR | 0o700
+    assert bucket.keys() == {"new/", *(f"new/{number}" for number in range(12))}
+
+
+@pytest.mark.slow
+def test_a_directory_of_several_pages_is_renamed_whole(bucket, connect):
+    bucket.write_many("old", 2500)
+    s3 = connect(bucket.url, **bucket.options)
+    s3.rename("old", "new", S_IFDIR)
+    assert set(s3.list()) == {"new"} and len(s3.list("new")) == 2500
+
+
+def test_other_tools_metadata_is_read_and_kept(bucket, s3):
+    bucket.write("s3fs", b"x", "x-amz-meta-mode: 35309", "x-amz-meta-mtime: 1500000000")
+    bucket.write("link", b"s3fs", "x-amz-meta-mode: 41471")
+    bucket.write("rclone", b"x", "x-amz-meta-mode: 100640", "x-amz-meta-mtime: 12.5",
+                 "x-amz-meta-sample: r17", "Content-Type: text/csv")
+    assert [(st["mode"], st["mtime"]) for st in map(s3.stat, ("s3fs", "rclone"))] \
+        == [(S_IFREG | 0o755, 1_500_000_000 * 10**9), (S_IFREG | 0o640, 12_500_000_000)]
+    assert s3.stat("link")["mode"] == S_IFLNK | 0o777
+    s3.rename("rclone", "moved")
+    head = bucket.request("GET", bucket.key("moved"), options=["--include"]).decode().lower()
+    assert "x-amz-meta-sample: r17" in head and "content-type: text/csv" in head
+
+
+def test_a_key_that_is_too_long_is_refused(s3):
+    with fails("ENAMETOOLONG", "1024 bytes"):
+        s3.put("/".join(["n" * 200] * 6), b"x")
+
+
+def test_a_mount_at_the_top_of_a_bucket(bucket, connect):
+    s3 = connect(f"s3://{bucket.name}/", **bucket.options)
+    s3.put("f", b"x")
+    assert s3.name == f"s3://{bucket.name}" and set(s3.list()) == {"f"}
+
+
+def test_the_region_that_the_server_names_is_used(bucket, proxy, connect):
+    proxy.once("GET", lambda request: request.reply(301, X_Amz_Bucket_Region="eu-north-1"))
+    connect(bucket.url, env=s3_environment(proxy.port)).list()
+    assert "/eu-north-1/s3/" in proxy.seen[-1][2]["Authorization"]
+
+
+@pytest.mark.parametrize("location, env, code, message", [
+    ("s3://no-such-bucket", {}, "ENXIO", "cannot read s3://no-such-bucket: .*NoSuchBucket"),
+    (None, {"AWS_SECRET_ACCESS_KEY": "wrong"}, "EACCES", "SignatureDoesNotMatch; check AWS_"),
+    (None, {"AWS_SECRET_ACCESS_KEY": None}, "EINVAL", "set both"),
+    (None, {"AWS_REGION": "a b"}, "EINVAL", "is no region"),
+    ("s3://", {}, "EINVAL", "name is malformed"),
+    ("s3://b/a/../c", {}, "EINVAL", "prefix must be a path"),
+])
+def test_a_bad_setup_names_its_cause(bucket, location, env, code, message):
+    with fails(code, message):
+        Driver(location or bucket.url, env={**s3_environment(bucket.port), **env})
