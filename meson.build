@@ -33,4 +33,5 @@ stagefs = executable('stagefs', cli_sources, dependencies: cli_deps, install: tr
 
 subdir('packaging')
 subdir('tests')
+subdir('fuzz')
 configure_file(output: 'config.h', configuration: config)

@@ -38,7 +38,7 @@ def fails(code, detail=""):
 
 
 class Driver:
-    """A failure raises OSError with the origin's detail. A stat is a dictionary. `last` is the whole
+    """A failure raises OSError with the origin's detail. A stat is a dictionary. `last` is all
     of the latest answer."""
 
     def __init__(self, location, inputs="", ca_file="", token_file="", env=None):

@@ -15,8 +15,8 @@ every_kind = on(*KINDS)
 writable = on("directory", "dav", "davs", "rclone", "s3")
 
 NAMES = ["a b", " lead", "trail ", "a+b", "100%", "%41", "%2F", "a#b", "a&b=c", "a?b", "a;b,c",
-         "it's \"so\"", "<x>&amp;", "a:b", "a\\b", "~*[]{}|^`@$!()", "файл", "データ：1", "ñ", "e\u0301",
-         "😀", "line\nbreak", "tab\t", "a...", "n" * 240]
+         "it's \"so\"", "<x>&amp;", "a:b", "a\\b", "~*[]{}|^`@$!()", "файл", "データ：1", "ñ",
+         "e\u0301", "😀", "line\nbreak", "tab\t", "a...", "n" * 240]
 
 
 @every_kind

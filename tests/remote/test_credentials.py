@@ -22,7 +22,8 @@ def login(request, work):
         (work / ".netrc").write_text(f"{machine} login me password {SECRET}\n")
         return {}, f"Basic {BASIC}"
     if request.param == "user":
-        return {"env": {"STAGEFS_HTTP_USER": "me", "STAGEFS_HTTP_PASSWORD": SECRET}}, f"Basic {BASIC}"
+        env = {"STAGEFS_HTTP_USER": "me", "STAGEFS_HTTP_PASSWORD": SECRET}
+        return {"env": env}, f"Basic {BASIC}"
     if request.param == "token":
         return {"env": {"STAGEFS_HTTP_TOKEN": SECRET}}, f"Bearer {SECRET}"
     (work / "token").write_text(f"\ufeff{SECRET}\r\n")

@@ -185,7 +185,8 @@ def test_inputs_lie_over_any_origin(over, site, work):
     site.write("shared/f", b"hidden")
     inputs = over(f"shared/f\t{work}/source\nonly/here/f\t{work}/source\n", site.url,
                   **site.options)
-    assert set(inputs.list()) == {"shared", "only"} and set(inputs.list("shared")) == {"theirs", "f"}
+    assert set(inputs.list()) == {"shared", "only"}
+    assert set(inputs.list("shared")) == {"theirs", "f"}
     assert inputs.read("shared/f") == b"input" and inputs.read("shared/theirs") == b"theirs"
     assert S_IFMT(inputs.stat("only/here")["mode"]) == S_IFDIR
     for change in (lambda: inputs.put("shared/f", b"x", replaces=inputs.stat("shared/f")),

@@ -217,8 +217,8 @@ def test_bad_xml_is_an_error_and_never_an_empty_directory(lister):
 
 
 def test_webdav_names_cannot_leave_their_directory(serve, connect):
-    links = [b"/good", b"http://server.invalid/also%20good", b"/..", b"/%2E%2E/", b"/a%2Fb", b"/a/b",
-             b"/nul%00", b"/" + b"n" * 256, b"/good"]
+    links = [b"/good", b"http://server.invalid/also%20good", b"/..", b"/%2E%2E/", b"/a%2Fb",
+             b"/a/b", b"/nul%00", b"/" + b"n" * 256, b"/good"]
     body = multistatus(*(b"<response><href>%s</href></response>" % link for link in links))
     server = serve(lambda request: request.reply(207, body))
     assert set(connect(server.url.replace("http", "dav")).list()) == {"good", "also good"}

@@ -279,7 +279,7 @@ int source_read(struct sources *sources, const struct input *input, const char *
 {
 #if HAVE_REMOTE
     if (input->sha256) {
-        struct origin_stat st;
+        struct origin_stat st = {0};
         int rc = source_stat(sources, input, path, &st);
         if (rc)
             return rc;

@@ -49,9 +49,11 @@ static int propfind(struct web *web, const char *path, bool children, struct lis
 
     if (rc)
         return rc;
-    if (reply.status != 207)
-        return why_set(origin_detail(), -EPROTO, "HTTP %ld, which is no answer of a WebDAV server",
-                       reply.status);
+    if (reply.status != 207) {
+        why_set(origin_detail(), 0, "HTTP %ld, which is no answer of a WebDAV server",
+                reply.status);
+        return -EPROTO;
+    }
     return listing_read_dav(reply.body.data ?: "", reply.body.size, place, listing,
                             origin_detail());
 }
