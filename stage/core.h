@@ -95,11 +95,13 @@ struct stage {
     int64_t lineage_since;
 
     uint64_t unmeasured;   /* bytes that open bodies may have grown by */
+    uint64_t incoming;     /* and those of fetches in progress */
     uint64_t limit;        /* the cache's size, or less on a node that is short of space */
     uint64_t since_probe;  /* bytes taken since `limit` was worked out */
     bool pressure;         /* flush without delay */
     struct call_list cramped; /* writers that wait for room */
-    uint64_t sweep_at, sweep_above;
+    uint64_t sweep_at, sweep_above, sweep_asked;
+    unsigned sweep_rounds;
 };
 
 /* stage.c */

@@ -55,9 +55,11 @@ static inline struct pend *pend_find(struct stage *stage, uint64_t ino)
     return map_get(&stage->pends, ino).pointer;
 }
 
-/* A call has changed the entry, which has been put. `call` and `rule` may be NULL. */
-void pending_changed(struct stage *stage, struct call *call, const struct entry *entry,
+/* A call has changed the entry: puts it, and starts its delay. `call` and `rule` may be NULL. */
+void pending_changed(struct stage *stage, struct call *call, struct entry *entry,
                      const struct rule *rule);
+/* The entry's last writer has closed it. */
+void pending_closed(struct stage *stage, const struct entry *entry);
 /* Brings the entry's pend up to date after any other event. May free the entry. */
 void pending_review(struct stage *stage, uint64_t ino);
 /* A directory has moved, so the rules of what is in it may have changed. */

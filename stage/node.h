@@ -7,6 +7,8 @@
 
 #include "stage/core.h"
 
+#define NO_CURSOR UINT64_MAX
+
 struct node {
     uint64_t ino;
     unsigned users; /* handles, transfers and so on */
@@ -21,11 +23,11 @@ struct node {
     int64_t mtime;
     bool dirty;    /* the pending set has seen the latest write */
     bool complete; /* the body has no gaps */
-    uint64_t unmeasured;
+    uint64_t stored, unmeasured;
 
     struct snapshot *snapshot;
     LIST_HEAD(, fetch) fetches;
-    uint64_t cursor; /* of the latest read */
+    uint64_t cursor; /* of the latest read, or NO_CURSOR */
 
     /* Passthrough */
     int backing;
@@ -33,14 +35,14 @@ struct node {
     unsigned silent;       /* handles whose writes the daemon does not see */
     unsigned overwriters;  /* those of them that may do more than append */
     bool mapped;           /* a writable mapping may exist; counts as a user, a writer and one of each above */
-    int64_t look_at, look_every;
+    int64_t body_mtime, look_at, look_every;
     LIST_ENTRY(node) watched;
 };
 
 struct handle {
     struct node *node;
     bool writer, silent, overwriter;
-    bool wrote;         /* since the last flush */
+    bool through;       /* a close flushes it */
     uint64_t next, run; /* where a sequential reader goes on, and how far it has come */
 };
 
@@ -59,7 +61,7 @@ void node_measure(struct stage *stage, struct node *node, struct entry *entry);
 void node_drain(struct node *node);
 
 /* Both put the entry. */
-int node_add_writer(struct stage *stage, struct node *node, struct entry *entry);
+void node_add_writer(struct stage *stage, struct node *node, struct entry *entry);
 void node_drop_writer(struct stage *stage, struct node *node, struct entry *entry);
 /* Records, before the fact, that the bytes from `offset` on may change. Puts the entry. */
 void node_dirty(struct stage *stage, struct call *call, struct node *node, struct entry *entry,
@@ -81,9 +83,10 @@ int file_open(struct stage *stage, struct call *call, struct entry *entry, const
 /* passthrough.c */
 
 /* Chooses the I/O path for a new handle. Puts the entry. */
-int passthrough_open(struct stage *stage, struct entry *entry, const struct rule *rule,
+void passthrough_open(struct stage *stage, struct entry *entry, const struct rule *rule,
                      struct opening *opening);
-void passthrough_release(struct stage *stage, struct handle *handle);
+/* Returns an id that is no longer needed, or 0. */
+int passthrough_release(struct stage *stage, struct handle *handle);
 /* Takes in what the kernel has written to one body, or to all. */
 void passthrough_look(struct stage *stage, struct node *node);
 void passthrough_look_all(struct stage *stage);
@@ -109,6 +112,8 @@ int source_read(struct origin *origin, const struct source *source, struct range
  * bytes after it. */
 int fetch_range(struct stage *stage, struct call *call, struct node *node, struct range needed,
                 uint64_t ahead);
+/* How far a reader may get ahead. */
+uint64_t fetch_window(const struct stage *stage);
 /* Fetches all of a file. Call it without the lock; it blocks. */
 int fetch_whole(struct stage *stage, uint64_t ino);
 /* Stops fetches into the range, which is about to change. */

@@ -329,6 +329,8 @@ static struct step plan_content(struct walk *walk, const struct entry *entry,
     if (log && !survey->kept.dir && survey->stale.dir &&
         plan_place_rule(walk->planner, &survey->stale, false).kind == RULE_LOG)
         return reach(walk, entry, step_of(STEP_MOVE, entry->ino, &survey->stale, to));
+    if (log && !survey->kept.dir && survey->theres && !entry_complete(walk->cache, entry))
+        return step_of(STEP_FETCH, entry->ino, NULL, NULL);
     return reach(walk, entry, step_of(log ? STEP_APPEND : STEP_PUT, entry->ino, NULL, to));
 }
 

@@ -1,0 +1,213 @@
+/* Changing attributes, and extended attributes. */
+#include <string.h>
+#include <sys/xattr.h>
+
+#include "stage/flush.h"
+
+#define XATTR_PREFIX "user."
+#define MOST_XATTRS (128 * KIB) /* bytes for one entry */
+
+static int resize(struct stage *stage, struct call *call, struct entry *entry, uint64_t size)
+{
+    struct node *node = node_hold(stage, entry);
+    bool alone = !node->writers;
+
+    if (alone)
+        node_add_writer(stage, node, entry);
+    int rc = node_truncate(stage, call, node, entry, size);
+    if (alone)
+        node_drop_writer(stage, node, entry);
+    node_release(stage, node);
+    return rc;
+}
+
+/* Returns the flags of what the origin must be told. */
+static uint32_t apply(struct stage *stage, struct entry *entry, const struct change *change)
+{
+    struct node *node = node_find(stage, entry->ino);
+    uint32_t mode = (entry->mode & S_IFMT) | (change->mode & ~S_IFMT), flags = 0;
+
+    if (change->set & CHANGE_MODE && mode != entry->mode) {
+        entry->mode = mode;
+        entry->flags |= ENTRY_OWN_MODE;
+        flags |= stage_can(stage, ORIGIN_MODES) ? ENTRY_NEW_MODE : 0;
+    }
+    if ((change->set & CHANGE_UID && change->uid != entry->uid) ||
+        (change->set & CHANGE_GID && change->gid != entry->gid)) {
+        entry->uid = change->set & CHANGE_UID ? change->uid : entry->uid;
+        entry->gid = change->set & CHANGE_GID ? change->gid : entry->gid;
+        flags |= stage_can(stage, ORIGIN_OWNERS) ? ENTRY_NEW_OWNER : 0;
+    }
+    if (change->set & CHANGE_ATIME)
+        entry->atime = change->atime;
+    if (change->set & CHANGE_MTIME) {
+        entry->mtime = change->mtime;
+        flags |= stage_can(stage, ORIGIN_MTIMES) && !S_ISDIR(entry->mode) ? ENTRY_NEW_MTIME : 0;
+        if (node && node->writers) {
+            node->mtime = change->mtime;
+            node_stamp(node);
+        }
+    }
+    return flags;
+}
+
+/* Under `through`, a file that is open for writing waits for its close. */
+static int finish(struct stage *stage, struct call *call, struct entry *entry,
+                  const struct rule *rule, uint32_t flags)
+{
+    entry->ctime = clock_wall();
+    entry->flags |= flags;
+    if (flags || entry->flags & ENTRY_WITHHELD)
+        pending_changed(stage, call, entry, rule);
+    else
+        entry_put(stage->cache, entry);
+    if (rule->kind != RULE_THROUGH || entry->flags & ENTRY_WRITING)
+        return 0;
+    return call_flush(stage, call, entry->ino, 0, 0);
+}
+
+static int change_attributes(struct stage *stage, struct call *call, uint64_t ino,
+                             const struct change *change)
+{
+    struct entry entry;
+    struct rule rule;
+
+    passthrough_look(stage, node_find(stage, ino));
+    int rc = entry_for_change(stage, call, ino, &entry, &rule);
+    rc = rc ? rc : fresh_entry(stage, call, &entry, &rule, fresh_for_task(stage, call, &rule));
+    if (!rc && change->set & CHANGE_SIZE)
+        rc = S_ISREG(entry.mode) ? resize(stage, call, &entry, change->size) : -EINVAL;
+    return rc ? rc : finish(stage, call, &entry, &rule, apply(stage, &entry, change));
+}
+
+int op_setattr(struct stage *stage, struct call *call, uint64_t ino, const struct change *change,
+               struct found *found)
+{
+    struct entry entry;
+
+    LOCKED(stage);
+    int rc = call->barrier ? call_flushed(stage, call) : change_attributes(stage, call, ino, change);
+    if (rc || !entry_load(stage, ino, &entry))
+        return rc ? rc : -ESTALE;
+    struct rule rule = plan_rule(&stage->planner, &entry);
+    entry_describe(stage, &entry, &rule, found);
+    return 0;
+}
+
+/* One record of struct origin_xattrs. */
+struct xattr {
+    const char *name, *value;
+    uint32_t size;
+    size_t start, end;
+};
+
+static bool xattr_next(const struct origin_xattrs *all, struct xattr *xattr)
+{
+    xattr->start = xattr->end;
+    if (xattr->start >= all->size)
+        return false;
+    xattr->name = all->bytes + xattr->start;
+    size_t head = xattr->start + strlen(xattr->name) + 1 + sizeof xattr->size;
+    if (head > all->size)
+        return false;
+    xattr->value = all->bytes + head;
+    memcpy(&xattr->size, xattr->value - sizeof xattr->size, sizeof xattr->size);
+    xattr->end = head + xattr->size;
+    return xattr->end <= all->size;
+}
+
+static bool xattr_find(const struct origin_xattrs *all, const char *name, struct xattr *xattr)
+{
+    for (*xattr = (struct xattr){0}; xattr_next(all, xattr);)
+        if (!strcmp(xattr->name, name))
+            return true;
+    *xattr = (struct xattr){.start = all->size, .end = all->size};
+    return false;
+}
+
+static int load_xattrs(struct stage *stage, struct call *call, const struct entry *entry,
+                       struct origin_xattrs *all)
+{
+    if (!(entry->flags & ENTRY_XATTRS_KNOWN) && stage_can(stage, ORIGIN_XATTRS) &&
+        !stage_can(stage, ORIGIN_DISCARD) && (S_ISREG(entry->mode) || S_ISDIR(entry->mode)) &&
+        entry_is_there(stage, entry->ino))
+        return query_ask(stage, call, QUERY_XATTRS, &(struct place){entry->ino}, ANY_TIME, false);
+    all->bytes = blob_get(stage->cache, BLOB_XATTRS, entry->ino, &all->size);
+    if (!all->bytes)
+        *all = (struct origin_xattrs){must(strdup("")), 0};
+    return 0;
+}
+
+static bool xattr_supported(const char *name)
+{
+    return !strncmp(name, XATTR_PREFIX, strlen(XATTR_PREFIX));
+}
+
+int op_getxattr(struct stage *stage, struct call *call, uint64_t ino, const char *name,
+                char **value)
+{
+    struct origin_xattrs all;
+    struct xattr xattr = {0};
+    struct entry entry;
+    size_t size = 0;
+
+    if (name && !xattr_supported(name))
+        return -ENODATA;
+    LOCKED(stage);
+    int rc = entry_get(stage->cache, ino, &entry) ? load_xattrs(stage, call, &entry, &all) : -ESTALE;
+    if (rc)
+        return rc;
+    auto_free char *bytes = all.bytes;
+    if (name && !xattr_find(&all, name, &xattr))
+        return -ENODATA;
+    *value = must(malloc(all.size + 1));
+    if (name)
+        memcpy(*value, xattr.value, size = xattr.size);
+    while (!name && xattr_next(&all, &xattr))
+        size = (char *)mempcpy(*value + size, xattr.name, strlen(xattr.name) + 1) - *value;
+    return (int)size;
+}
+
+static int replace_xattr(struct stage *stage, uint64_t ino, const struct origin_xattrs *all,
+                         const char *name, const char *value, uint32_t size, int flags)
+{
+    struct xattr old;
+    bool exists = xattr_find(all, name, &old);
+
+    if (exists ? flags & XATTR_CREATE : !value || flags & XATTR_REPLACE)
+        return exists ? -EEXIST : -ENODATA;
+    auto_free char *bytes = must(malloc(all->size + strlen(name) + 1 + sizeof size + size));
+    char *end = mempcpy(bytes, all->bytes, old.start);
+    end = mempcpy(end, all->bytes + old.end, all->size - old.end);
+    if (value) {
+        end = mempcpy(end, name, strlen(name) + 1);
+        end = mempcpy(mempcpy(end, &size, sizeof size), value, size);
+    }
+    if ((size_t)(end - bytes) > MOST_XATTRS || (value && cache_full(stage->cache)))
+        return -ENOSPC;
+    blob_put(stage->cache, BLOB_XATTRS, ino, bytes, end - bytes);
+    return 0;
+}
+
+int op_setxattr(struct stage *stage, struct call *call, uint64_t ino, const char *name,
+                const char *value, size_t size, int flags)
+{
+    struct origin_xattrs all;
+    struct entry entry;
+    struct rule rule;
+
+    if (!xattr_supported(name))
+        return value ? -EOPNOTSUPP : -ENODATA;
+    LOCKED(stage);
+    if (call->barrier)
+        return call_flushed(stage, call);
+    int rc = entry_for_change(stage, call, ino, &entry, &rule);
+    if (!rc && rule.kind != RULE_LOCAL && !stage_can(stage, ORIGIN_XATTRS))
+        rc = -EOPNOTSUPP;
+    rc = rc ? rc : load_xattrs(stage, call, &entry, &all);
+    if (rc)
+        return rc;
+    auto_free char *bytes = all.bytes;
+    rc = replace_xattr(stage, ino, &all, name, value, size, flags);
+    return rc ? rc : finish(stage, call, &entry, &rule, ENTRY_NEW_XATTRS | ENTRY_XATTRS_KNOWN);
+}
