@@ -296,10 +296,15 @@ int source_read(struct sources *sources, const struct input *input, const char *
     return read_plain(sources, input, path, version, offset, size, sink, context);
 }
 
-static int check_input(struct sources *sources, const struct input *input, struct why *why)
+static int check_input(struct sources *sources, const struct input *input, const char *mountpoint,
+                       struct why *why)
 {
     bool remote = *input->source != '/';
 
+    if (mountpoint && path_within(input->source, mountpoint) &&
+        !path_in_origin(sources, input->source))
+        return why_set(why, -EDEADLK, "%s lies in the mount point; give its path at the origin",
+                       input->source);
 #if HAVE_REMOTE
     int rc = input->sha256 ? libraries_load_crypto(why) : 0;
     return rc ?: remote ? links_add(sources->links, input->source, why) : 0;
@@ -319,11 +324,13 @@ int sources_open(const struct manifest *manifest, struct origin *inner,
     int rc = 0;
 
     *made = (struct sources){manifest, inner};
+    if (count == 1)
+        log_warning("the manifest %s names no inputs", options->inputs);
 #if HAVE_REMOTE
     made->links = links_new(options, inner->traffic);
 #endif
     for (size_t i = 0; !rc && i < count; i++)
-        if (nodes[i].source && (rc = check_input(made, &nodes[i], why)))
+        if (nodes[i].source && (rc = check_input(made, &nodes[i], options->mountpoint, why)))
             why_set(why, rc, "%s, line %u: %s", options->inputs, nodes[i].line, why->text);
 #if HAVE_REMOTE
     rc = rc ?: links_ready(made->links, inner->name, why);

@@ -1,20 +1,16 @@
 #include "stage/origin/remote/login.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <libgen.h>
 #include <string.h>
 
 #include "stage/origin/remote/url.h"
 #include "util/cleanup.h"
 #include "util/file.h"
-#include "util/text.h"
 
 #define MOST_TOKEN 16384
 
 struct login {
     char *site, *token_file;
-    int directory; /* the token file's, held because a mount may come to cover it */
     const char *token, *user, *password;
 };
 
@@ -52,9 +48,7 @@ static int read_token(const struct login *login, char **token, struct why *why)
         return login->token ? clean_token(login->token, "STAGEFS_HTTP_TOKEN", token, why) : 0;
 
     auto_free char *text = NULL;
-    auto_free char *path =
-        text_format("/proc/self/fd/%d/%s", login->directory, path_name(login->token_file));
-    int rc = file_load(path, MOST_TOKEN, &text, NULL);
+    int rc = file_load(login->token_file, MOST_TOKEN, &text, NULL);
     if (rc)
         return why_set(why, -EACCES, "cannot read the token file %s: %s", login->token_file,
                        strerror(-rc));
@@ -66,17 +60,12 @@ int login_open(const char *url, const char *token_file, struct login **login, st
     struct login *made = NEW(struct login);
     auto_free char *token = NULL;
 
-    made->directory = -1;
     if (url) {
         made->site = url_site(url);
         made->token = variable("STAGEFS_HTTP_TOKEN");
         made->user = variable("STAGEFS_HTTP_USER");
         made->password = variable("STAGEFS_HTTP_PASSWORD") ?: "";
-    }
-    if (url && token_file) {
-        auto_free char *copy = must(strdup(token_file));
-        made->token_file = must(strdup(token_file));
-        made->directory = open(dirname(copy), O_PATH | O_DIRECTORY | O_CLOEXEC);
+        made->token_file = token_file ? must(strdup(token_file)) : NULL;
     }
     int rc = read_token(made, &token, why);
     if (rc)
@@ -90,7 +79,6 @@ void login_close(struct login *login)
 {
     if (!login)
         return;
-    cleanup_close(&login->directory);
     free(login->site);
     free(login->token_file);
     free(login);
