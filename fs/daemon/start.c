@@ -170,6 +170,7 @@ static int prepare_mount(struct daemon *daemon, struct why *why)
     struct settings *settings = &daemon->settings;
     int rc = check_mountpoint(daemon, why);
 
+    settings->remote.mountpoint = settings->mountpoint;
     if (!rc)
         rc = open_origin(daemon, why);
     if (!rc)
