@@ -5,8 +5,11 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "cli/settings.h"
 #include "fs/daemon/control.h"
+#include "fs/daemon/home.h"
 #include "fs/daemon/mounts.h"
+#include "fs/daemon/state.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/text.h"
@@ -19,41 +22,53 @@ static json_t *describe(const char *mountpoint, const char *state, const char *p
                           text_json(state), "path", text_json(path)));
 }
 
-static void add_mount(void *by_state, const struct mount *mount)
+/* NULL for a state that is only just being made. */
+static json_t *describe_state(const char *state)
 {
-    auto_free char *key = text_escape(mount->state);
-    bool foreign = access(mount->state, X_OK) < 0 && errno == EACCES;
+    json_auto_t *identity = NULL;
 
-    if (!foreign && !json_object_get(by_state, key))
-        json_object_set_new(by_state, key, describe(mount->mountpoint, mount->state, ""));
+    if (state_identity(state, &identity, NULL) < 0)
+        return NULL;
+    auto_free char *mountpoint = message_text(identity, "mountpoint");
+    return describe(mountpoint ? mountpoint : "", state, "");
 }
 
 json_t *inquiry_all(void)
 {
-    json_auto_t *by_state = must(json_object());
-    json_t *mounts = must(json_array()), *mount;
-    const char *state;
+    auto_free char **states = home_states(settings_load(NULL)->state_root);
+    json_t *mounts = must(json_array());
 
-    mounts_each(add_mount, by_state);
-    json_object_foreach(by_state, state, mount) json_array_append(mounts, mount);
+    for (char **state = states; *state; state++) {
+        json_array_append_new(mounts, describe_state(*state));
+        free(*state);
+    }
     return mounts;
+}
+
+static json_t *describe_path(const char *path, struct why *why)
+{
+    auto_free char *resolved = NULL;
+    struct mount mount;
+
+    if (!mounts_find(path ? path : ".", &mount, why))
+        return describe(mount.mountpoint, mount.state, path ? mount.path : "");
+    if (!path || path_resolve(path, &resolved) < 0)
+        return NULL;
+    auto_free char *lock = path_join(resolved, STATE_LOCK);
+    return access(lock, F_OK) < 0 ? NULL : describe_state(resolved);
 }
 
 int inquiry_mounts(const char *path, json_t **mounts, struct why *why)
 {
-    struct mount mount;
-    int rc = mounts_find(path ? path : ".", &mount, why);
+    json_t *mount = describe_path(path, why);
 
-    if (!rc)
-        *mounts =
-            must(json_pack("[o]", describe(mount.mountpoint, mount.state, path ? mount.path : "")));
-    if (!rc || path)
-        return rc;
+    if (mount)
+        *mounts = must(json_pack("[o]", mount));
+    if (mount || path)
+        return mount ? 0 : -ENODEV;
     json_auto_t *all = inquiry_all();
     if (!json_array_size(all))
-        return why_set(why, -ENODEV,
-                       "you have no stagefs mount on this node; 'stagefs list' also shows the "
-                       "states of dead ones");
+        return why_set(why, -ENODEV, "you have no stagefs mount on this node");
     *mounts = TAKE(all);
     return 0;
 }

@@ -1,4 +1,4 @@
-/* Questions to daemons, for the commands that only report: status and pending. */
+/* Questions to daemons, for status, pending and set. */
 #pragma once
 
 #include <jansson.h>
@@ -8,11 +8,12 @@
 #include "util/units.h"
 
 /* The mounts that a command is about, as [{"mountpoint", "state", "path"}]; "path" is relative to
- * the mount's root. That is the mount that holds `path`. For NULL it is the one that holds the
- * current directory, or else all that inquiry_all() finds; it is an error if there is none. */
+ * the mount's root. That is the mount that holds `path`, or whose state it is. For NULL it is the
+ * one that holds the current directory, or else all that inquiry_all() finds; it is an error if
+ * there is none. */
 int inquiry_mounts(const char *path, json_t **mounts, struct why *why);
 
-/* Every mount on this node that the caller may ask, once each. */
+/* The caller's mounts on this node, in any namespace, and dead ones too; for root, everyone's. */
 json_t *inquiry_all(void);
 
 /* Sends `request`, which it frees, to one of those. A daemon that is stopped is given up on. */

@@ -1,5 +1,4 @@
 /* stagefs set: changes the limits and the logging of a live mount. */
-#include <errno.h>
 #include <string.h>
 
 #include "cli/commands.h"
@@ -11,23 +10,28 @@
 
 #define UNSET UINT64_MAX
 
-/* The daemon has another current directory, and would wait for itself in its own mount. */
-static int add_sink(json_t *request, const char *sink, const json_t *mount, struct why *why)
+/* The daemon has another current directory. */
+static int add_sink(json_t *request, const char *sink, struct why *why)
 {
     auto_free char *resolved = NULL;
-    struct mount holder;
+    int rc = log_sink_is_file(sink) ? path_resolve(sink, &resolved) : 0;
 
-    if (log_sink_is_file(sink)) {
-        int rc = path_resolve(sink, &resolved);
-        if (rc < 0)
-            return why_set(why, rc, "cannot log to %s: %s", sink, strerror(-rc));
-        json_auto_t *state = mounts_holding(resolved, &holder) ? text_json(holder.state) : NULL;
-        if (json_equal(state, json_object_get(mount, "state")))
-            return why_set(why, -EINVAL,
-                           "cannot log to %s: it is in the mount; name a file outside it",
-                           resolved);
-    }
+    if (rc < 0)
+        return why_set(why, rc, "cannot log to %s: %s", sink, strerror(-rc));
     return json_object_set_new(request, "log", text_json(resolved ? resolved : sink));
+}
+
+static int send_to_each(const json_t *mounts, json_t *request)
+{
+    int status = EXIT_SUCCESS;
+    struct why why;
+
+    for (size_t i = 0; i < json_array_size(mounts); i++) {
+        json_auto_t *reply = NULL;
+        if (inquiry_ask(json_array_get(mounts, i), json_incref(request), &reply, &why) < 0)
+            status = fail(&why);
+    }
+    return status;
 }
 
 int command_set(int argc, char **argv)
@@ -35,18 +39,20 @@ int command_set(int argc, char **argv)
     uint64_t max_ops = UNSET, max_bandwidth = UNSET;
     unsigned level = LEVEL_DEBUG + 1;
     const char *sink = NULL;
+    bool all = false;
     const struct flag flags[] = {
         FLAG_NUMBER("max-ops", &max_ops, "Calls to the origin per second; 0 lifts the limit"),
         FLAG_SIZE("max-bandwidth", &max_bandwidth,
                   "Bytes to and from the origin per second; 0 lifts the limit"),
         FLAG_CHOICE("log-level", "error|warning|info|debug", &level, "What the daemon logs"),
         FLAG_TEXT("log", "stderr|syslog|FILE", &sink, "Where it logs; a FILE is opened anew"),
+        FLAG_SWITCH("all", &all, "Change all your mounts on this node; for root, everyone's"),
         {0}};
     const struct usage usage = {
-        "set [options] MOUNTPOINT",
-        "Changes the limits or the logging of a live mount, until it is unmounted.", flags, 1, 1};
+        "set [options] MOUNTPOINT | --all",
+        "Changes the limits or the logging of a live mount, until it is unmounted.", flags, 0, 1};
     const char *path = options_parse(&usage, argc, argv)[0];
-    json_auto_t *request = must(json_pack("{ss}", "request", "set")), *mounts = NULL, *reply = NULL;
+    json_auto_t *request = must(json_pack("{ss}", "request", "set"));
     struct why why;
 
     if (max_ops != UNSET)
@@ -58,11 +64,12 @@ int command_set(int argc, char **argv)
     if (!sink && json_object_size(request) == 1)
         usage_error(&usage,
                     "nothing to set: give --max-ops, --max-bandwidth, --log-level or --log");
+    if (all == (path != NULL))
+        usage_error(&usage, "give either MOUNTPOINT or --all");
 
-    if (inquiry_mounts(path, &mounts, &why) < 0)
+    json_auto_t *mounts = all ? inquiry_all() : NULL;
+    if ((sink && add_sink(request, sink, &why) < 0) ||
+        (!all && inquiry_mounts(path, &mounts, &why) < 0))
         return fail(&why);
-    const json_t *mount = json_array_get(mounts, 0);
-    if (sink && add_sink(request, sink, mount, &why) < 0)
-        return fail(&why);
-    return inquiry_ask(mount, TAKE(request), &reply, &why) < 0 ? fail(&why) : EXIT_SUCCESS;
+    return send_to_each(mounts, request);
 }

@@ -209,7 +209,7 @@ int command_status(int argc, char **argv)
         "status [options] [MOUNTPOINT]",
         "Shows a mount's cache, what is pending, stuck or failed, and the requests that it has\n"
         "absorbed and sent. Without MOUNTPOINT it shows the mount that holds the current\n"
-        "directory, or else all of yours on this node.",
+        "directory, or else all of yours on this node. A state directory names its mount too.",
         flags, 0, 1};
 
     view.path = options_parse(&usage, argc, argv)[0];

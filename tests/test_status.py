@@ -11,6 +11,7 @@ import subprocess
 import pytest
 
 from harness import OTHER_USER, USER, need, populate, run, spawn, stagefs, wait_until
+from harness.mount import make_directory
 
 pytestmark = pytest.mark.once
 
@@ -75,6 +76,21 @@ def test_without_a_path_it_takes_the_current_mount_or_all_of_yours(mount, work):
     assert points(cwd=first.point) == [str(first.point)]
     assert points(user=USER) == [str(second.point)]
     assert "no stagefs mount" in stagefs("status", user=OTHER_USER, status=1).stderr
+
+
+def test_the_private_mount_of_a_run_is_reached_from_outside(origin):
+    make_directory(origin, USER)
+    job = spawn("stagefs", "run", "--flush-delay", "1h", ".", ".", "--", "sh", "-c",
+                "touch out; echo going; cat", cwd=origin, user=USER, stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE)
+    assert job.stdout.readline() == "going\n"
+    stagefs("set", "--all", "--max-ops", 77)
+    status = json.loads(stagefs("status", "--json").stdout)
+    assert (status["mountpoint"], status["sent"]["max_ops"]) == (str(origin), 77)
+    assert stagefs("pending", status["state"], user=USER).stdout.endswith(" out\n")
+    assert f'stagefs_up{{mountpoint="{origin}",' in stagefs("status", "--prometheus").stdout
+    job.communicate("")
+    assert "stagefs_up{" not in stagefs("status", "--prometheus").stdout
 
 
 @pytest.mark.parametrize("command", [["status"], ["status", "--prometheus"], ["pending", "--json"]])

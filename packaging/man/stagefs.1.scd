@@ -45,8 +45,8 @@ where the node allows it, its own mount namespace. Signals are passed on. Takes
 the MOUNT OPTIONS.
 
 *--grace* _D_
-	After SIGTERM, keep serving for this long while the command checkpoints.
-	Files that were already closed are flushed first.
+	After SIGTERM, keep serving for this long while the command checkpoints
+	(*15s*). Files that were already closed are flushed first.
 
 *--rescue* _DIR_
 	Save what cannot be flushed there, as a tar archive.
@@ -93,9 +93,9 @@ engines that take only a program's name.
 *--timeout* _D_
 	Give up on the flush after this long.
 
-## sync [options] PATH
+## sync [options] PATH...
 
-Flushes everything at and below _PATH_.
+Flushes everything at and below each _PATH_.
 
 *--timeout* _D_
 	Give up after this long.
@@ -106,6 +106,9 @@ Shows the daemon, the I/O mode, the cache, what is pending, stuck or failed, and
 the requests absorbed and sent. Without _MOUNTPOINT_, shows the mount that holds
 the current directory, or else all of yours on this node. It asks nothing of the
 origin, and fails only if a daemon does not answer.
+
+Here, and for *pending* and *set*, a state directory stands for its mount. That
+reaches the mount of a *run* from outside its job.
 
 *--json*
 	Print one line of JSON for each mount. In its strings, *\\xNN* stands for a
@@ -130,9 +133,12 @@ of change, rule, and why it waits. Without _PATH_, lists the mounts that
 *--json*
 	Print a JSON array.
 
-## set [options] MOUNTPOINT
+## set [options] MOUNTPOINT | --all
 
 Changes a live mount, until it is unmounted.
+
+*--all*
+	Change all your mounts on this node; for root, everyone's.
 
 *--max-ops* _N_, *--max-bandwidth* _SIZE_
 	As in MOUNT OPTIONS. *0* lifts the limit.
@@ -163,6 +169,9 @@ Drops clean bodies from the cache.
 
 Lists the live and dead states on this node.
 
+*--state-root* _DIR_
+	Look for states there too.
+
 *--json*
 	Print JSON.
 
@@ -181,6 +190,9 @@ Finishes the flush of a mount whose daemon died, without mounting.
 
 *--trust*
 	Accept a state from before a reboot, which may have lost writes.
+
+*--state-root* _DIR_, *--ca-file* _FILE_, *--token-file* _FILE_, *--log-level* _LEVEL_
+	As in MOUNT OPTIONS.
 
 ## check [options]
 
@@ -248,6 +260,24 @@ compares their times and requests. Takes the MOUNT OPTIONS.
 *--json*
 	Print JSON.
 
+## report [options] INPUT...
+
+Sums counters across nodes, and draws one HTML page from the files of *--stats*,
+*--trace* and *bench --json*, and from Swift's info files. Drawing needs
+matplotlib.
+
+*-o*, *--output* _FILE_
+	The page (_stagefs-report.html_).
+
+*--json*
+	Print the sums as JSON.
+
+*--merge* _FILE_
+	Write the traces as one, for Perfetto.
+
+*--plots* _DIR_
+	Save each plot as an SVG file.
+
 ## meter [options] DIR MOUNTPOINT
 
 Shows _DIR_ at _MOUNTPOINT_, and counts the requests that reach it. The counts
@@ -276,7 +306,8 @@ are in _MOUNTPOINT/.meter_.
 
 # MOUNT OPTIONS
 
-*stagefs.conf*(5) sets a site's defaults for these.
+*stagefs.conf*(5) sets a site's defaults for these. In the names that *--log*,
+*--stats* and *--trace* take, *%h* stands for the host and *%p* for the process.
 
 *--state* _DIR_
 	Where names and unflushed files are kept. The default is a private directory
@@ -376,6 +407,15 @@ flushed.
 
 *AWS_ACCESS_KEY_ID*, *AWS_SECRET_ACCESS_KEY*, *AWS_SESSION_TOKEN*, *AWS_REGION*, *AWS_ENDPOINT_URL*
 	For an S3 origin.
+
+*STAGEFS_HTTP_USER*, *STAGEFS_HTTP_PASSWORD*, *STAGEFS_HTTP_TOKEN*
+	Credentials for an HTTP or WebDAV origin. _~/.netrc_ is read too.
+
+*STAGEFS_HTTP_TIMEOUT*, *STAGEFS_HTTP_RETRIES*
+	How long a transfer may stall, and how often a request is repeated.
+
+*STAGEFS_PYTHON*
+	The interpreter that *report* runs.
 
 *NOTIFY_SOCKET*
 	*mount* tells systemd there when it serves.
