@@ -15,31 +15,38 @@ The file is fetched when it is first read. It cannot be changed, moved or
 removed, and it is never flushed.
 
 ```
-path,source,size,sha256
+path,url,size,sha256
 ref/genome.fa,https://data.example.org/genome.fa,3145728
 inputs/grid.nc,/lustre/archive/grid-v2.nc
 ```
 
 # COLUMNS
 
-_path_
-	Where the file appears, relative to the mount's root.
+_path_ (or _name_, _file_, _target_, _destination_)
+	Where the file appears, relative to the mount's root. It hides the origin's
+	file of that name.
 
-_source_
-	A URL or an absolute path.
+_url_ (or _source_, _uri_, _location_)
+	An *http*, *https*, *dav*, *davs* or *s3* URL, or an absolute path.
 
-_size_
+_size_ (or _bytes_, _length_)
 	Optional: the size in bytes.
 
-_sha256_
-	Optional: 64 hexadecimal digits. The file is then fetched whole, and a job
-	never gets bytes that fail the check.
+_sha256_ (or _checksum_, _hash_, _digest_)
+	Optional: 64 hexadecimal digits. The file is then fetched whole and checked
+	before a job gets its first byte, so it must fit in the cache.
 
 # SYNTAX
 
-Tabs or commas separate the columns. A header row, empty rows, CRLF and a
-byte-order mark are accepted. A path that leaves the mount, or that is listed
-twice, stops the mount, with the file and the line.
+The first row decides whether tabs, commas, semicolons or spaces separate the
+fields. A field that holds the separator goes between double quotes.
+
+The header is optional. With one, the columns may come in any order, and others
+are ignored. Empty rows, lines that start with *#*, CRLF and a byte-order mark
+are accepted.
+
+A malformed field, or a path that leaves the mount or is listed twice, stops the
+mount, with the line. A file may hold 1 GiB, and a line 16 KiB.
 
 # SEE ALSO
 

@@ -405,14 +405,17 @@ flushed.
 	If *1*, *exec* fails where it has no mount. Otherwise it warns and runs the
 	command.
 
-*AWS_ACCESS_KEY_ID*, *AWS_SECRET_ACCESS_KEY*, *AWS_SESSION_TOKEN*, *AWS_REGION*, *AWS_ENDPOINT_URL*
-	For an S3 origin.
+*AWS_ACCESS_KEY_ID*, *AWS_SECRET_ACCESS_KEY*, *AWS_SESSION_TOKEN*
+	Credentials for S3. Without them, requests are unsigned.
+
+*AWS_REGION*, *AWS_DEFAULT_REGION*, *AWS_ENDPOINT_URL_S3*, *AWS_ENDPOINT_URL*
+	The S3 region and server.
 
 *STAGEFS_HTTP_USER*, *STAGEFS_HTTP_PASSWORD*, *STAGEFS_HTTP_TOKEN*
 	Credentials for an HTTP or WebDAV origin. _~/.netrc_ is read too.
 
 *STAGEFS_HTTP_TIMEOUT*, *STAGEFS_HTTP_RETRIES*
-	How long a transfer may stall, and how often a request is repeated.
+	How long a transfer may stall (*30s*), and how often it is repeated (*4*).
 
 *STAGEFS_PYTHON*
 	The interpreter that *report* runs.
