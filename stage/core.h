@@ -80,9 +80,11 @@ struct stage {
     struct heap queue, retries;
     bool stirred; /* the scheduler has something to look at */
     uint64_t tick;
-    int64_t jitter;
+    bool saturated; /* it waits for a flight to end */
+    int64_t jitter, jitter_until;
     TAILQ_HEAD(, flight) flights;
     unsigned flying;
+    bool markers; /* some rule says so */
     struct map groups;
     LIST_HEAD(, barrier) barriers;
     json_t *conflicts; /* the latest ones */
@@ -90,6 +92,7 @@ struct stage {
 
     LIST_HEAD(, task) tasks;
     _Atomic unsigned task_count;
+    uint64_t task_numbers;
     int64_t newest_task;
     struct map lineage; /* pid -> task, for a short while */
     int64_t lineage_since;

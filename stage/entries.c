@@ -1,13 +1,34 @@
 /* Entries as the stage sees them: their names here, their end, and who may change them. */
+#include <fcntl.h>
 #include <string.h>
 
 #include "stage/flush.h"
+
+/* What a dead daemon's writers left in the body. A cleared mtime says that the entry's holds. */
+static void read_body(struct stage *stage, struct entry *entry)
+{
+    auto_close int fd = body_open(stage->cache, entry->ino, O_PATH);
+    struct stat st;
+
+    if (fd < 0 || fstat(fd, &st) < 0)
+        return;
+    int64_t mtime = clock_from_timespec(st.st_mtim);
+    if (entry->flags & ENTRY_MAPPED ||
+        (entry->flags & ENTRY_PASSED && (mtime || entry->size != (uint64_t)st.st_size)))
+        entry->flags |= ENTRY_DIRTY | (entry->flags & ENTRY_MAPPED && entry->sent ? ENTRY_REWRITTEN : 0);
+    if (mtime && entry->flags & (ENTRY_DIRTY | ENTRY_INTENT))
+        entry->mtime = mtime;
+    entry->size = st.st_size;
+    entry->stored = 512 * (uint64_t)st.st_blocks;
+}
 
 bool entry_load(struct stage *stage, uint64_t ino, struct entry *entry)
 {
     if (!ino || !entry_get(stage->cache, ino, entry))
         return false;
     struct node *node = entry->flags & ENTRY_WRITING ? node_find(stage, ino) : NULL;
+    if (!node && entry->flags & ENTRY_WRITING && entry->flags & ENTRY_BODY)
+        read_body(stage, entry);
     if (node && (node->mtime != entry->mtime || node->size != entry->size)) {
         entry->size = node->size;
         entry->mtime = node->mtime;

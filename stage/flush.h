@@ -29,6 +29,7 @@ struct failure {
     unsigned attempts;
     int64_t first, last;
     uint64_t tick;
+    bool inherited; /* from what it waits for */
     char *text;
 };
 
@@ -40,6 +41,10 @@ struct pend {
     enum pend_state state : 8;
     enum rule_kind kind : 8;
     bool spill;
+    bool released;   /* a barrier has left it unflushed, so it stays urgent */
+    uint8_t bounces; /* steps in a row that came to nothing */
+    uint64_t cause;  /* the latest request that changed it, for the trace */
+    uint64_t urged;  /* the tick of the latest barrier that wants it */
     unsigned barriers[URGENT_SYNC + 1]; /* how many want it: in all, and by urgency */
     struct flight *flight;
     struct failure *failure;
@@ -66,16 +71,33 @@ void pending_review(struct stage *stage, uint64_t ino);
 void pending_reconsider(struct stage *stage);
 /* `heir` takes over work from `pend`, with its tasks and barriers. */
 void pending_bequeath(struct stage *stage, struct pend *pend, uint64_t heir);
+/* The entry's pend, made if need be. Changes nothing in the cache. */
+struct pend *pend_ensure(struct stage *stage, const struct entry *entry);
+/* Takes it off its queue, and makes it idle. */
+void pend_unqueue(struct stage *stage, struct pend *pend);
+void pend_wait(struct stage *stage, struct pend *pend, struct pend *other);
 void pend_queue(struct stage *stage, struct pend *pend);
 void pend_wake_waiters(struct stage *stage, struct pend *pend);
 /* Its step has failed, and will be tried again. */
-void pend_fail(struct stage *stage, struct pend *pend, int error, const char *text);
+void pend_fail(struct stage *stage, struct pend *pend, int error, const char *text, bool inherited);
+/* Whether an error will come again until a person acts. */
+bool failure_lasts(int error);
 void pend_recover(struct pend *pend);
 unsigned pending_activity(void *context, uint64_t ino);
 /* What is pending under `local`, or under all other rules. */
 struct stage_amount pending_amount(struct stage *stage, bool local);
 /* The bytes that the entry's flush has to send. */
 uint64_t pending_bytes(const struct entry *entry);
+/* Whether it is pending only under `local`. */
+bool pending_local(struct stage *stage, const struct entry *entry);
+
+static inline bool pend_urgent(const struct pend *pend)
+{
+    return pend->barriers[0] || pend->released;
+}
+
+/* schedule.c */
+
 /* Starts what is due, and returns when to look again. */
 int64_t pending_schedule(struct stage *stage, int64_t now);
 
@@ -114,11 +136,13 @@ struct flight {
     struct intent intent;
     char *from, *to, *temporary;
     bool below; /* also claims all that is below its paths */
+    bool running;
     bool again; /* an earlier attempt may have happened */
     bool last;  /* no change that the entry had at the start is left for another step */
     struct origin_attrs attrs;
     char *target;
     bool keep_xattrs;
+    bool shared; /* a log, which is ours to change whoever has appended to it */
     struct node *node;
     struct snapshot *snapshot;
     TAILQ_ENTRY(flight) all;
@@ -132,14 +156,17 @@ struct flight {
 
 /* flight.c */
 
-/* Starts the step, and returns 0; or returns the entry whose flight is in its way. */
-uint64_t flight_start(struct stage *stage, struct pend *pend, const struct step *step);
+/* Starts the step, unless it fails or turns out empty; or returns the entry whose flight is in its
+ * way. With `lines`, an open log's unfinished last line stays behind. */
+uint64_t flight_start(struct stage *stage, struct pend *pend, const struct step *step, bool lines);
 /* Starts a flight again whose outcome was uncertain. */
-void flight_retry(struct stage *stage, struct flight *flight);
+void flight_retry(struct stage *stage, struct pend *pend);
 /* Makes such a flight from the entry's stored intent. */
 int flight_restore(struct stage *stage, struct pend *pend);
 /* Stores the intent again. Call it without the lock. */
 void flight_record(struct flight *flight);
+/* Lets go of the body; an uncertain flight keeps only its claim on its paths. */
+void flight_unload(struct stage *stage, struct flight *flight);
 void flight_free(struct stage *stage, struct flight *flight);
 /* A flight that may change `path`, or NULL. */
 struct flight *flight_touching(struct stage *stage, const char *path);
@@ -149,6 +176,8 @@ void perform(struct origin *origin, struct flight *flight);
 
 /* landing.c: takes the outcome into the cache. */
 void flight_land(struct stage *stage, struct flight *flight, const char *detail);
+/* The step did not happen: gives its changes back to the entry, and puts that. */
+void intent_withdraw(struct stage *stage, struct entry *entry, const struct intent *intent);
 
 /* conflict.c */
 
@@ -185,12 +214,14 @@ void marker_note(struct stage *stage, struct pend *pend, uint64_t task);
 void marker_forget(struct stage *stage, struct pend *pend);
 /* Whether the marker may go. If not, *blocker is the pend that it waits for, or NULL. */
 bool marker_ready(struct stage *stage, struct pend *pend, struct pend **blocker);
+/* What a dead daemon left counts as the work of one task. */
+#define RECOVERED_TASK UINT64_MAX
 /* A task has ended, with these changes. */
 void markers_release(struct stage *stage, uint64_t task, const struct map *changed);
 /* The entry is in conflict. */
 void markers_withhold(struct stage *stage, uint64_t ino, const char *path);
-/* A barrier has reported the conflicts. */
-void markers_forgive(struct stage *stage);
+/* An archive takes the place of a file in that order. */
+void marker_inherit(struct stage *stage, const struct pend *pend, struct pend *heir);
 /* The changes of a task that still runs, or NULL. */
 const struct map *task_changes(struct stage *stage, uint64_t task);
 

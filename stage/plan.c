@@ -47,8 +47,24 @@ bool name_hidden(const char *name)
 struct rule plan_place_rule(const struct planner *planner, const struct place *place, bool dir)
 {
     auto_free char *path = planner->rules ? place_path_any(planner->cache, place, HERE) : NULL;
+    struct rule rule = rules_match(planner->rules, path ? path : "", dir);
 
-    return rules_match(planner->rules, path ? path : "", dir);
+    /* A conflict's name must not be what keeps its file on this node. */
+    char *mark = rule.kind == RULE_LOCAL && path ? strstr(path, CONFLICT_MARK) : NULL;
+    if (!mark)
+        return rule;
+    char *rest = strchrnul(mark, '/');
+    memmove(mark, rest, strlen(rest) + 1);
+    return rules_match(planner->rules, path, dir);
+}
+
+static struct rule link_rule(const struct planner *planner, const struct entry *entry,
+                             const struct place *place)
+{
+    struct rule rule = plan_place_rule(planner, place, S_ISDIR(entry->mode));
+
+    rule.kind = entry->flags & ENTRY_ARCHIVE ? RULE_FLUSH : rule.kind;
+    return rule;
 }
 
 static int lateness(enum rule_kind kind)
@@ -64,7 +80,7 @@ struct rule plan_rule(const struct planner *planner, const struct entry *entry)
     for (struct link link = {0}; planner->rules && link_next(planner->cache, entry->ino, &link);) {
         if (entry->names ? !link.here : name_hidden(link.place.name))
             continue;
-        struct rule rule = plan_place_rule(planner, &link.place, S_ISDIR(entry->mode));
+        struct rule rule = link_rule(planner, entry, &link.place);
         if (!found || lateness(rule.kind) < lateness(best.kind))
             best = rule;
         found = true;
@@ -110,7 +126,7 @@ static void survey_names(const struct walk *walk, const struct entry *entry, str
     for (struct link link = {0}; link_next(walk->cache, entry->ino, &link);) {
         enum rule_kind kind = RULE_FLUSH;
         if (link.here || !(entry->names || in_the_way(walk) || name_hidden(link.place.name)))
-            kind = plan_place_rule(walk->planner, &link.place, S_ISDIR(entry->mode)).kind;
+            kind = link_rule(walk->planner, entry, &link.place).kind;
         if (link.there && !survey->theres++)
             survey->there = link.place;
         survey->settled |= link.here && link.there;
@@ -428,10 +444,14 @@ struct step plan_spill(const struct planner *planner, uint64_t ino)
     struct place place;
 
     if (!entry_get(walk.cache, ino, &entry) || !(entry.flags & ENTRY_DIRTY) ||
-        !link_find(walk.cache, ino, HERE, &place) || plan_rule(planner, &entry).kind == RULE_LOCAL)
+        plan_rule(planner, &entry).kind == RULE_LOCAL)
         return none;
     if (patchable(&walk, &entry) && link_find(walk.cache, ino, THERE, &place))
         return permitted(&walk, step_of(STEP_PATCH, ino, &place, NULL));
+    if (!link_find(walk.cache, ino, HERE, &place))
+        return none;
+    if (plan_rule(planner, &entry).kind == RULE_LOG && !(entry.flags & ENTRY_REWRITTEN))
+        return none;
     place = hiding_place(&walk, place.dir, HERE);
     return permitted(&walk, step_of(STEP_PUT, ino, NULL, &place));
 }

@@ -48,6 +48,7 @@ struct planner {
 };
 
 #define HIDDEN_PREFIX ".stagefs-"
+#define CONFLICT_MARK ".conflict-"
 #define PACK_MOST_SIZE (UINT64_C(1) << 20)
 
 struct step plan(const struct planner *planner, uint64_t ino);

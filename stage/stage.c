@@ -125,6 +125,7 @@ static struct stage *stage_new(const struct stage_config *config, struct cache *
     TAILQ_INIT(&stage->flights);
     condition_init(&stage->progress);
     condition_init(&stage->alarm);
+    stage->markers = rules_use(config->rules, RULE_MARKER);
     stage->alarm_at = FOREVER;
     stage->newest_task = ANY_TIME;
     stage->conflicts = json_array();

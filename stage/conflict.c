@@ -1,0 +1,86 @@
+/* Conflicts: the origin's file keeps its name, and ours gets one beside it. Each is stored until a
+ * barrier has told somebody.
+ */
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "stage/flush.h"
+
+void conflict_show(struct stage *stage, const char *path, const char *text)
+{
+    if (json_array_size(stage->conflicts) == MOST_LISTED)
+        json_array_remove(stage->conflicts, 0);
+    json_array_append_new(stage->conflicts,
+                          json_pack("{so so}", "path", text_json(path), "error", text_json(text)));
+    stage->conflict_count++;
+}
+
+char *conflict_load(struct stage *stage, uint64_t ino, const char **text)
+{
+    size_t size = 0;
+    char *path = blob_get(stage->cache, BLOB_CONFLICT, ino, &size);
+
+    if (path)
+        *text = path + MIN(strlen(path) + 1, size);
+    return path;
+}
+
+void conflict_report(struct stage *stage, uint64_t ino, const char *path, const char *text)
+{
+    auto_free char *both = text_format("%s/%s", path, text);
+    size_t size = strlen(both);
+
+    both[strlen(path)] = 0;
+    blob_put(stage->cache, BLOB_CONFLICT, ino, both, size);
+    log_warning("conflict at %s: %s", path, text);
+    conflict_show(stage, path, text);
+    barriers_conflict(stage, ino, path, text);
+    markers_withhold(stage, ino, path);
+}
+
+/* Takes this host's conflict mark off the name, and returns its number, or 0. */
+static unsigned long unmark(const char *mark, char *name)
+{
+    char *at = strstr(name, mark), *end;
+    unsigned long number = at ? strtoul(at + strlen(mark), &end, 10) : 0;
+
+    if (!number || *end)
+        return 0;
+    *at = 0;
+    return number;
+}
+
+void conflict_rename(struct stage *stage, uint64_t ino, const struct place *place)
+{
+    auto_free char *mark = text_format(CONFLICT_MARK "%s-", stage->host);
+    struct place base = *place, beside = {place->dir};
+    unsigned long number = unmark(mark, base.name);
+    struct slot slot;
+    struct entry entry;
+
+    if (!entry_load(stage, ino, &entry))
+        return;
+    do {
+        auto_free char *suffix = text_format("%s%lu", mark, ++number);
+        auto_free char *name = text_format("%.*s%s", (int)(NAME_MAX - strlen(suffix)), base.name, suffix);
+        beside = place_of(place->dir, name);
+        slot = slot_get(stage->cache, &beside);
+    } while (slot.here || slot.there);
+    entry_unname(stage, &entry, place);
+    entry_name(stage, &entry, &beside);
+    entry.flags &= ~ENTRY_EXCLUSIVE;
+    entry_put(stage->cache, &entry);
+    kernel_drop_name(stage, place);
+
+    const char *earlier;
+    auto_free char *first = conflict_load(stage, ino, &earlier);
+    auto_free char *path = place_path_any(stage->cache, &base, HERE);
+    auto_free char *text = text_format("the origin has a version that this node had not seen; ours is beside it as %s", beside.name);
+    /* The name that was tried before was taken too: that is the same conflict. */
+    if (first && !strcmp(first, path) && strcmp(base.name, place->name)) {
+        json_array_remove(stage->conflicts, json_array_size(stage->conflicts) - 1);
+        stage->conflict_count--;
+    }
+    conflict_report(stage, ino, path, text);
+}

@@ -1,0 +1,153 @@
+/* Looking into a state that may have no origin any more: verifying it, and copying it out. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "stage/flush.h"
+
+static void fault(struct stage *stage, json_t *faults, uint64_t ino, const char *what)
+{
+    if (json_array_size(faults) >= MOST_LISTED)
+        return;
+    auto_free char *path = entry_path_any(stage->cache, ino);
+    auto_free char *text = text_format("%s (entry %" PRIu64 "): %s", path, ino, what);
+    json_array_append_new(faults, text_json(text));
+}
+
+static const char *names_fault(struct stage *stage, const struct entry *entry)
+{
+    uint32_t heres = entry->ino == ROOT, theres = heres;
+
+    for (struct link link = {0}; link_next(stage->cache, entry->ino, &link);) {
+        struct slot slot = slot_get(stage->cache, &link.place);
+        if (link.here != (slot.here == entry->ino) || link.there != (slot.there == entry->ino))
+            return "its directory disagrees about its name";
+        auto_free char *here = link.here ? place_path(stage->cache, &link.place, HERE) : NULL;
+        auto_free char *there = link.there ? place_path(stage->cache, &link.place, THERE) : NULL;
+        if ((link.here && !here) || (link.there && !there))
+            return "no path leads to it";
+        if (strchr(link.place.name, '/') || !strcmp(link.place.name, ".."))
+            return "its name is impossible";
+        heres += link.here;
+        theres += link.there;
+    }
+    if (heres != entry->names || (S_ISDIR(entry->mode) && (heres > 1 || theres > 1)))
+        return "the number of its names is wrong";
+    return NULL;
+}
+
+static const char *children_fault(struct stage *stage, const struct entry *dir)
+{
+    struct entry child;
+    struct slot slot;
+
+    for (struct place place = {dir->ino}; slot_next(stage->cache, &place, &slot);)
+        if (!S_ISDIR(dir->mode) || (slot.here && !entry_get(stage->cache, slot.here, &child)) ||
+            (slot.there && !entry_get(stage->cache, slot.there, &child)))
+            return "a name in it leads nowhere";
+    return NULL;
+}
+
+static const char *content_fault(struct stage *stage, const struct entry *entry)
+{
+    size_t size = 0;
+    auto_free void *intent = blob_get(stage->cache, BLOB_INTENT, entry->ino, &size);
+    auto_free void *target = blob_get(stage->cache, BLOB_TARGET, entry->ino, NULL);
+    struct stat st;
+
+    if (size != (entry->flags & ENTRY_INTENT ? sizeof(struct intent) : 0))
+        return "the record of its flush is damaged";
+    if (S_ISLNK(entry->mode) && entry->names && !(entry->flags & ENTRY_UNSTATED) && !target)
+        return "its target is missing";
+    if (!(entry->flags & ENTRY_BODY) || !entry->names)
+        return NULL;
+    auto_close int fd = body_open(stage->cache, entry->ino, O_PATH);
+    if (fd < 0 || fstat(fd, &st) < 0)
+        return entry->flags & (ENTRY_DIRTY | ENTRY_INTENT) ? "its unflushed body is missing" : NULL;
+    if (!(entry->flags & ENTRY_WRITING) && (uint64_t)st.st_size != entry->size)
+        return "its body has the wrong size";
+    return NULL;
+}
+
+json_t *stage_verify(struct stage *stage)
+{
+    json_t *faults = json_array();
+
+    LOCKED(stage);
+    for (struct entry entry = {0}; entry_next(stage->cache, entry.ino, &entry);) {
+        const char *what = names_fault(stage, &entry);
+        what = what ? what : children_fault(stage, &entry);
+        what = what ? what : content_fault(stage, &entry);
+        if (what)
+            fault(stage, faults, entry.ino, what);
+    }
+    return faults;
+}
+
+struct name {
+    uint64_t ino;
+    char *path;
+};
+
+static int by_path(const void *a, const void *b)
+{
+    return strcmp(((const struct name *)a)->path, ((const struct name *)b)->path);
+}
+
+static size_t unflushed_names(struct stage *stage, struct name **names)
+{
+    size_t count = 0, room = 0;
+
+    LOCKED(stage);
+    passthrough_look_all(stage);
+    map_each (slot, &stage->pends)
+        for (struct link link = {0}; link_next(stage->cache, slot->key, &link);) {
+            char *path = link.here ? place_path(stage->cache, &link.place, HERE) : NULL;
+            if (!path)
+                continue;
+            if (count == room)
+                *names = must(reallocarray(*names, room = 2 * room + 64, sizeof **names));
+            (*names)[count++] = (struct name){slot->key, path};
+        }
+    if (count)
+        qsort(*names, count, sizeof **names, by_path);
+    return count;
+}
+
+static bool describe(struct stage *stage, uint64_t ino, struct stage_file *file)
+{
+    struct entry entry;
+
+    LOCKED(stage);
+    if (!entry_load(stage, ino, &entry))
+        return false;
+    entry_stat(stage, &entry, &file->st);
+    file->target = blob_get(stage->cache, BLOB_TARGET, ino, NULL);
+    if (entry.flags & ENTRY_BODY)
+        file->fd = body_open(stage->cache, ino, O_RDONLY);
+    if (file->fd < 0) {
+        file->fd = -1;
+        file->absent = S_ISREG(entry.mode) ? entry.size : 0;
+    }
+    for (struct range gap = {0}; file->fd >= 0 && gap_next(stage->cache, ino, gap.end, &gap);)
+        file->absent += gap.end - gap.start;
+    return true;
+}
+
+int stage_export(struct stage *stage, int (*each)(void *context, const struct stage_file *file),
+                 void *context)
+{
+    auto_free struct name *names = NULL;
+    size_t count = unflushed_names(stage, &names);
+    int rc = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        struct stage_file file = {.path = names[i].path, .fd = -1};
+        if (!rc && describe(stage, names[i].ino, &file))
+            rc = each(context, &file);
+        cleanup_close(&file.fd);
+        free((char *)file.target);
+        free(names[i].path);
+    }
+    return rc;
+}

@@ -1,0 +1,13 @@
+/* What /proc says about another process. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+struct process {
+    pid_t parent;
+    bool dying; /* a signal is pending that will end it */
+};
+
+/* `pid` may be a thread's. Safe for one that is blocked on the caller, even inside execve(). */
+int process_read(pid_t pid, struct process *process);
