@@ -1,13 +1,13 @@
 #include "stage/origin/origin.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "stage/origin/inputs/inputs.h"
 #include "stage/origin/kinds.h"
 #include "stage/origin/remote/remote.h"
 #include "stage/origin/traffic.h"
-#include "util/cleanup.h"
 
 static int open_kind(const char *location, const struct origin_options *options,
                      struct traffic *traffic, struct origin **origin, struct why *why)
@@ -45,10 +45,11 @@ void origin_close(struct origin *origin)
 {
     if (!origin)
         return;
-    auto_free char *name = origin->name;
+    char *name = origin->name;
     struct traffic *traffic = origin->traffic;
 
     origin->ops->close(origin);
+    free(name);
     traffic_free(traffic);
 }
 
