@@ -20,8 +20,6 @@ struct session_config {
     const char *data;   /* the directory that holds the bodies */
     enum io_mode io;    /* IO_PASSTHROUGH fails, with the reason, where it cannot be had */
     bool allow_other;
-    /* Have fusermount3 remove the mount when the daemon dies. */
-    bool auto_unmount;
     /* A /dev/fuse descriptor that the caller has mounted itself (with default_permissions), or -1.
      * Unmounting is then the caller's too. */
     int device;
@@ -32,12 +30,10 @@ struct session_config {
 
 struct session;
 
-/* Mounts, and returns once requests are served. Installs no signal handler. */
+/* Mounts, and returns once requests are served. A process has one session.
+ * Installs no signal handler. */
 int session_start(const struct session_config *config, struct stage *stage,
-                  struct session **session, struct why *why);
-
-/* Detaches the mount, lazily, if it is still there. Requests are served until the process ends. */
-void session_unmount(struct session *session);
+                  struct session **result, struct why *why);
 
 /* {"io": "daemon" or "passthrough", "io_reason": "...", "open_files": N,
  *  "absorbed": {"total": N, "by_kind": {"lookup": N, ...}}}: the requests that were served. */

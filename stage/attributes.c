@@ -21,6 +21,17 @@ static int resize(struct stage *stage, struct call *call, struct entry *entry, u
     return rc;
 }
 
+/* Returns `flag` if the origin can hold that attribute, and otherwise says once that it cannot. */
+static uint32_t if_held(struct stage *stage, unsigned can, uint32_t flag, const char *what)
+{
+    if (stage_can(stage, can))
+        return flag;
+    if (stage_can(stage, ORIGIN_WRITE) && !(stage->warned & can))
+        log_warning("%s cannot hold a file's %s; changes to it stay on this node", stage->origin->name, what);
+    stage->warned |= can;
+    return 0;
+}
+
 /* Returns the flags of what the origin must be told. */
 static uint32_t apply(struct stage *stage, struct entry *entry, const struct change *change)
 {
@@ -30,19 +41,19 @@ static uint32_t apply(struct stage *stage, struct entry *entry, const struct cha
     if (change->set & CHANGE_MODE && mode != entry->mode) {
         entry->mode = mode;
         entry->flags |= ENTRY_OWN_MODE;
-        flags |= stage_can(stage, ORIGIN_MODES) ? ENTRY_NEW_MODE : 0;
+        flags |= if_held(stage, ORIGIN_MODES, ENTRY_NEW_MODE, "mode");
     }
     if ((change->set & CHANGE_UID && change->uid != entry->uid) ||
         (change->set & CHANGE_GID && change->gid != entry->gid)) {
         entry->uid = change->set & CHANGE_UID ? change->uid : entry->uid;
         entry->gid = change->set & CHANGE_GID ? change->gid : entry->gid;
-        flags |= stage_can(stage, ORIGIN_OWNERS) ? ENTRY_NEW_OWNER : 0;
+        flags |= if_held(stage, ORIGIN_OWNERS, ENTRY_NEW_OWNER, "owner");
     }
     if (change->set & CHANGE_ATIME)
         entry->atime = change->atime;
     if (change->set & CHANGE_MTIME) {
         entry->mtime = change->mtime;
-        flags |= stage_can(stage, ORIGIN_MTIMES) && !S_ISDIR(entry->mode) ? ENTRY_NEW_MTIME : 0;
+        flags |= S_ISDIR(entry->mode) ? 0 : if_held(stage, ORIGIN_MTIMES, ENTRY_NEW_MTIME, "mtime");
         if (node && node->writers) {
             node->mtime = change->mtime;
             node_stamp(node);

@@ -53,6 +53,7 @@ struct stage {
     struct planner planner;
     struct kernel kernel;
     uid_t owner;
+    unsigned warned; /* of what the origin cannot hold */
     char host[HOST_NAME_MAX + 1];
 
     struct pool *pools[LANE_COUNT];

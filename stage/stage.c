@@ -161,6 +161,10 @@ int stage_open(const struct stage_config *config, struct stage **result, struct 
         !(config->origin->can & ORIGIN_APPEND))
         rc = why_set(why, -EOPNOTSUPP, "%s cannot append, so no rule may say 'log'; use 'flush'",
                      config->origin->name);
+    if (!rc && config->origin && config->xattrs && config->origin->can & ORIGIN_WRITE &&
+        !(config->origin->can & ORIGIN_XATTRS))
+        rc = why_set(why, -EOPNOTSUPP, "%s cannot hold extended attributes; leave out --xattrs",
+                     config->origin->name);
     if (!rc && config->origin && rules_use(config->rules, RULE_PACK))
         rc = tar_available(why);
     if (!rc && config->origin && !used)

@@ -34,7 +34,7 @@ struct stage;
 /* Opens a new state, or takes over a dead daemon's and goes on with its flush. Starts threads, so
  * call it after any fork, and with a umask of 0. Does not wait for the origin, but for one stat of
  * its root in a new state. A damaged or newer namespace is refused and left as it is. */
-int stage_open(const struct stage_config *config, struct stage **stage, struct why *why);
+int stage_open(const struct stage_config *config, struct stage **result, struct why *why);
 
 /* Stops all changes to the state for good, without waiting for the origin; threads that are stuck
  * there end with the process. Returns whether anything is unflushed. If not, the state's files

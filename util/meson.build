@@ -5,6 +5,7 @@ util_sources = files(
   'log.c',
   'map.c',
   'pool.c',
+  'process.c',
   'site.c',
   'text.c',
   'trace.c',

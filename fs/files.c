@@ -1,0 +1,203 @@
+/* Requests about open files. Locks and copy_file_range are left to the kernel, which does both. */
+#include <string.h>
+
+#include "fs/request.h"
+#include "util/cleanup.h"
+
+static struct handle *handle_of(const struct request *r)
+{
+    return (struct handle *)(uintptr_t)r->file.fh;
+}
+
+#if HAVE_PASSTHROUGH
+static int back(void *context, int fd)
+{
+    const struct request *r = context;
+    int id = fuse_passthrough_open(r->req, fd), error = errno;
+
+    if (id <= 0 && error != ENOMEM && atomic_exchange(&r->session->passthrough, false)) {
+        r->session->backing_error = error;
+        log_warning("the kernel refused passthrough (%s); the daemon does all I/O", strerror(error));
+    }
+    return id;
+}
+#endif
+
+static struct opening opening_of(struct request *r)
+{
+    struct opening opening = {r->file.flags, .context = r, .pass_writes = r->session->pass_writes};
+
+#if HAVE_PASSTHROUGH
+    opening.back = r->session->passthrough ? back : NULL;
+#endif
+    return opening;
+}
+
+static void describe(struct request *r, const struct opening *opening)
+{
+    r->file.fh = (uintptr_t)opening->handle;
+    r->file.keep_cache = opening->keep_cache && !opening->backing;
+    r->file.direct_io = opening->direct;
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 11)
+    r->file.noflush = !opening->flush;
+#endif
+#if HAVE_PASSTHROUGH
+    r->file.backing_id = opening->backing;
+#endif
+    r->session->open_files++;
+}
+
+static int release(struct request *r)
+{
+    r->session->open_files--;
+    return op_release(r->stage, handle_of(r));
+}
+
+static int serve_open(struct request *r)
+{
+    struct opening opening = opening_of(r);
+    int rc = op_open(r->stage, &r->call, r->ino, &opening);
+
+    if (rc)
+        return rc;
+    describe(r, &opening);
+    if (fuse_reply_open(request_end(r), &r->file) == -ENOENT)
+        release(r);
+    return 0;
+}
+
+static void on_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_open, serve_open, ino, .file = *file});
+}
+
+static int serve_create(struct request *r)
+{
+    struct opening opening = opening_of(r);
+    struct making making = {r->making.mode, .opening = &opening};
+    struct found found;
+    int rc = op_make(r->stage, &r->call, r->ino, r->name, &making, &found);
+
+    if (rc)
+        return rc;
+    describe(r, &opening);
+    struct fuse_entry_param entry = request_entry(&found);
+    if (fuse_reply_create(request_end(r), &entry, &r->file) == -ENOENT) {
+        release(r);
+        op_forget(r->stage, entry.ino, 1);
+    }
+    return 0;
+}
+
+static void on_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_create, serve_create, dir, .name = name, .making = {mode}, .file = *file});
+}
+
+static int serve_release(struct request *r)
+{
+    __attribute__((unused)) int backing = release(r);
+
+#if HAVE_PASSTHROUGH
+    if (backing)
+        fuse_passthrough_close(r->req, backing);
+#endif
+    return request_done(r, 0);
+}
+
+static void on_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_release, serve_release, ino, .file = *file});
+}
+
+static int serve_read(struct request *r)
+{
+    auto_free char *bytes = must(malloc(r->size));
+    ssize_t n = op_read(r->stage, &r->call, handle_of(r), bytes, r->size, r->offset);
+
+    if (n < 0)
+        return (int)n;
+    fuse_reply_buf(request_end(r), bytes, n);
+    return 0;
+}
+
+static void on_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_read, serve_read, ino, .size = size, .offset = offset, .file = *file});
+}
+
+static int serve_write(struct request *r)
+{
+    ssize_t n = op_write(r->stage, &r->call, handle_of(r), r->data, r->size, r->offset);
+
+    if (n < 0)
+        return (int)n;
+    fuse_reply_write(request_end(r), n);
+    return 0;
+}
+
+static void on_write(fuse_req_t req, fuse_ino_t ino, const char *bytes, size_t size, off_t offset,
+                     struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_write, serve_write, ino, .data = bytes, .size = size, .offset = offset, .file = *file});
+}
+
+/* ENOSYS stops these requests for the whole mount. */
+static int serve_flush(struct request *r)
+{
+    return r->session->flushes ? request_done(r, op_flush(r->stage, &r->call, handle_of(r))) : -ENOSYS;
+}
+
+static void on_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_flush, serve_flush, ino, .file = *file});
+}
+
+static int serve_fsync(struct request *r)
+{
+    return request_done(r, op_fsync(r->stage, &r->call, r->ino));
+}
+
+static void on_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_fsync, serve_fsync, ino});
+}
+
+static int serve_fallocate(struct request *r)
+{
+    return request_done(r, op_fallocate(r->stage, &r->call, handle_of(r), r->flags, r->offset, r->size));
+}
+
+static void on_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t size, struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_fallocate, serve_fallocate, ino, .size = size, .offset = offset, .flags = mode, .file = *file});
+}
+
+static int serve_lseek(struct request *r)
+{
+    off_t found = op_seek(r->stage, handle_of(r), r->offset, r->flags);
+
+    if (found < 0)
+        return (int)found;
+    fuse_reply_lseek(request_end(r), found);
+    return 0;
+}
+
+static void on_lseek(fuse_req_t req, fuse_ino_t ino, off_t offset, int whence, struct fuse_file_info *file)
+{
+    request_run(req, &(struct request){REQUEST_lseek, serve_lseek, ino, .offset = offset, .flags = whence, .file = *file});
+}
+
+void serve_files(struct fuse_lowlevel_ops *ops)
+{
+    ops->open = on_open;
+    ops->create = on_create;
+    ops->release = on_release;
+    ops->read = on_read;
+    ops->write = on_write;
+    ops->flush = on_flush;
+    ops->fsync = on_fsync;
+    ops->fsyncdir = on_fsync;
+    ops->fallocate = on_fallocate;
+    ops->lseek = on_lseek;
+}

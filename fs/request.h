@@ -1,0 +1,74 @@
+/* FUSE requests. One is served on the thread that read it, from that thread's stack. If the stage
+ * parks it, it moves to the heap and is served again when the stage resumes it, so no thread that
+ * reads the device ever waits for the origin.
+ */
+#pragma once
+
+#undef FUSE_USE_VERSION
+#define FUSE_USE_VERSION 35
+#include <fuse_lowlevel.h>
+#include <stdatomic.h>
+
+#include "fs/session.h"
+#include "stage/ops.h"
+
+/* clang-format off */
+#define REQUEST_KINDS(X) \
+    X(lookup) X(getattr) X(setattr) X(readlink) X(mknod) X(mkdir) X(unlink) X(rmdir) X(symlink) \
+    X(rename) X(link) X(create) X(open) X(read) X(write) X(flush) X(release) X(fsync) X(opendir) \
+    X(readdir) X(releasedir) X(statfs) X(getxattr) X(setxattr) X(fallocate) X(lseek)
+/* clang-format on */
+
+#define REQUEST_ENUM(name) REQUEST_##name,
+enum request_kind {
+    REQUEST_KINDS(REQUEST_ENUM) REQUEST_KIND_COUNT
+};
+
+struct session {
+    struct session_config config;
+    struct stage *stage;
+    struct fuse_session *fuse;
+    bool flushes; /* some close may have work to do */
+    bool pass_writes;
+    atomic_bool passthrough;
+    struct why io_reason;
+    atomic_int backing_error; /* why the kernel refused a body */
+    atomic_flag polling, over;
+    _Atomic uint64_t served[REQUEST_KIND_COUNT], numbers;
+    atomic_long open_files;
+};
+
+struct request {
+    enum request_kind kind;
+    /* Returns PARKED, an error to reply with, or 0 after it has replied. */
+    int (*serve)(struct request *request);
+    fuse_ino_t ino, other;
+    const char *name, *other_name;
+    const char *data; /* `size` bytes, if set */
+    size_t size;
+    uint64_t offset;
+    int flags;
+    struct making making;
+    struct change change;
+    struct fuse_file_info file;
+
+    struct session *session;
+    struct stage *stage;
+    fuse_req_t req;
+    int64_t span;
+    atomic_bool interrupted;
+    struct call call;
+};
+
+void request_run(fuse_req_t req, struct request *request);
+/* Ends the request's part in the stage, and returns what to reply to. */
+fuse_req_t request_end(struct request *request);
+/* Replies with no data if `rc` is 0, and returns it. */
+int request_done(struct request *request, int rc);
+/* Replies with an entry if `rc` is 0, and returns it. */
+int request_found(struct request *request, int rc, const struct found *found);
+struct fuse_entry_param request_entry(const struct found *found);
+
+/* These fill in their requests: fs/names.c and fs/files.c. */
+void serve_names(struct fuse_lowlevel_ops *ops, bool xattrs);
+void serve_files(struct fuse_lowlevel_ops *ops);
