@@ -31,6 +31,14 @@ subdir('cli')
 
 stagefs = executable('stagefs', cli_sources, dependencies: cli_deps, install: true)
 
+# The program picks its behaviour by the name that it is run under.
+foreach alias : ['stagefs-bash', 'stagefs-rm']
+  custom_target(alias, output: alias, command: ['ln', '-sf', 'stagefs', '@OUTPUT@'],
+    depends: stagefs, build_by_default: true)
+  meson.add_install_script('sh', '-c', 'ln -sf stagefs "$MESON_INSTALL_DESTDIR_PREFIX/$0"',
+    get_option('bindir') / alias)
+endforeach
+
 subdir('packaging')
 subdir('tests')
 subdir('fuzz')

@@ -10,6 +10,16 @@ enum {
 
 /* clang-format off */
 #define COMMANDS(X) \
+    X(run, "mount, run a command, flush and unmount") \
+    X(mount, "show an origin at a mount point") \
+    X(umount, "flush everything, then unmount") \
+    X(exec, "run one task in a mount, then flush what it changed") \
+    X(sync, "flush everything below a path") \
+    X(prefetch, "fetch files into the cache") \
+    X(evict, "drop clean files from the cache") \
+    X(list, "show the live and dead states on this node") \
+    X(recover, "finish the flush of a dead mount") \
+    X(check, "verify a state, and copy its unflushed files out") \
     X(meter, "count the requests that reach a directory, and slow them down") \
     X(bench, "compare a workload run directly and through stagefs") \
     X(report, "sum counters, merge traces and draw an HTML page") \

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "cli/commands.h"
+#include "cli/exec.h"
 #include "util/log.h"
 
 #define COMMAND_ROW(name, summary) {#name, summary, command_##name},
@@ -62,6 +63,10 @@ int main(int argc, char **argv)
         if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR | O_CLOEXEC) < 0)
             return EXIT_FAILURE;
 
+    if (!strcmp(program_invocation_short_name, "stagefs-bash"))
+        return exec_alias("bash", argv);
+    if (!strcmp(program_invocation_short_name, "stagefs-rm"))
+        return exec_alias("rm", argv);
     int status = dispatch(argc, argv);
     if (fflush(stdout) && !status) {
         log_error("cannot write the output: %s", strerror(errno));
