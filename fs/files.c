@@ -17,7 +17,8 @@ static int back(void *context, int fd)
 
     if (id <= 0 && error != ENOMEM && atomic_exchange(&r->session->passthrough, false)) {
         r->session->backing_error = error;
-        log_warning("the kernel refused passthrough (%s); the daemon does all I/O", strerror(error));
+        log_warning("the kernel refused passthrough (%s); the daemon does all I/O",
+                    strerror(error));
     }
     return id;
 }
@@ -89,9 +90,11 @@ static int serve_create(struct request *r)
     return 0;
 }
 
-static void on_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, struct fuse_file_info *file)
+static void on_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode,
+                      struct fuse_file_info *file)
 {
-    request_run(req, &(struct request){REQUEST_create, serve_create, dir, .name = name, .making = {mode}, .file = *file});
+    request_run(req, &(struct request){REQUEST_create, serve_create, dir, .name = name,
+                                       .making = {mode}, .file = *file});
 }
 
 static int serve_release(struct request *r)
@@ -121,9 +124,11 @@ static int serve_read(struct request *r)
     return 0;
 }
 
-static void on_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, struct fuse_file_info *file)
+static void on_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset,
+                    struct fuse_file_info *file)
 {
-    request_run(req, &(struct request){REQUEST_read, serve_read, ino, .size = size, .offset = offset, .file = *file});
+    request_run(req, &(struct request){REQUEST_read, serve_read, ino, .size = size,
+                                       .offset = offset, .file = *file});
 }
 
 static int serve_write(struct request *r)
@@ -139,13 +144,15 @@ static int serve_write(struct request *r)
 static void on_write(fuse_req_t req, fuse_ino_t ino, const char *bytes, size_t size, off_t offset,
                      struct fuse_file_info *file)
 {
-    request_run(req, &(struct request){REQUEST_write, serve_write, ino, .data = bytes, .size = size, .offset = offset, .file = *file});
+    request_run(req, &(struct request){REQUEST_write, serve_write, ino, .data = bytes, .size = size,
+                                       .offset = offset, .file = *file});
 }
 
 /* ENOSYS stops these requests for the whole mount. */
 static int serve_flush(struct request *r)
 {
-    return r->session->flushes ? request_done(r, op_flush(r->stage, &r->call, handle_of(r))) : -ENOSYS;
+    return r->session->flushes ? request_done(r, op_flush(r->stage, &r->call, handle_of(r)))
+                               : -ENOSYS;
 }
 
 static void on_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *file)
@@ -165,12 +172,15 @@ static void on_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_
 
 static int serve_fallocate(struct request *r)
 {
-    return request_done(r, op_fallocate(r->stage, &r->call, handle_of(r), r->flags, r->offset, r->size));
+    return request_done(
+        r, op_fallocate(r->stage, &r->call, handle_of(r), r->flags, r->offset, r->size));
 }
 
-static void on_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t size, struct fuse_file_info *file)
+static void on_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t size,
+                         struct fuse_file_info *file)
 {
-    request_run(req, &(struct request){REQUEST_fallocate, serve_fallocate, ino, .size = size, .offset = offset, .flags = mode, .file = *file});
+    request_run(req, &(struct request){REQUEST_fallocate, serve_fallocate, ino, .size = size,
+                                       .offset = offset, .flags = mode, .file = *file});
 }
 
 static int serve_lseek(struct request *r)
@@ -183,9 +193,11 @@ static int serve_lseek(struct request *r)
     return 0;
 }
 
-static void on_lseek(fuse_req_t req, fuse_ino_t ino, off_t offset, int whence, struct fuse_file_info *file)
+static void on_lseek(fuse_req_t req, fuse_ino_t ino, off_t offset, int whence,
+                     struct fuse_file_info *file)
 {
-    request_run(req, &(struct request){REQUEST_lseek, serve_lseek, ino, .offset = offset, .flags = whence, .file = *file});
+    request_run(req, &(struct request){REQUEST_lseek, serve_lseek, ino, .offset = offset,
+                                       .flags = whence, .file = *file});
 }
 
 void serve_files(struct fuse_lowlevel_ops *ops)

@@ -27,7 +27,8 @@ enum io_mode session_io_mode(enum io_mode wanted, const char *data, struct why *
     if (wanted == IO_DAEMON)
         return why_set(reason, IO_DAEMON, "--io daemon was given");
     if (!HAVE_PASSTHROUGH)
-        return why_set(reason, IO_DAEMON, "passthrough needs a build against libfuse 3.17 or newer");
+        return why_set(reason, IO_DAEMON,
+                       "passthrough needs a build against libfuse 3.17 or newer");
     if (strverscmp(system.release, "6.9") < 0)
         return why_set(reason, IO_DAEMON, "passthrough needs Linux 6.9 or newer");
     if (!is_administrator())

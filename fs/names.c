@@ -28,8 +28,9 @@ static void on_forget(fuse_req_t req, fuse_ino_t ino, uint64_t references)
 static int serve_attributes(struct request *r)
 {
     struct found found;
-    int rc = r->kind == REQUEST_getattr ? op_getattr(r->stage, &r->call, r->ino, &found)
-                                        : op_setattr(r->stage, &r->call, r->ino, &r->change, &found);
+    int rc = r->kind == REQUEST_getattr
+                 ? op_getattr(r->stage, &r->call, r->ino, &found)
+                 : op_setattr(r->stage, &r->call, r->ino, &r->change, &found);
 
     if (!rc)
         fuse_reply_attr(request_end(r), &found.st, (double)found.lease / SECOND);
@@ -41,16 +42,23 @@ static void on_getattr(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi
     request_run(req, &(struct request){REQUEST_getattr, serve_attributes, ino});
 }
 
-static void on_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *st, int set, struct fuse_file_info *file)
+static void on_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *st, int set,
+                       struct fuse_file_info *file)
 {
     static const int sets[][2] = {
-        {FUSE_SET_ATTR_MODE, CHANGE_MODE},   {FUSE_SET_ATTR_UID, CHANGE_UID},
-        {FUSE_SET_ATTR_GID, CHANGE_GID},     {FUSE_SET_ATTR_SIZE, CHANGE_SIZE},
+        {FUSE_SET_ATTR_MODE, CHANGE_MODE},
+        {FUSE_SET_ATTR_UID, CHANGE_UID},
+        {FUSE_SET_ATTR_GID, CHANGE_GID},
+        {FUSE_SET_ATTR_SIZE, CHANGE_SIZE},
         {FUSE_SET_ATTR_ATIME | FUSE_SET_ATTR_ATIME_NOW, CHANGE_ATIME},
         {FUSE_SET_ATTR_MTIME | FUSE_SET_ATTR_MTIME_NOW, CHANGE_MTIME},
     };
     int64_t now = clock_wall();
-    struct change change = {0, st->st_mode, st->st_uid, st->st_gid, st->st_size,
+    struct change change = {0,
+                            st->st_mode,
+                            st->st_uid,
+                            st->st_gid,
+                            st->st_size,
                             set & FUSE_SET_ATTR_ATIME_NOW ? now : clock_from_timespec(st->st_atim),
                             set & FUSE_SET_ATTR_MTIME_NOW ? now : clock_from_timespec(st->st_mtim)};
 
@@ -78,19 +86,22 @@ static int serve_make(struct request *r)
 {
     struct found found;
 
-    return request_found(r, op_make(r->stage, &r->call, r->ino, r->name, &r->making, &found), &found);
+    return request_found(r, op_make(r->stage, &r->call, r->ino, r->name, &r->making, &found),
+                         &found);
 }
 
 static void on_mknod(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, dev_t rdev)
 {
     struct making making = {mode, S_ISCHR(mode) || S_ISBLK(mode) ? rdev : 0};
 
-    request_run(req, &(struct request){REQUEST_mknod, serve_make, dir, .name = name, .making = making});
+    request_run(req,
+                &(struct request){REQUEST_mknod, serve_make, dir, .name = name, .making = making});
 }
 
 static void on_mkdir(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode)
 {
-    request_run(req, &(struct request){REQUEST_mkdir, serve_make, dir, .name = name, .making = {mode | S_IFDIR}});
+    request_run(req, &(struct request){REQUEST_mkdir, serve_make, dir, .name = name,
+                                       .making = {mode | S_IFDIR}});
 }
 
 static void on_symlink(fuse_req_t req, const char *target, fuse_ino_t dir, const char *name)
@@ -113,7 +124,8 @@ static void on_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t dir, const char *
 
 static int serve_remove(struct request *r)
 {
-    return request_done(r, op_remove(r->stage, &r->call, r->ino, r->name, r->kind == REQUEST_rmdir));
+    return request_done(r,
+                        op_remove(r->stage, &r->call, r->ino, r->name, r->kind == REQUEST_rmdir));
 }
 
 static void on_unlink(fuse_req_t req, fuse_ino_t dir, const char *name)
@@ -128,13 +140,15 @@ static void on_rmdir(fuse_req_t req, fuse_ino_t dir, const char *name)
 
 static int serve_rename(struct request *r)
 {
-    return request_done(r, op_rename(r->stage, &r->call, r->ino, r->name, r->other, r->other_name, r->flags));
+    return request_done(
+        r, op_rename(r->stage, &r->call, r->ino, r->name, r->other, r->other_name, r->flags));
 }
 
 static void on_rename(fuse_req_t req, fuse_ino_t dir, const char *name, fuse_ino_t new_dir,
                       const char *new_name, unsigned flags)
 {
-    request_run(req, &(struct request){REQUEST_rename, serve_rename, dir, new_dir, name, new_name, .flags = (int)flags});
+    request_run(req, &(struct request){REQUEST_rename, serve_rename, dir, new_dir, name, new_name,
+                                       .flags = (int)flags});
 }
 
 static struct reader *reader_of(const struct request *r)
@@ -185,9 +199,11 @@ static int serve_readdir(struct request *r)
     return rc;
 }
 
-static void on_readdir(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset, struct fuse_file_info *file)
+static void on_readdir(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset,
+                       struct fuse_file_info *file)
 {
-    request_run(req, &(struct request){REQUEST_readdir, serve_readdir, ino, .size = size, .offset = offset, .file = *file});
+    request_run(req, &(struct request){REQUEST_readdir, serve_readdir, ino, .size = size,
+                                       .offset = offset, .file = *file});
 }
 
 static int serve_releasedir(struct request *r)
@@ -232,7 +248,8 @@ static int serve_getxattr(struct request *r)
 
 static void on_getxattr(fuse_req_t req, fuse_ino_t ino, const char *name, size_t size)
 {
-    request_run(req, &(struct request){REQUEST_getxattr, serve_getxattr, ino, .name = name, .size = size});
+    request_run(
+        req, &(struct request){REQUEST_getxattr, serve_getxattr, ino, .name = name, .size = size});
 }
 
 static void on_listxattr(fuse_req_t req, fuse_ino_t ino, size_t size)
@@ -242,12 +259,15 @@ static void on_listxattr(fuse_req_t req, fuse_ino_t ino, size_t size)
 
 static int serve_setxattr(struct request *r)
 {
-    return request_done(r, op_setxattr(r->stage, &r->call, r->ino, r->name, r->data, r->size, r->flags));
+    return request_done(
+        r, op_setxattr(r->stage, &r->call, r->ino, r->name, r->data, r->size, r->flags));
 }
 
-static void on_setxattr(fuse_req_t req, fuse_ino_t ino, const char *name, const char *value, size_t size, int flags)
+static void on_setxattr(fuse_req_t req, fuse_ino_t ino, const char *name, const char *value,
+                        size_t size, int flags)
 {
-    request_run(req, &(struct request){REQUEST_setxattr, serve_setxattr, ino, .name = name, .data = value, .size = size, .flags = flags});
+    request_run(req, &(struct request){REQUEST_setxattr, serve_setxattr, ino, .name = name,
+                                       .data = value, .size = size, .flags = flags});
 }
 
 static void on_removexattr(fuse_req_t req, fuse_ino_t ino, const char *name)

@@ -17,7 +17,8 @@ fuse_req_t request_end(struct request *request)
         fuse_req_interrupt_func(request->req, NULL, NULL);
     call_finish(request->stage, &request->call);
     if (request->span)
-        trace_span("request", kind_names[request->kind], request->span, request->call.id, request->name);
+        trace_span("request", kind_names[request->kind], request->span, request->call.id,
+                   request->name);
     return request->req;
 }
 
@@ -53,7 +54,9 @@ static bool attempt(struct request *request)
 
     trace_cause = request->call.id;
     /* Programs expect no EINTR from a file, so only a caller that is being killed gets one. */
-    bool dying = request->interrupted && (!request->call.pid || (!process_read(request->call.pid, &process) && process.dying));
+    bool dying =
+        request->interrupted &&
+        (!request->call.pid || (!process_read(request->call.pid, &process) && process.dying));
     int rc = dying ? -EINTR : request->serve(request);
     if (rc && rc != PARKED)
         fuse_reply_err(request_end(request), -rc);
@@ -79,11 +82,14 @@ static void interrupt(fuse_req_t req, void *data)
 /* With what it points to in the device's buffer. */
 static struct request *keep(const struct request *request)
 {
-    const char *const *const from[] = {&request->name, &request->other_name, &request->making.target, &request->data};
+    const char *const *const from[] = {&request->name, &request->other_name,
+                                       &request->making.target, &request->data};
     size_t sizes[COUNT(from)], total = sizeof *request;
 
     for (size_t i = 0; i < COUNT(from); i++)
-        total += sizes[i] = !*from[i] ? 0 : from[i] == &request->data ? request->size : strlen(*from[i]) + 1;
+        total += sizes[i] = !*from[i]                   ? 0
+                            : from[i] == &request->data ? request->size
+                                                        : strlen(*from[i]) + 1;
     struct request *kept = memcpy(must(malloc(total)), request, sizeof *request);
     const char **const to[] = {&kept->name, &kept->other_name, &kept->making.target, &kept->data};
     char *end = (char *)(kept + 1);
@@ -131,10 +137,11 @@ json_t *session_status(struct session *session)
     int refusal = session->backing_error;
 
     for (int kind = 0; kind < REQUEST_KIND_COUNT; kind++)
-        json_object_set_new(kinds, kind_names[kind], json_integer((json_int_t)session->served[kind]));
+        json_object_set_new(kinds, kind_names[kind],
+                            json_integer((json_int_t)session->served[kind]));
     json_t *reason = refusal ? json_sprintf("the kernel refused passthrough: %s", strerror(refusal))
                              : json_string(session->io_reason.text);
-    return json_pack("{ss so sI s{sI so}}", "io", session->passthrough ? "passthrough" : "daemon", "io_reason", reason,
-                     "open_files", (json_int_t)session->open_files, "absorbed", "total",
-                     (json_int_t)session_requests(session), "by_kind", kinds);
+    return json_pack("{ss so sI s{sI so}}", "io", session->passthrough ? "passthrough" : "daemon",
+                     "io_reason", reason, "open_files", (json_int_t)session->open_files, "absorbed",
+                     "total", (json_int_t)session_requests(session), "by_kind", kinds);
 }

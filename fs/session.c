@@ -20,7 +20,8 @@
  * than the request, so one thread looks out for it this long before it sleeps. */
 #define POLL_SPAN (50 * MICROSECOND)
 
-static void log_from_fuse(enum fuse_log_level level, const char *format, va_list arguments) PRINTF(2, 0);
+static void log_from_fuse(enum fuse_log_level level, const char *format, va_list arguments)
+    PRINTF(2, 0);
 
 static void log_from_fuse(enum fuse_log_level level, const char *format, va_list arguments)
 {
@@ -135,19 +136,24 @@ static void choose_io(struct session *session)
     const struct session_config *config = &session->config;
     struct statvfs st;
 
-    session->passthrough = session_io_mode(config->io, config->data, &session->io_reason) == IO_PASSTHROUGH;
-    session->pass_writes = config->io == IO_PASSTHROUGH ||
-                           (!statvfs(config->data, &st) && st.f_blocks &&
-                            st.f_blocks * st.f_frsize / 2 <= stage_config(session->stage)->cache_size);
+    session->passthrough =
+        session_io_mode(config->io, config->data, &session->io_reason) == IO_PASSTHROUGH;
+    session->pass_writes =
+        config->io == IO_PASSTHROUGH ||
+        (!statvfs(config->data, &st) && st.f_blocks &&
+         st.f_blocks * st.f_frsize / 2 <= stage_config(session->stage)->cache_size);
     if (session->passthrough && !session->pass_writes)
-        why_set(&session->io_reason, 0, "for reading only, since the bodies' filesystem would not stop a write near the cache's limit");
+        why_set(&session->io_reason, 0,
+                "for reading only, since the bodies' filesystem would not stop a write near the "
+                "cache's limit");
 }
 
 static int check_io(const struct session *session, struct why *why)
 {
     if (session->config.io != IO_PASSTHROUGH || session->passthrough)
         return 0;
-    return why_set(why, -EOPNOTSUPP, "cannot use --io passthrough: %s; use --io auto", session->io_reason.text);
+    return why_set(why, -EOPNOTSUPP, "cannot use --io passthrough: %s; use --io auto",
+                   session->io_reason.text);
 }
 
 static int mount_session(struct session *session, struct why *why)
@@ -168,11 +174,14 @@ static int mount_session(struct session *session, struct why *why)
     fuse_set_log_func(log_from_fuse);
     session->fuse = fuse_session_new(&arguments, &ops, sizeof ops, session);
     fuse_opt_free_args(&arguments);
-    if (!session->fuse || fuse_session_mount(session->fuse, config->device < 0 ? config->mountpoint : device))
-        return why_set(why, -EPERM, "cannot mount at %s; run 'stagefs doctor' on it to see why", config->mountpoint);
+    if (!session->fuse ||
+        fuse_session_mount(session->fuse, config->device < 0 ? config->mountpoint : device))
+        return why_set(why, -EPERM, "cannot mount at %s; run 'stagefs doctor' on it to see why",
+                       config->mountpoint);
     int rc = shake_hands(session);
     if (rc)
-        why_set(why, rc, "cannot mount at %s: the kernel's handshake failed: %s", config->mountpoint, strerror(-rc));
+        why_set(why, rc, "cannot mount at %s: the kernel's handshake failed: %s",
+                config->mountpoint, strerror(-rc));
     rc = rc ? rc : check_io(session, why);
     if (rc)
         fuse_session_unmount(session->fuse);
@@ -197,8 +206,8 @@ static int start_threads(struct session *session, struct why *why)
     return 0;
 }
 
-int session_start(const struct session_config *config, struct stage *stage,
-                  struct session **result, struct why *why)
+int session_start(const struct session_config *config, struct stage *stage, struct session **result,
+                  struct why *why)
 {
     static struct session only;
     struct session *session = &only;

@@ -32,8 +32,8 @@ struct session;
 
 /* Mounts, and returns once requests are served. A process has one session.
  * Installs no signal handler. */
-int session_start(const struct session_config *config, struct stage *stage,
-                  struct session **result, struct why *why);
+int session_start(const struct session_config *config, struct stage *stage, struct session **result,
+                  struct why *why);
 
 /* {"io": "daemon" or "passthrough", "io_reason": "...", "open_files": N,
  *  "absorbed": {"total": N, "by_kind": {"lookup": N, ...}}}: the requests that were served. */

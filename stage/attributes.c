@@ -27,7 +27,8 @@ static uint32_t if_held(struct stage *stage, unsigned can, uint32_t flag, const 
     if (stage_can(stage, can))
         return flag;
     if (stage_can(stage, ORIGIN_WRITE) && !(stage->warned & can))
-        log_warning("%s cannot hold a file's %s; changes to it stay on this node", stage->origin->name, what);
+        log_warning("%s cannot hold a file's %s; changes to it stay on this node",
+                    stage->origin->name, what);
     stage->warned |= can;
     return 0;
 }
@@ -97,7 +98,8 @@ int op_setattr(struct stage *stage, struct call *call, uint64_t ino, const struc
     struct entry entry;
 
     LOCKED(stage);
-    int rc = call->barrier ? call_flushed(stage, call) : change_attributes(stage, call, ino, change);
+    int rc =
+        call->barrier ? call_flushed(stage, call) : change_attributes(stage, call, ino, change);
     if (rc || !entry_load(stage, ino, &entry))
         return rc ? rc : -ESTALE;
     struct rule rule = plan_rule(&stage->planner, &entry);
@@ -165,7 +167,8 @@ int op_getxattr(struct stage *stage, struct call *call, uint64_t ino, const char
     if (name && !xattr_supported(name))
         return -ENODATA;
     LOCKED(stage);
-    int rc = entry_get(stage->cache, ino, &entry) ? load_xattrs(stage, call, &entry, &all) : -ESTALE;
+    int rc =
+        entry_get(stage->cache, ino, &entry) ? load_xattrs(stage, call, &entry, &all) : -ESTALE;
     if (rc)
         return rc;
     auto_free char *bytes = all.bytes;

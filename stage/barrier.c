@@ -28,17 +28,20 @@ struct barrier *barrier_new(struct stage *stage, enum urgency urgency)
     struct barrier *barrier = NEW(struct barrier);
 
     passthrough_look_all(stage);
-    *barrier = (struct barrier){stage, urgency, ++stage->tick, trace_cause, clock_now(), trace_begin(), .failures = json_array()};
+    *barrier = (struct barrier){stage,       urgency,       ++stage->tick,           trace_cause,
+                                clock_now(), trace_begin(), .failures = json_array()};
     LIST_INSERT_HEAD(&stage->barriers, barrier, all);
     return barrier;
 }
 
 static json_t *failure_json(const char *path, const char *text, bool conflict)
 {
-    return json_pack("{so so sb}", "path", text_json(path), "error", text_json(text), "conflict", conflict);
+    return json_pack("{so so sb}", "path", text_json(path), "error", text_json(text), "conflict",
+                     conflict);
 }
 
-static void record(struct barrier *barrier, int error, const char *path, const char *text, bool conflict)
+static void record(struct barrier *barrier, int error, const char *path, const char *text,
+                   bool conflict)
 {
     if (barrier->failed++ < MOST_LISTED)
         json_array_append_new(barrier->failures, failure_json(path, text, conflict));
@@ -46,7 +49,8 @@ static void record(struct barrier *barrier, int error, const char *path, const c
         barrier->error = error == -ESTALE || !origin_lasting(error) ? -EIO : error;
 }
 
-static void record_conflict(struct barrier *barrier, uint64_t ino, const char *path, const char *text)
+static void record_conflict(struct barrier *barrier, uint64_t ino, const char *path,
+                            const char *text)
 {
     struct map_slot *slot = map_put(&barrier->conflicts, ino);
 
@@ -62,7 +66,8 @@ static void join(struct barrier *barrier, struct pend *pend)
 {
     struct entry entry;
 
-    if (!pend || map_get(&barrier->members, pend->ino).key || !entry_load(barrier->stage, pend->ino, &entry))
+    if (!pend || map_get(&barrier->members, pend->ino).key ||
+        !entry_load(barrier->stage, pend->ino, &entry))
         return;
     uint64_t bytes = pending_bytes(&entry);
     map_put(&barrier->members, pend->ino)->number = bytes + 1;
@@ -94,7 +99,8 @@ static uint64_t part(struct barrier *barrier, struct pend *pend)
 
 static void give_up(struct barrier *barrier, struct pend *pend, int error, const char *text)
 {
-    auto_free char *path = barrier->failed < MOST_LISTED ? entry_path_any(barrier->stage->cache, pend->ino) : NULL;
+    auto_free char *path =
+        barrier->failed < MOST_LISTED ? entry_path_any(barrier->stage->cache, pend->ino) : NULL;
 
     record(barrier, error, path, text, false);
     barrier->kept.entries++;
@@ -138,7 +144,8 @@ void barriers_fail(struct stage *stage, struct pend *pend, const struct failure 
     struct barrier *barrier;
 
     barriers_with (barrier, stage, pend->ino)
-        if (failure_lasts(failure->error) || failure->last - MAX(failure->first, barrier->began) > PATIENCE)
+        if (failure_lasts(failure->error) ||
+            failure->last - MAX(failure->first, barrier->began) > PATIENCE)
             give_up(barrier, pend, failure->error, failure->text);
 }
 
@@ -155,7 +162,8 @@ void barriers_share(struct stage *stage, uint64_t ino, uint64_t heir)
     struct barrier *barrier;
 
     barriers_with (barrier, stage, ino)
-        if (!pend_find(stage, heir)->failure || pend_find(stage, heir)->failure->tick < barrier->tick)
+        if (!pend_find(stage, heir)->failure ||
+            pend_find(stage, heir)->failure->tick < barrier->tick)
             join(barrier, pend_find(stage, heir));
 }
 
@@ -167,7 +175,8 @@ static void abandon(struct barrier *barrier)
         map_put(&members, slot->key)->number = 1;
     map_each (slot, &members) {
         struct pend *pend = pend_find(barrier->stage, slot->key);
-        give_up(barrier, pend, -ETIMEDOUT, pend->failure ? pend->failure->text : "the origin has not taken it yet");
+        give_up(barrier, pend, -ETIMEDOUT,
+                pend->failure ? pend->failure->text : "the origin has not taken it yet");
     }
     map_clear(&members);
 }
@@ -175,7 +184,8 @@ static void abandon(struct barrier *barrier)
 void barrier_free(struct barrier *barrier)
 {
     abandon(barrier);
-    trace_span("barrier", barrier->urgency == URGENT_SYNC ? "sync" : "task", barrier->span, barrier->cause, NULL);
+    trace_span("barrier", barrier->urgency == URGENT_SYNC ? "sync" : "task", barrier->span,
+               barrier->cause, NULL);
     LIST_REMOVE(barrier, all);
     map_clear(&barrier->members);
     map_clear(&barrier->conflicts);
@@ -221,7 +231,8 @@ struct barrier *stage_sync(struct stage *stage, const char *path, enum barrier_s
     struct barrier *barrier = barrier_new(stage, URGENT_SYNC);
     map_each (slot, &stage->pends) {
         const struct node *node = node_find(stage, slot->key);
-        if ((scope == BARRIER_CLOSED && node && node->writers) || !named_within(stage, slot->key, path))
+        if ((scope == BARRIER_CLOSED && node && node->writers) ||
+            !named_within(stage, slot->key, path))
             continue;
         if (*path)
             barrier_add(barrier, slot->key);
@@ -251,7 +262,8 @@ bool barrier_wait(struct barrier *barrier, int64_t timeout, struct stage_amount 
         condition_wait(&stage->progress, &stage->lock, deadline);
     /* So that the name of a conflict already shows the origin's file. */
     deadline = clock_now() + NOTICE_WAIT;
-    while (!barrier->members.count && barrier->conflicts.count && stage->notices && clock_now() < deadline)
+    while (!barrier->members.count && barrier->conflicts.count && stage->notices &&
+           clock_now() < deadline)
         condition_wait(&stage->progress, &stage->lock, deadline);
     if (left)
         *left = (struct stage_amount){barrier->members.count, barrier->bytes_left};
@@ -271,9 +283,10 @@ json_t *barrier_finish(struct barrier *barrier)
         cache_checkpoint(stage->cache);
     }
     abandon(barrier);
-    json_t *result = json_pack("{sb sO sI s{sI sI}}", "ok", !barrier->failed, "failures", barrier->failures,
-                               "failed", (json_int_t)barrier->failed, "kept", "entries",
-                               (json_int_t)barrier->kept.entries, "bytes", (json_int_t)barrier->kept.bytes);
+    json_t *result =
+        json_pack("{sb sO sI s{sI sI}}", "ok", !barrier->failed, "failures", barrier->failures,
+                  "failed", (json_int_t)barrier->failed, "kept", "entries",
+                  (json_int_t)barrier->kept.entries, "bytes", (json_int_t)barrier->kept.bytes);
     barrier_free(barrier);
     return result;
 }

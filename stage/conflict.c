@@ -63,7 +63,8 @@ void conflict_rename(struct stage *stage, uint64_t ino, const struct place *plac
         return;
     do {
         auto_free char *suffix = text_format("%s%lu", mark, ++number);
-        auto_free char *name = text_format("%.*s%s", (int)(NAME_MAX - strlen(suffix)), base.name, suffix);
+        auto_free char *name =
+            text_format("%.*s%s", (int)(NAME_MAX - strlen(suffix)), base.name, suffix);
         beside = place_of(place->dir, name);
         slot = slot_get(stage->cache, &beside);
     } while (slot.here || slot.there);
@@ -76,7 +77,9 @@ void conflict_rename(struct stage *stage, uint64_t ino, const struct place *plac
     const char *earlier;
     auto_free char *first = conflict_load(stage, ino, &earlier);
     auto_free char *path = place_path_any(stage->cache, &base, HERE);
-    auto_free char *text = text_format("the origin has a version that this node had not seen; ours is beside it as %s", beside.name);
+    auto_free char *text =
+        text_format("the origin has a version that this node had not seen; ours is beside it as %s",
+                    beside.name);
     /* The name that was tried before was taken too: that is the same conflict. */
     if (first && !strcmp(first, path) && strcmp(base.name, place->name)) {
         json_array_remove(stage->conflicts, json_array_size(stage->conflicts) - 1);

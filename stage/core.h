@@ -9,6 +9,7 @@
 #include "cache/cache.h"
 #include "stage/heap.h"
 #include "stage/ops.h"
+#include "stage/origin/traffic.h"
 #include "stage/plan.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
@@ -17,9 +18,9 @@
 #include "util/trace.h"
 #include "util/units.h"
 
-#define STALL SECOND             /* a revalidation that takes longer is answered from the cache */
-#define PATIENCE (10 * SECOND)   /* how long barriers and writers bear errors that may pass */
-#define MOST_LISTED 100          /* failures and the like, in one report */
+#define STALL SECOND           /* a revalidation that takes longer is answered from the cache */
+#define PATIENCE (10 * SECOND) /* how long barriers and writers bear errors that may pass */
+#define MOST_LISTED 100        /* failures and the like, in one report */
 
 /* Times by clock_now(): that of what was never checked, and the demand that even that meets. */
 #define LONG_AGO (INT64_MIN / 2 - 1)
@@ -98,11 +99,11 @@ struct stage {
     struct map lineage; /* pid -> task, for a short while */
     int64_t lineage_since;
 
-    uint64_t unmeasured;   /* bytes that open bodies may have grown by */
-    uint64_t incoming;     /* and those of fetches in progress */
-    uint64_t limit;        /* the cache's size, or less on a node that is short of space */
-    uint64_t since_probe;  /* bytes taken since `limit` was worked out */
-    bool pressure;         /* flush without delay */
+    uint64_t unmeasured;      /* bytes that open bodies may have grown by */
+    uint64_t incoming;        /* and those of fetches in progress */
+    uint64_t limit;           /* the cache's size, or less on a node that is short of space */
+    uint64_t since_probe;     /* bytes taken since `limit` was worked out */
+    bool pressure;            /* flush without delay */
     struct call_list cramped; /* writers that wait for room */
     uint64_t sweep_at, sweep_above, sweep_asked;
     unsigned sweep_rounds;

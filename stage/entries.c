@@ -15,7 +15,8 @@ static void read_body(struct stage *stage, struct entry *entry)
     int64_t mtime = clock_from_timespec(st.st_mtim);
     if (entry->flags & ENTRY_MAPPED ||
         (entry->flags & ENTRY_PASSED && (mtime || entry->size != (uint64_t)st.st_size)))
-        entry->flags |= ENTRY_DIRTY | (entry->flags & ENTRY_MAPPED && entry->sent ? ENTRY_REWRITTEN : 0);
+        entry->flags |=
+            ENTRY_DIRTY | (entry->flags & ENTRY_MAPPED && entry->sent ? ENTRY_REWRITTEN : 0);
     if (mtime && entry->flags & (ENTRY_DIRTY | ENTRY_INTENT))
         entry->mtime = mtime;
     entry->size = st.st_size;

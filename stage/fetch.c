@@ -55,7 +55,9 @@ static int shift(void *context, const void *bytes, size_t size, uint64_t offset)
     uint64_t at = offset - shifted->base;
     uint64_t start = MAX(at, shifted->range.start), end = MIN(at + size, shifted->range.end);
 
-    return start < end ? shifted->sink(shifted->context, (const char *)bytes + (start - at), end - start, start) : 0;
+    return start < end ? shifted->sink(shifted->context, (const char *)bytes + (start - at),
+                                       end - start, start)
+                       : 0;
 }
 
 int source_read(struct origin *origin, const struct source *source, struct range range,
@@ -67,8 +69,9 @@ int source_read(struct origin *origin, const struct source *source, struct range
         return -ESTALE;
     if (source->whole)
         range = (struct range){0, source->version.size};
-    int rc = origin->ops->read(origin, source->path, source->any_version ? NULL : &source->version,
-                               source->base + range.start, range.end - range.start, shift, &shifted);
+    int rc =
+        origin->ops->read(origin, source->path, source->any_version ? NULL : &source->version,
+                          source->base + range.start, range.end - range.start, shift, &shifted);
     return rc == -ENOENT ? -ESTALE : rc;
 }
 
@@ -82,10 +85,12 @@ static int store(int fd, const char *bytes, size_t size, uint64_t offset)
 {
     for (size_t start = 0, end; start < size; start = end) {
         bool hole = size - start >= LEAST_HOLE && all_zeros(bytes + start, LEAST_HOLE);
-        for (end = start + LEAST_HOLE; end + LEAST_HOLE <= size && all_zeros(bytes + end, LEAST_HOLE) == hole;)
+        for (end = start + LEAST_HOLE;
+             end + LEAST_HOLE <= size && all_zeros(bytes + end, LEAST_HOLE) == hole;)
             end += LEAST_HOLE;
         end = MIN(end, size);
-        if (hole && !fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)(offset + start), (off_t)(end - start)))
+        if (hole && !fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                               (off_t)(offset + start), (off_t)(end - start)))
             continue;
         int rc = file_write_at(fd, bytes + start, end - start, offset + start);
         if (rc)
@@ -106,7 +111,8 @@ static int fill(void *context, const void *bytes, size_t size, uint64_t offset)
 }
 
 /* Returns the error for the waiting calls; 0 has them try again. */
-static int explain_failure(struct stage *stage, struct fetch *fetch, const struct entry *entry, int rc)
+static int explain_failure(struct stage *stage, struct fetch *fetch, const struct entry *entry,
+                           int rc)
 {
     struct source now = source_of(stage, entry);
     auto_free char *path = now.path;
@@ -294,8 +300,9 @@ int stage_prefetch(struct stage *stage, const char *path, uint64_t *bytes, struc
     if (!known || !S_ISREG(entry.mode) || entry.flags & ENTRY_UNSTATED)
         return why_set(why, -ENOENT, "cannot prefetch %s: it is not a file in the mount", path);
     if (entry.size > limit)
-        return why_set(why, -ENOSPC, "cannot prefetch %s: its %s exceed the cache's %s; raise --cache-size",
-                       path, units_size(entry.size).text, units_size(limit).text);
+        return why_set(why, -ENOSPC,
+                       "cannot prefetch %s: its %s exceed the cache's %s; raise --cache-size", path,
+                       units_size(entry.size).text, units_size(limit).text);
     int rc = fetch_whole(stage, entry.ino);
     if (rc)
         return why_set(why, rc, "cannot prefetch %s: %s", path,

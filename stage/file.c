@@ -16,7 +16,8 @@ static int try_version(struct stage *stage, struct call *call, struct entry *ent
     if (flags & O_TRUNC || call->ino == entry->ino || entry_complete(stage->cache, entry))
         return 0;
     if ((flags & O_ACCMODE) != O_RDONLY || entry->flags & (ENTRY_BODY | ENTRY_WHOLE))
-        return rule->ttl == FOREVER ? 0 : fresh_entry(stage, call, entry, rule, call->began - JUST_NOW);
+        return rule->ttl == FOREVER ? 0
+                                    : fresh_entry(stage, call, entry, rule, call->began - JUST_NOW);
     struct node *node = node_hold(stage, entry);
     uint64_t size = entry->size <= SMALL_FILE ? entry->size : FIRST_FETCH;
     int rc = fetch_range(stage, call, node, (struct range){0, size}, 0);
@@ -106,7 +107,8 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
     rc = rc ? rc : fresh_entry(stage, call, &entry, &rule, fresh_for_task(stage, call, &rule));
     bool had_body = entry.flags & ENTRY_BODY;
     rc = rc ? rc : try_version(stage, call, &entry, &rule, opening->flags);
-    if (rc == PARKED && !had_body && entry_get(stage->cache, ino, &entry) && entry.flags & ENTRY_BODY)
+    if (rc == PARKED && !had_body && entry_get(stage->cache, ino, &entry) &&
+        entry.flags & ENTRY_BODY)
         call->ino = ino;
     if (rc)
         return rc;
@@ -138,7 +140,8 @@ int op_flush(struct stage *stage, struct call *call, struct handle *handle)
     if (!handle->through)
         return 0;
     LOCKED(stage);
-    return call->barrier ? call_flushed(stage, call) : call_flush(stage, call, handle->node->ino, 0, 0);
+    return call->barrier ? call_flushed(stage, call)
+                         : call_flush(stage, call, handle->node->ino, 0, 0);
 }
 
 /* What a sync of a directory must cover: names made and removed in it, but no file in progress. */
@@ -151,7 +154,8 @@ static void cover_names(struct stage *stage, struct barrier *barrier, uint64_t d
         for (size_t i = 0; slot.here != slot.there && i < COUNT(both); i++) {
             struct pend *pend = pend_find(stage, both[i]);
             struct node *node = node_find(stage, both[i]);
-            if (pend && pend->kind != RULE_HOLD && pend->kind != RULE_MARKER && !(node && node->writers))
+            if (pend && pend->kind != RULE_HOLD && pend->kind != RULE_MARKER &&
+                !(node && node->writers))
                 barrier_add(barrier, both[i]);
         }
     }

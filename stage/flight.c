@@ -13,9 +13,9 @@
 #define LONGEST_LINE (64 * KIB)
 
 static const char *const operations[] = {
-    [STEP_MKDIR] = "mkdir",   [STEP_PUT] = "write",        [STEP_APPEND] = "append",
-    [STEP_PATCH] = "spill",   [STEP_MOVE] = "rename",      [STEP_LINK] = "link",
-    [STEP_REMOVE] = "remove", [STEP_SETATTR] = "setattr",  [STEP_OPEN_UP] = "setattr",
+    [STEP_MKDIR] = "mkdir",   [STEP_PUT] = "write",       [STEP_APPEND] = "append",
+    [STEP_PATCH] = "spill",   [STEP_MOVE] = "rename",     [STEP_LINK] = "link",
+    [STEP_REMOVE] = "remove", [STEP_SETATTR] = "setattr", [STEP_OPEN_UP] = "setattr",
     [STEP_FETCH] = "fetch",
 };
 
@@ -146,8 +146,7 @@ static void launch(struct stage *stage, struct pend *pend, struct flight *flight
     pend->flight = flight;
     flight->running = true;
     flight->transfer.job.run = run;
-    transfer_begin(stage, &flight->transfer, operations[flight->intent.kind], path,
-                   pend->cause);
+    transfer_begin(stage, &flight->transfer, operations[flight->intent.kind], path, pend->cause);
     if (flight->from)
         queries_disturb(stage, flight->from, flight->below);
     if (flight->to)
@@ -163,8 +162,12 @@ static void load_attrs(struct stage *stage, struct flight *flight, const struct 
     enum step_kind kind = flight->intent.kind;
     bool own_mtime = rule != RULE_LOG && rule != RULE_MARKER && kind != STEP_APPEND;
 
-    *attrs = (struct origin_attrs){ORIGIN_SET_MODE | ORIGIN_SET_OWNER, entry->mode, entry->uid,
-                                   entry->gid, entry->mtime, entry->size};
+    *attrs = (struct origin_attrs){ORIGIN_SET_MODE | ORIGIN_SET_OWNER,
+                                   entry->mode,
+                                   entry->uid,
+                                   entry->gid,
+                                   entry->mtime,
+                                   entry->size};
     if (kind == STEP_SETATTR) {
         attrs->set = flight->intent.taken & ENTRY_NEW_ATTRS;
         attrs->set |= attrs->set & ORIGIN_SET_OWNER ? ORIGIN_SET_MODE : 0;
@@ -242,7 +245,8 @@ static int load_bytes(struct stage *stage, struct pend *pend, struct flight *fli
     intent->bytes = (struct range){0, entry->size};
     intent->taken = entry->flags & ENTRY_CHANGES;
     if (appends) {
-        intent->bytes.start = kept || !entry_is_there(stage, entry->ino) ? MIN(entry->sent, entry->size) : 0;
+        intent->bytes.start =
+            kept || !entry_is_there(stage, entry->ino) ? MIN(entry->sent, entry->size) : 0;
         if (lines && node->writers)
             intent->bytes.end = last_line_end(node, intent->bytes);
         intent->taken &= ENTRY_NEW_MTIME | (intent->bytes.end == entry->size ? ENTRY_DIRTY : 0) |
@@ -253,7 +257,8 @@ static int load_bytes(struct stage *stage, struct pend *pend, struct flight *fli
             return 1;
         }
     }
-    bool firm = intent->kind != STEP_PUT || pend_urgent(pend) || pend->spill || !LIST_EMPTY(&pend->waiters);
+    bool firm =
+        intent->kind != STEP_PUT || pend_urgent(pend) || pend->spill || !LIST_EMPTY(&pend->waiters);
     int rc = snapshot_take(stage, node, entry, intent->bytes.end, firm, &flight->snapshot);
     node->snapshot = flight->snapshot;
     return rc;
@@ -266,7 +271,8 @@ static void commit_intent(struct stage *stage, struct flight *flight, struct ent
 
     if (intent->kind == STEP_MKDIR || intent->kind == STEP_SETATTR ||
         (intent->kind == STEP_PUT && !S_ISREG(entry->mode)))
-        intent->taken = entry->flags & ENTRY_CHANGES & (intent->kind == STEP_SETATTR ? ENTRY_NEW_ATTRS : ~0U);
+        intent->taken =
+            entry->flags & ENTRY_CHANGES & (intent->kind == STEP_SETATTR ? ENTRY_NEW_ATTRS : ~0U);
     intent->seen = version_seen(entry);
     intent->sent = entry->sent;
     intent->expected.mtime = entry->mtime;

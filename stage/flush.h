@@ -41,10 +41,10 @@ struct pend {
     enum pend_state state : 8;
     enum rule_kind kind : 8;
     bool spill;
-    bool released;   /* a barrier has left it unflushed, so it stays urgent */
-    uint8_t bounces; /* steps in a row that came to nothing */
-    uint64_t cause;  /* the latest request that changed it, for the trace */
-    uint64_t urged;  /* the tick of the latest barrier that wants it */
+    bool released;                      /* a barrier has left it unflushed, so it stays urgent */
+    uint8_t bounces;                    /* steps in a row that came to nothing */
+    uint64_t cause;                     /* the latest request that changed it, for the trace */
+    uint64_t urged;                     /* the tick of the latest barrier that wants it */
     unsigned barriers[URGENT_SYNC + 1]; /* how many want it: in all, and by urgency */
     struct flight *flight;
     struct failure *failure;

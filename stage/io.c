@@ -22,7 +22,9 @@ static int prepare_read(struct stage *stage, struct call *call, struct handle *h
     bool sequential = range.start <= handle->next + NEARBY && handle->next <= range.start + NEARBY;
 
     if (range.end > handle->next || !sequential) {
-        handle->run = sequential && handle->next ? handle->run + MIN(range.end - handle->next, range.end - range.start) : 0;
+        handle->run = sequential && handle->next
+                          ? handle->run + MIN(range.end - handle->next, range.end - range.start)
+                          : 0;
         handle->next = range.end;
     }
     node->cursor = range.start;
@@ -230,7 +232,9 @@ int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, 
     }
     if (mode & FALLOC_FL_KEEP_SIZE || offset + size <= node->size)
         return 0;
-    return entry_load(stage, node->ino, &entry) ? node_truncate(stage, call, node, &entry, offset + size) : -ESTALE;
+    return entry_load(stage, node->ino, &entry)
+               ? node_truncate(stage, call, node, &entry, offset + size)
+               : -ESTALE;
 }
 
 /* A gap counts as data. */
@@ -251,7 +255,8 @@ off_t op_seek(struct stage *stage, struct handle *handle, uint64_t offset, int w
         off_t found = lseek(node->fd, (off_t)offset, whence);
         rc = -errno;
         if (whence == SEEK_DATA) {
-            if (!gap_next(stage->cache, node->ino, offset, &gap) || (found >= 0 && (uint64_t)found < gap.start))
+            if (!gap_next(stage->cache, node->ino, offset, &gap) ||
+                (found >= 0 && (uint64_t)found < gap.start))
                 return found < 0 ? rc : found;
             return (off_t)MAX(gap.start, offset);
         }

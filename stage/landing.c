@@ -112,7 +112,8 @@ static void land_directory(struct entry *dir, const struct flight *flight)
     else
         dir->flags |= flight->intent.taken;
     if (!ours) {
-        dir->flags &= dir->flags & ENTRY_NEW_XATTRS ? ~0U : ~ENTRY_XATTRS_KNOWN;
+        if (!(dir->flags & ENTRY_NEW_XATTRS))
+            dir->flags &= ~ENTRY_XATTRS_KNOWN;
         learn_attributes(dir, &flight->st);
         return;
     }
@@ -163,21 +164,24 @@ static uint64_t land_done(struct stage *stage, struct entry *entry, const struct
 
     end_intent(stage, entry);
     if (flight->redo && intent->kind != STEP_LINK)
-        entry->flags |= intent->taken | (S_ISREG(entry->mode) ? ENTRY_DIRTY : ENTRY_NEW_ATTRS & ~ENTRY_NEW_XATTRS);
+        entry->flags |= intent->taken |
+                        (S_ISREG(entry->mode) ? ENTRY_DIRTY : ENTRY_NEW_ATTRS & ~ENTRY_NEW_XATTRS);
     if (intent->kind == STEP_PUT || (intent->kind == STEP_APPEND && !kept))
         old = split(stage, entry, &intent->to);
     if (intent->kind == STEP_MOVE || intent->kind == STEP_REMOVE)
         leave(stage, entry, &intent->from);
     if (intent->to.dir) {
         *replaced = arrive(stage, entry, &intent->to);
-        entry->flags &= name_hidden(intent->to.name) ? ~0U : ~(ENTRY_EXCLUSIVE | ENTRY_SPILLED);
+        if (!name_hidden(intent->to.name))
+            entry->flags &= ~(ENTRY_EXCLUSIVE | ENTRY_SPILLED);
     }
     switch (intent->kind) {
     case STEP_MKDIR:
         land_directory(entry, flight);
         break;
     case STEP_PUT:
-        entry->flags = (entry->flags & ~of_old_copy) | (name_hidden(intent->to.name) ? ENTRY_SPILLED : 0);
+        entry->flags =
+            (entry->flags & ~of_old_copy) | (name_hidden(intent->to.name) ? ENTRY_SPILLED : 0);
         take_version(stage, entry, flight);
         break;
     case STEP_APPEND:
@@ -216,7 +220,8 @@ static void land_conflict(struct stage *stage, uint64_t ino, const struct place 
     learn_unknown(stage, place);
     if (slot_get(stage->cache, place).here != ino || !entry_load(stage, ino, &entry))
         return;
-    if (entry.flags & ENTRY_EXCLUSIVE && !entry_has_children(stage, ino, HERE) && !node_find(stage, ino) && !entry.sent) {
+    if (entry.flags & ENTRY_EXCLUSIVE && !entry_has_children(stage, ino, HERE) &&
+        !node_find(stage, ino) && !entry.sent) {
         entry_unname(stage, &entry, place);
         entry_put(stage->cache, &entry);
     } else {
@@ -232,8 +237,9 @@ static void land_changed(struct stage *stage, const struct flight *flight)
     if (flight->outcome == OUTCOME_CHANGED && !S_ISDIR(flight->intent.type) &&
         (kind == STEP_REMOVE || kind == STEP_SETATTR))
         conflict_report(stage, flight->ino, flight->from,
-                        kind == STEP_REMOVE ? "it has changed at the origin, so it was not removed there"
-                                            : "it has changed at the origin, so its attributes were not set there");
+                        kind == STEP_REMOVE
+                            ? "it has changed at the origin, so it was not removed there"
+                            : "it has changed at the origin, so its attributes were not set there");
     learn_gone(stage, from);
     if (flight->outcome != OUTCOME_VANISHED)
         learn_unknown(stage, from);
@@ -251,7 +257,8 @@ static void judge(struct stage *stage, struct pend *pend, struct flight *flight,
                   const struct entry *entry)
 {
     enum outcome *outcome = &flight->outcome;
-    bool of_root = *outcome == OUTCOME_NO_PARENT ? flight->intent.to.dir == ROOT : entry->ino == ROOT;
+    bool of_root =
+        *outcome == OUTCOME_NO_PARENT ? flight->intent.to.dir == ROOT : entry->ino == ROOT;
 
     if (*outcome == OUTCOME_MERGED && entry->flags & ENTRY_EXCLUSIVE && !flight->again)
         *outcome = OUTCOME_CONFLICT;

@@ -102,7 +102,8 @@ static void lose_children(struct stage *stage, uint64_t dir, bool all)
     for (struct place place = {dir}; slot_next(stage->cache, &place, &slot);) {
         if (slot.there)
             learn_gone(stage, &place);
-        if (slot.here == slot.there || !entry_load(stage, slot_get(stage->cache, &place).here, &entry))
+        if (slot.here == slot.there ||
+            !entry_load(stage, slot_get(stage->cache, &place).here, &entry))
             continue;
         if (S_ISDIR(entry.mode) && !entry_is_there(stage, entry.ino) &&
             (all || entry.flags & ENTRY_PACKED)) {
@@ -269,9 +270,10 @@ static bool learn_known(struct stage *stage, const struct place *place, struct e
         return true;
     if (same_type && S_ISDIR(entry->mode))
         confirm_directory(stage, entry->ino, st, time);
-    else if (same_type && (entry->flags & ENTRY_UNSTATED
-                               ? !find_twin(stage, &st->version, &twin)
-                               : version_same(&entry->seen, &st->version) && !(entry->flags & ENTRY_DIVERGED)))
+    else if (same_type &&
+             (entry->flags & ENTRY_UNSTATED
+                  ? !find_twin(stage, &st->version, &twin)
+                  : version_same(&entry->seen, &st->version) && !(entry->flags & ENTRY_DIVERGED)))
         confirm(stage, entry, st, target, time);
     else
         return false;

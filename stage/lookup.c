@@ -61,7 +61,8 @@ static int64_t last_asked(struct stage *stage, const struct place *place)
 static int revalidate(struct stage *stage, struct call *call, const struct entry *entry,
                       const struct place *place, const struct rule *rule, int64_t since)
 {
-    int64_t checked = entry->names > 1 ? MIN(last_asked(stage, place), entry->checked) : entry->checked;
+    int64_t checked =
+        entry->names > 1 ? MIN(last_asked(stage, place), entry->checked) : entry->checked;
     int64_t for_task = fresh_for_task(stage, call, rule);
 
     if (entry->flags & ENTRY_UNSTATED)

@@ -30,7 +30,8 @@ static uint64_t top_of(struct stage *stage, uint64_t ino)
 {
     uint64_t top = ROOT;
 
-    for (struct place place = {ino}; link_find(stage->cache, place.dir, HERE, &place) && place.dir != ROOT;)
+    for (struct place place = {ino};
+         link_find(stage->cache, place.dir, HERE, &place) && place.dir != ROOT;)
         top = place.dir;
     return top;
 }
@@ -134,15 +135,17 @@ static struct pend *unflushed(struct stage *stage, uint64_t ino, uint64_t tick)
 
     if (packed)
         pend = pend_find(stage, packed->archive);
-    return pend && pend->tick <= tick && pend->kind != RULE_MARKER && pend->kind != RULE_LOCAL ? pend : NULL;
+    return pend && pend->tick <= tick && pend->kind != RULE_MARKER && pend->kind != RULE_LOCAL
+               ? pend
+               : NULL;
 }
 
 static struct pend *first_of_group(struct stage *stage, const struct order *marker)
 {
     struct group *group = map_get(&stage->groups, marker->top).pointer;
 
-    for (struct order *order = group ? TAILQ_FIRST(group) : NULL; order && order->tick < marker->tick;
-         order = TAILQ_NEXT(order, in_group)) {
+    for (struct order *order = group ? TAILQ_FIRST(group) : NULL;
+         order && order->tick < marker->tick; order = TAILQ_NEXT(order, in_group)) {
         struct pend *pend = order->pend;
         if (pend->tick < marker->tick && goes_before_markers(pend->kind) &&
             (pend->state != PEND_IDLE || pend_urgent(pend)))
@@ -164,7 +167,8 @@ static bool follows(struct stage *stage, const struct order *marker, uint64_t in
     if (marker->cohort && marker->task != RECOVERED_TASK)
         return false;
     auto_free char *top = must(strndup(path, strchr(path, '/') ? strcspn(path, "/") : 0));
-    return entry_at(stage, top) == marker->top && !(pend && pend->order && pend->order->tick > marker->tick);
+    return entry_at(stage, top) == marker->top &&
+           !(pend && pend->order && pend->order->tick > marker->tick);
 }
 
 static bool withhold(struct stage *stage, struct pend *marker, uint64_t ino, const char *path)
@@ -174,7 +178,8 @@ static bool withhold(struct stage *stage, struct pend *marker, uint64_t ino, con
     if (marker->kind != RULE_MARKER || !marker->order || marker->ino == ino || marker->flight ||
         !follows(stage, marker->order, ino, path) || !entry_get(stage->cache, marker->ino, &entry))
         return false;
-    auto_free char *why = text_format("withheld because of the conflict at %s; touch it again to release it, or remove it", path);
+    auto_free char *why = text_format(
+        "withheld because of the conflict at %s; touch it again to release it, or remove it", path);
     blob_put(stage->cache, BLOB_WITHHELD, entry.ino, why, strlen(why));
     entry.flags |= ENTRY_WITHHELD;
     entry_put(stage->cache, &entry);

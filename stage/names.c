@@ -94,8 +94,8 @@ static unsigned type_needs(uint32_t mode)
     return S_ISLNK(mode) ? ORIGIN_SYMLINKS : ORIGIN_SPECIAL_FILES;
 }
 
-static struct entry make_entry(struct stage *stage, const struct call *call, const struct site *site,
-                               const struct making *making)
+static struct entry make_entry(struct stage *stage, const struct call *call,
+                               const struct site *site, const struct making *making)
 {
     struct entry entry = entry_new(stage, making->mode, call->uid, call->gid), parent = {0};
 
@@ -176,7 +176,8 @@ int op_make(struct stage *stage, struct call *call, uint64_t dir, const char *na
     pending_changed(stage, call, &site.entry, &site.rule);
     if (through) {
         call->ino = site.entry.ino;
-        return present_flushed(stage, call, call_flush(stage, call, call->ino, 0, 0), opening, found);
+        return present_flushed(stage, call, call_flush(stage, call, call->ino, 0, 0), opening,
+                               found);
     }
     rc = present(stage, call, &site.entry, &site.rule, opening, found);
     if (rc)
@@ -244,8 +245,8 @@ static int check_move(struct stage *stage, const struct entry *entry, const stru
         return origin_can_hold(stage, to, type_needs(entry->mode));
     if (!entry_is_there(stage, entry->ino))
         return 0;
-    return S_ISDIR(entry->mode) ||
-                   (entry->size > stage->planner.fetch_limit && !entry_complete(stage->cache, entry))
+    return S_ISDIR(entry->mode) || (entry->size > stage->planner.fetch_limit &&
+                                    !entry_complete(stage->cache, entry))
                ? -EXDEV
                : 0;
 }

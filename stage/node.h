@@ -31,10 +31,11 @@ struct node {
 
     /* Passthrough */
     int backing;
-    bool passed;           /* opens must use it */
-    unsigned silent;       /* handles whose writes the daemon does not see */
-    unsigned overwriters;  /* those of them that may do more than append */
-    bool mapped;           /* a writable mapping may exist; counts as a user, a writer and one of each above */
+    bool passed;          /* opens must use it */
+    unsigned silent;      /* handles whose writes the daemon does not see */
+    unsigned overwriters; /* those of them that may do more than append */
+    bool
+        mapped; /* a writable mapping may exist; counts as a user, a writer and one of each above */
     int64_t body_mtime, look_at, look_every;
     LIST_ENTRY(node) watched;
 };
@@ -84,7 +85,7 @@ int file_open(struct stage *stage, struct call *call, struct entry *entry, const
 
 /* Chooses the I/O path for a new handle. Puts the entry. */
 void passthrough_open(struct stage *stage, struct entry *entry, const struct rule *rule,
-                     struct opening *opening);
+                      struct opening *opening);
 /* Returns an id that is no longer needed, or 0. */
 int passthrough_release(struct stage *stage, struct handle *handle);
 /* Takes in what the kernel has written to one body, or to all. */

@@ -32,11 +32,13 @@ static void consider(struct pack *pack, struct pend *pend)
     struct stage *stage = pack->stage;
     struct entry entry;
 
-    if (pend->flight || !entry_get(stage->cache, pend->ino, &entry) || !plan_packable(&stage->planner, &entry))
+    if (pend->flight || !entry_get(stage->cache, pend->ino, &entry) ||
+        !plan_packable(&stage->planner, &entry))
         return;
     auto_free char *path = entry_path(stage->cache, pend->ino, HERE);
     struct rule rule = rules_match(stage->config.rules, path ? path : "", S_ISDIR(entry.mode));
-    if (!path || rule.kind != RULE_PACK || rule.top != strlen(pack->top) || !path_within(path, pack->top))
+    if (!path || rule.kind != RULE_PACK || rule.top != strlen(pack->top) ||
+        !path_within(path, pack->top))
         return;
     pack->bytes += entry.size;
     pack->members[pack->count++] = (struct member){pend, TAKE(path)};
@@ -121,7 +123,8 @@ static void retire(struct stage *stage, const struct member *member, uint64_t ar
     pending_bequeath(stage, member->pend, archive);
     marker_inherit(stage, member->pend, pend_find(stage, archive));
     blob_put(stage->cache, BLOB_PACK, entry.ino, &packed, sizeof packed);
-    entry.flags = (entry.flags & ~ENTRY_CHANGES) | ENTRY_PACKED | (S_ISREG(entry.mode) ? ENTRY_FROM_PACK : 0);
+    entry.flags =
+        (entry.flags & ~ENTRY_CHANGES) | ENTRY_PACKED | (S_ISREG(entry.mode) ? ENTRY_FROM_PACK : 0);
     entry_put(stage->cache, &entry);
     pending_review(stage, entry.ino);
     cache_checkpoint(stage->cache);

@@ -175,7 +175,9 @@ int64_t passthrough_tick(struct stage *stage, int64_t now)
         if (due && node->opens)
             passthrough_look(stage, node);
         if (due)
-            look_later(stage, node, node->look_every < SECOND && node->mapped ? 2 * node->look_every : node->look_every);
+            look_later(stage, node,
+                       node->look_every < SECOND && node->mapped ? 2 * node->look_every
+                                                                 : node->look_every);
         soonest = MIN(soonest, node->look_at);
     }
     return soonest;

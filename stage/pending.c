@@ -76,10 +76,16 @@ void pend_fail(struct stage *stage, struct pend *pend, int error, const char *te
                "cannot flush %s: %s; it is kept on this node, and will be tried again", path, text);
     }
     free(failure->text);
-    *failure = (struct failure){error, failure->attempts + 1, failure->attempts ? failure->first : now,
-                                now, ++stage->tick, inherited, must(strdup(text))};
+    *failure = (struct failure){error,
+                                failure->attempts + 1,
+                                failure->attempts ? failure->first : now,
+                                now,
+                                ++stage->tick,
+                                inherited,
+                                must(strdup(text))};
     barriers_fail(stage, pend, failure);
-    int64_t backoff = (failure_lasts(error) ? SECOND : FIRST_BACKOFF) << MIN(failure->attempts - 1, 10U);
+    int64_t backoff = (failure_lasts(error) ? SECOND : FIRST_BACKOFF)
+                      << MIN(failure->attempts - 1, 10U);
     backoff = MIN(backoff, pend->barriers[0] ? MOST_URGENT_BACKOFF : MOST_BACKOFF);
     pend_unqueue(stage, pend);
     pend->state = PEND_RETRY;
@@ -134,7 +140,8 @@ static int64_t due_after_delay(struct stage *stage)
     return roundup(stage->jitter_until, grain);
 }
 
-static void restart_delay(struct stage *stage, struct pend *pend, const struct entry *entry, bool fresh)
+static void restart_delay(struct stage *stage, struct pend *pend, const struct entry *entry,
+                          bool fresh)
 {
     bool open = entry->flags & ENTRY_WRITING && entry->flags & ENTRY_DIRTY;
     bool stays = (pend->kind == RULE_HOLD || pend->kind == RULE_LOCAL) && !entry->seen.mode;
@@ -145,7 +152,8 @@ static void restart_delay(struct stage *stage, struct pend *pend, const struct e
     pend_wake_waiters(stage, pend);
     if (pend->state == PEND_FLYING || (pend->state == PEND_RETRY && entry->flags & ENTRY_WRITING))
         return;
-    if ((stays || (open && pend->kind != RULE_LOG)) && !pend_urgent(pend) && !pend->spill && !pend->flight)
+    if ((stays || (open && pend->kind != RULE_LOG)) && !pend_urgent(pend) && !pend->spill &&
+        !pend->flight)
         pend_unqueue(stage, pend);
     else
         pend_queue(stage, pend);
@@ -164,7 +172,8 @@ void pending_changed(struct stage *stage, struct call *call, struct entry *entry
     }
     bool fresh = !pend_find(stage, entry->ino);
     struct pend *pend = pend_ensure(stage, entry);
-    pend->kind = rule && !(entry->flags & ENTRY_ARCHIVE) ? rule->kind : plan_rule(&stage->planner, entry).kind;
+    pend->kind = rule && !(entry->flags & ENTRY_ARCHIVE) ? rule->kind
+                                                         : plan_rule(&stage->planner, entry).kind;
     pend->cause = call ? call->id : pend->cause;
     restart_delay(stage, pend, entry, fresh);
     marker_note(stage, pend, call ? task_note(stage, call, entry->ino) : 0);
@@ -270,7 +279,8 @@ struct stage_amount pending_amount(struct stage *stage, bool local)
     struct entry entry;
 
     map_each (slot, &stage->pends)
-        if (entry_load(stage, slot->key, &entry) && (any_local && pending_local(stage, &entry)) == local) {
+        if (entry_load(stage, slot->key, &entry) &&
+            (any_local && pending_local(stage, &entry)) == local) {
             amount.entries++;
             amount.bytes += pending_bytes(&entry);
         }

@@ -63,7 +63,8 @@ static bool is_ours(const struct origin *origin, const struct flight *flight)
     const struct intent *intent = &flight->intent;
     const struct version *found = &flight->st.version;
 
-    if (!same_type(flight, &flight->st) || (intent->replaced && version_same(&intent->replaces, found)))
+    if (!same_type(flight, &flight->st) ||
+        (intent->replaced && version_same(&intent->replaces, found)))
         return false;
     if (intent->kind == STEP_LINK)
         return version_same_object(&intent->seen, found);
@@ -157,8 +158,8 @@ static enum outcome put(struct origin *origin, struct flight *flight)
 /* How much of a batch the origin has. */
 struct comparison {
     struct origin_source batch;
-    uint64_t shift;          /* from the origin's offsets to the body's */
-    uint64_t same, lines;    /* in the body: the end of what matches, and of its last whole line */
+    uint64_t shift;       /* from the origin's offsets to the body's */
+    uint64_t same, lines; /* in the body: the end of what matches, and of its last whole line */
 };
 
 static int compare(void *context, const void *bytes, size_t size, uint64_t offset)
@@ -168,7 +169,8 @@ static int compare(void *context, const void *bytes, size_t size, uint64_t offse
     auto_free char *ours = must(malloc(size + 1));
 
     int rc = c->batch.read(c->batch.context, ours, size, at);
-    for (uint64_t i = c->same - at; !rc && at <= c->same && i < size && ours[i] == ((const char *)bytes)[i]; i++) {
+    for (uint64_t i = c->same - at;
+         !rc && at <= c->same && i < size && ours[i] == ((const char *)bytes)[i]; i++) {
         c->same++;
         c->lines = ours[i] == '\n' ? c->same : c->lines;
     }
@@ -204,9 +206,12 @@ static enum outcome append(struct origin *origin, struct flight *flight)
 {
     if (flight->again)
         return probe_append(origin, flight);
-    struct origin_append request = {flight->to, flight->attrs,
+    struct origin_append request = {flight->to,
+                                    flight->attrs,
                                     snapshot_source(flight->snapshot, &flight->transfer, false, 0),
-                                    flight->intent.bytes.start, publishing, flight};
+                                    flight->intent.bytes.start,
+                                    publishing,
+                                    flight};
     int rc = flight->error = origin->ops->append(origin, &request, &flight->st);
     if (!rc || flight->intent.published)
         return rc ? OUTCOME_UNCERTAIN : OUTCOME_DONE;
@@ -232,7 +237,8 @@ static enum outcome rename_now(struct origin *origin, struct flight *flight)
 {
     flight->intent.published = true;
     flight_record(flight);
-    int rc = origin->ops->rename(origin, flight->from, flight->to, flight->intent.type, &flight->st);
+    int rc =
+        origin->ops->rename(origin, flight->from, flight->to, flight->intent.type, &flight->st);
     if (rc == -ENOTEMPTY || rc == -EEXIST || rc == -EISDIR || rc == -ENOTDIR)
         return OUTCOME_CONFLICT;
     if (rc == -ESTALE)
@@ -262,14 +268,16 @@ static enum outcome probe_move(struct origin *origin, struct flight *flight)
         return OUTCOME_UNDONE;
     /* Without ids a rename is a copy and a removal, and may be half done. */
     if (!intent->seen.id && source == OUTCOME_DONE)
-        return S_ISDIR(intent->type) || (!flight->foreign && target.version.size == intent->seen.size)
+        return S_ISDIR(intent->type) ||
+                       (!flight->foreign && target.version.size == intent->seen.size)
                    ? rename_now(origin, flight)
                    : OUTCOME_UNDONE;
     if (source == OUTCOME_DONE && target.version.id != intent->seen.id)
         return OUTCOME_UNDONE;
     flight->st = target;
-    flight->foreign = !S_ISDIR(intent->type) && (intent->seen.id ? !version_same_object(&intent->seen, &target.version)
-                                      : intent->seen.size != target.version.size);
+    flight->foreign = !S_ISDIR(intent->type) &&
+                      (intent->seen.id ? !version_same_object(&intent->seen, &target.version)
+                                       : intent->seen.size != target.version.size);
     return OUTCOME_DONE;
 }
 
@@ -283,12 +291,15 @@ static enum outcome move(struct origin *origin, struct flight *flight)
     enum outcome source = check_source(origin, flight);
     if (source != OUTCOME_DONE)
         return source;
-    int rc = checks(origin) && !name_hidden(intent->to.name) ? origin->ops->stat(origin, flight->to, &target) : -ENOENT;
+    int rc = checks(origin) && !name_hidden(intent->to.name)
+                 ? origin->ops->stat(origin, flight->to, &target)
+                 : -ENOENT;
     if (rc && rc != -ENOENT)
         return failed(flight, rc);
     /* A real filesystem's rename itself refuses a directory that holds anything. */
     bool known = !rc && (S_ISDIR(intent->type) ? S_ISDIR(target.version.mode) && target.version.id
-                                               : intent->replaced && version_same(&intent->replaces, &target.version));
+                                               : intent->replaced && version_same(&intent->replaces,
+                                                                                  &target.version));
     if (!rc && !known)
         return OUTCOME_CONFLICT;
     /* A rename between two links of one file does nothing. */
@@ -338,9 +349,14 @@ static enum outcome set_attributes(struct origin *origin, struct flight *flight)
 void perform(struct origin *origin, struct flight *flight)
 {
     static enum outcome (*const steps[])(struct origin *, struct flight *) = {
-        [STEP_MKDIR] = make_directory, [STEP_PUT] = put,   [STEP_APPEND] = append,
-        [STEP_PATCH] = patch,          [STEP_MOVE] = move, [STEP_LINK] = put,
-        [STEP_REMOVE] = remove_name,   [STEP_SETATTR] = set_attributes,
+        [STEP_MKDIR] = make_directory,
+        [STEP_PUT] = put,
+        [STEP_APPEND] = append,
+        [STEP_PATCH] = patch,
+        [STEP_MOVE] = move,
+        [STEP_LINK] = put,
+        [STEP_REMOVE] = remove_name,
+        [STEP_SETATTR] = set_attributes,
         [STEP_OPEN_UP] = set_attributes,
     };
 

@@ -134,7 +134,9 @@ static void survey_names(const struct walk *walk, const struct entry *entry, str
             survey->held |= link.here && kind == RULE_HOLD;
             continue;
         }
-        struct place *class = !link.here ? &survey->stale : link.there ? &survey->kept : &survey->fresh;
+        struct place *class = !link.here   ? &survey->stale
+                              : link.there ? &survey->kept
+                                           : &survey->fresh;
         if (class->dir)
             continue;
         *class = link.place;
@@ -255,7 +257,8 @@ static bool replaceable(const struct walk *walk, uint64_t ino)
     return survey.settled;
 }
 
-/* `step`, which makes the name `step.to` in a directory that is in place, once that name is free. */
+/* `step`, which makes the name `step.to` in a directory that is in place, once that name is free.
+ */
 static struct step occupy(struct walk *walk, const struct entry *entry, struct step step)
 {
     uint64_t holder = slot_get(walk->cache, &step.to).there;
@@ -283,7 +286,8 @@ static struct step settle(struct walk *walk, uint64_t dir)
     if (entry.flags & ENTRY_INTENT)
         return step_of(STEP_WAIT, ino, NULL, NULL);
     bool moved = link_find(walk->cache, ino, THERE, &from);
-    return occupy(walk, &entry, step_of(moved ? STEP_MOVE : STEP_MKDIR, ino, moved ? &from : NULL, &top));
+    return occupy(walk, &entry,
+                  step_of(moved ? STEP_MOVE : STEP_MKDIR, ino, moved ? &from : NULL, &top));
 }
 
 static struct step reach(struct walk *walk, const struct entry *entry, struct step step)
@@ -358,10 +362,10 @@ static struct step plan_file(struct walk *walk, const struct entry *entry)
     if (survey.kept.dir || survey.fresh.dir) {
         bool log = survey.kind == RULE_LOG && S_ISREG(entry->mode) &&
                    !(entry->flags & (ENTRY_REWRITTEN | ENTRY_EXCLUSIVE));
-        bool content = entry->flags & ENTRY_DIRTY || !survey.theres ||
-                       (patchable(walk, entry) && entry->flags & ENTRY_NEW_ATTRS) ||
-                       (log && !survey.settled && !(entry->flags & ENTRY_SPILLED) &&
-                        survey.stale.dir);
+        bool content =
+            entry->flags & ENTRY_DIRTY || !survey.theres ||
+            (patchable(walk, entry) && entry->flags & ENTRY_NEW_ATTRS) ||
+            (log && !survey.settled && !(entry->flags & ENTRY_SPILLED) && survey.stale.dir);
         /* Only the scheduler knows when a marker's turn has come. */
         if (survey.kind == RULE_MARKER && in_the_way(walk))
             return none;
@@ -387,7 +391,8 @@ static struct step plan_children(struct walk *walk, uint64_t dir)
 {
     struct slot slot;
 
-    for (struct place place = {dir}; walk->depth < MOST_CHAIN && slot_next(walk->cache, &place, &slot);) {
+    for (struct place place = {dir};
+         walk->depth < MOST_CHAIN && slot_next(walk->cache, &place, &slot);) {
         uint64_t child = slot.here ? slot.here : slot.there;
         struct step step = active(walk, child, ACTIVE_PENDING) ? plan_entry(walk, child) : none;
         if (step.kind)
@@ -415,7 +420,8 @@ static struct step plan_directory(struct walk *walk, const struct entry *entry)
     if (!(entry->flags & ENTRY_NEW_ATTRS) || (!survey.kept.dir && entry->ino != ROOT))
         return none;
     struct step step = (entry->mode & S_IRWXU) == S_IRWXU ? none : plan_children(walk, entry->ino);
-    return step.kind ? step : permitted(walk, step_of(STEP_SETATTR, entry->ino, &survey.kept, NULL));
+    return step.kind ? step
+                     : permitted(walk, step_of(STEP_SETATTR, entry->ino, &survey.kept, NULL));
 }
 
 static struct step plan_entry(struct walk *walk, uint64_t ino)

@@ -137,7 +137,8 @@ static int take_listing(struct stage *stage, struct query *query, bool whole)
         if (!breathe(stage, query, ++done))
             return 0;
     }
-    for (const struct listed *listed = query->names; listed < query->names + query->count; listed++) {
+    for (const struct listed *listed = query->names; listed < query->names + query->count;
+         listed++) {
         struct place place = place_of(ino, listed->name);
         if (!breathe(stage, query, ++done))
             return 0;
@@ -180,7 +181,8 @@ static int take_answer(struct stage *stage, struct query *query, int rc)
     if (rc == -ENOENT && of_root)
         return -EIO;
     if (query->kind == QUERY_STAT && (!rc || rc == -ENOENT)) {
-        if (!rc && cache_full(stage->cache) && !of_root && !slot_get(stage->cache, &query->place).here)
+        if (!rc && cache_full(stage->cache) && !of_root &&
+            !slot_get(stage->cache, &query->place).here)
             return -ENOSPC;
         learn_stat(stage, &query->place, rc ? NULL : &query->st, query->target,
                    query->transfer.began);

@@ -56,7 +56,8 @@ int recover(struct stage *stage, struct why *why)
         else if (stage->origin)
             pending_review(stage, entry.ino);
         if (rc)
-            why_set(why, rc, "the record of entry %" PRIu64 "'s flush is damaged; run 'stagefs check' on %s",
+            why_set(why, rc,
+                    "the record of entry %" PRIu64 "'s flush is damaged; run 'stagefs check' on %s",
                     entry.ino, stage->config.state);
         cache_checkpoint(stage->cache);
     }

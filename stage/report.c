@@ -12,7 +12,8 @@ static double seconds(int64_t span)
 
 static json_t *amount_json(struct stage_amount amount)
 {
-    return json_pack("{sI sI}", "entries", (json_int_t)amount.entries, "bytes", (json_int_t)amount.bytes);
+    return json_pack("{sI sI}", "entries", (json_int_t)amount.entries, "bytes",
+                     (json_int_t)amount.bytes);
 }
 
 struct listing {
@@ -42,8 +43,9 @@ static void list_stuck(struct stage *stage, struct listing *stuck, int64_t now)
     TAILQ_FOREACH (transfer, &stage->transfers, all)
         if (now - transfer->progressed > STUCK_AFTER && list_more(stuck))
             json_array_append_new(stuck->items,
-                                  json_pack("{so ss sf}", "path", text_json(transfer->path), "operation",
-                                            transfer->operation, "age", seconds(now - transfer->progressed)));
+                                  json_pack("{so ss sf}", "path", text_json(transfer->path),
+                                            "operation", transfer->operation, "age",
+                                            seconds(now - transfer->progressed)));
 }
 
 struct stage_amount stage_unflushed(struct stage *stage)
@@ -65,29 +67,33 @@ json_t *stage_status(struct stage *stage)
         const struct pend *pend = slot->pointer;
         const struct failure *failure = pend->failure;
         bool marker = pend->kind == RULE_MARKER;
-        auto_free char *why = marker ? blob_get(stage->cache, BLOB_WITHHELD, pend->ino, NULL) : NULL;
+        auto_free char *why =
+            marker ? blob_get(stage->cache, BLOB_WITHHELD, pend->ino, NULL) : NULL;
         if (pend->kind != RULE_LOCAL && pend->since < oldest)
             oldest = pend->since;
         if (why)
             list_error(stage, &withheld, pend, why, now - pend->since);
         else if (failure)
-            list_error(stage, marker && failure->inherited ? &withheld : &failed, pend, failure->text, now - failure->first);
+            list_error(stage, marker && failure->inherited ? &withheld : &failed, pend,
+                       failure->text, now - failure->first);
     }
     list_stuck(stage, &stuck, now);
     const struct cache_totals *totals = cache_totals(stage->cache);
     json_t *pending = amount_json(pending_amount(stage, false));
     json_object_set_new(pending, "oldest", json_real(seconds(now - oldest)));
-    json_t *cache = json_pack("{sI sI sI sI sI}", "used", (json_int_t)space_used(stage), "limit",
-                              (json_int_t)stage->config.cache_size, "unflushed",
-                              (json_int_t)(totals->dirty + stage->unmeasured), "entries",
-                              (json_int_t)totals->entries, "metadata", (json_int_t)totals->metadata);
-    json_t *counts = json_pack("{sI sI sI sI}", "failed", failed.count, "stuck", stuck.count, "conflicts",
-                               (json_int_t)stage->conflict_count, "withheld", withheld.count);
-    return json_pack("{so so so si si si so so so so so so}", "cache", cache, "pending", pending, "local",
-                     amount_json(pending_amount(stage, true)), "flushing", stage->flying, "fetching",
-                     stage->fetches, "tasks", stage->task_count, "failed", failed.items, "stuck", stuck.items,
-                     "conflicts", json_deep_copy(stage->conflicts), "withheld", withheld.items, "counts", counts,
-                     "sent", sent);
+    json_t *cache =
+        json_pack("{sI sI sI sI sI}", "used", (json_int_t)space_used(stage), "limit",
+                  (json_int_t)stage->config.cache_size, "unflushed",
+                  (json_int_t)(totals->dirty + stage->unmeasured), "entries",
+                  (json_int_t)totals->entries, "metadata", (json_int_t)totals->metadata);
+    json_t *counts =
+        json_pack("{sI sI sI sI}", "failed", failed.count, "stuck", stuck.count, "conflicts",
+                  (json_int_t)stage->conflict_count, "withheld", withheld.count);
+    return json_pack("{so so so si si si so so so so so so}", "cache", cache, "pending", pending,
+                     "local", amount_json(pending_amount(stage, true)), "flushing", stage->flying,
+                     "fetching", stage->fetches, "tasks", stage->task_count, "failed", failed.items,
+                     "stuck", stuck.items, "conflicts", json_deep_copy(stage->conflicts),
+                     "withheld", withheld.items, "counts", counts, "sent", sent);
 }
 
 static const char *change_of(struct stage *stage, const struct entry *entry)
@@ -104,7 +110,8 @@ static const char *change_of(struct stage *stage, const struct entry *entry)
     return entry->flags & ENTRY_NEW_ATTRS ? "attributes" : "write";
 }
 
-static const char *reason_of(struct stage *stage, const struct pend *pend, const struct entry *entry)
+static const char *reason_of(struct stage *stage, const struct pend *pend,
+                             const struct entry *entry)
 {
     if (pend->failure)
         return pend->failure->text;
@@ -115,7 +122,8 @@ static const char *reason_of(struct stage *stage, const struct pend *pend, const
     if (!stage->origin)
         return "no daemon";
     if (pend->state == PEND_WAITING)
-        return pend->kind == RULE_MARKER ? "waits for the files before it" : "waits for another name";
+        return pend->kind == RULE_MARKER ? "waits for the files before it"
+                                         : "waits for another name";
     if (pend->state == PEND_QUEUED)
         return pend->item.due > clock_now() ? "waits for its flush delay" : "waits for its turn";
     if (pend->kind == RULE_HOLD)
@@ -129,7 +137,8 @@ static int by_age(const void *a, const void *b)
 {
     const struct pend *x = *(struct pend *const *)a, *y = *(struct pend *const *)b;
 
-    return x->since != y->since ? (x->since > y->since) - (x->since < y->since) : (x->ino > y->ino) - (x->ino < y->ino);
+    return x->since != y->since ? (x->since > y->since) - (x->since < y->since)
+                                : (x->ino > y->ino) - (x->ino < y->ino);
 }
 
 json_t *stage_pending(struct stage *stage)
@@ -150,10 +159,14 @@ json_t *stage_pending(struct stage *stage)
             continue;
         auto_free char *path = entry_path_any(stage->cache, pend->ino);
         auto_free char *why = blob_get(stage->cache, BLOB_WITHHELD, pend->ino, NULL);
-        json_array_append_new(list, json_pack("{so ss ss sI sf so sb}", "path", text_json(path), "change",
-                        change_of(stage, &entry), "rule", rule_kind_name(plan_rule(&stage->planner, &entry).kind),
-                        "bytes", (json_int_t)pending_bytes(&entry), "age", seconds(clock_now() - pend->since),
-                        "reason", text_json(why ? why : reason_of(stage, pend, &entry)), "open", !!(entry.flags & ENTRY_WRITING)));
+        json_array_append_new(list,
+                              json_pack("{so ss ss sI sf so sb}", "path", text_json(path), "change",
+                                        change_of(stage, &entry), "rule",
+                                        rule_kind_name(plan_rule(&stage->planner, &entry).kind),
+                                        "bytes", (json_int_t)pending_bytes(&entry), "age",
+                                        seconds(clock_now() - pend->since), "reason",
+                                        text_json(why ? why : reason_of(stage, pend, &entry)),
+                                        "open", !!(entry.flags & ENTRY_WRITING)));
     }
     return list;
 }

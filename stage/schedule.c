@@ -24,8 +24,9 @@ static void wait_for(struct stage *stage, struct pend *pend, struct pend *other)
         return;
     }
     auto_free char *path = entry_path_any(stage->cache, other->ino);
-    auto_free char *text = other->failure->inherited ? must(strdup(other->failure->text))
-                                                     : text_format("waits for %s: %s", path, other->failure->text);
+    auto_free char *text = other->failure->inherited
+                               ? must(strdup(other->failure->text))
+                               : text_format("waits for %s: %s", path, other->failure->text);
     pend_fail(stage, pend, other->failure->error, text, true);
 }
 

@@ -34,7 +34,8 @@ int snapshot_take(struct stage *stage, struct node *node, const struct entry *en
     if (fd < 0 && entry->flags & ENTRY_BODY)
         return fd == -ENOENT ? -EIO : fd;
     struct snapshot *snapshot = NEW(struct snapshot);
-    *snapshot = (struct snapshot){PTHREAD_MUTEX_INITIALIZER, stage, .fd = fd, .side = -1, .firm = firm, .size = size};
+    *snapshot = (struct snapshot){
+        PTHREAD_MUTEX_INITIALIZER, stage, .fd = fd, .side = -1, .firm = firm, .size = size};
     struct range gap = {0, fd < 0 ? size : 0};
     for (bool more = fd < 0 ? size > 0 : gap_next(stage->cache, entry->ino, 0, &gap); more;
          more = gap_next(stage->cache, entry->ino, gap.end, &gap)) {

@@ -48,7 +48,8 @@ static bool evictable(struct stage *stage, const struct entry *entry)
     auto_free char *path = source.path;
 
     return path && !(entry->flags & (ENTRY_DIRTY | ENTRY_INTENT | ENTRY_DIVERGED)) &&
-           (entry->mode & entry->seen.mode & S_IRUSR || !stage->owner || entry->flags & ENTRY_FROM_PACK) &&
+           (entry->mode & entry->seen.mode & S_IRUSR || !stage->owner ||
+            entry->flags & ENTRY_FROM_PACK) &&
            !plan_rule(&stage->planner, entry).pin;
 }
 
@@ -61,7 +62,8 @@ static void evict_body(struct stage *stage, struct entry *entry)
 
 static void evict_closed(struct stage *stage, uint64_t target)
 {
-    for (struct entry at = {0}; space_used(stage) > target && entry_next_clean(stage->cache, &at);) {
+    for (struct entry at = {0};
+         space_used(stage) > target && entry_next_clean(stage->cache, &at);) {
         struct entry entry = at;
         if (node_find(stage, entry.ino))
             continue;
@@ -101,12 +103,14 @@ static void evict_open(struct stage *stage, uint64_t target)
         struct node *node = slot->pointer;
         if (space_used(stage) <= target)
             break;
-        if (!node->opens || node->keepers || node->passed || !entry_load(stage, node->ino, &entry) ||
-            !entry.stored || entry.flags & ENTRY_WHOLE || !evictable(stage, &entry) ||
-            node_body(stage, node, &entry) < 0)
+        if (!node->opens || node->keepers || node->passed ||
+            !entry_load(stage, node->ino, &entry) || !entry.stored || entry.flags & ENTRY_WHOLE ||
+            !evictable(stage, &entry) || node_body(stage, node, &entry) < 0)
             continue;
-        uint64_t cursor = MIN(node->cursor, entry.size), behind = node->cursor == NO_CURSOR ? 0 : MIN(BEHIND, stage->limit / 16);
-        uint64_t ahead = node->writers && !node->cursor ? stage->planner.fetch_limit : 2 * fetch_window(stage);
+        uint64_t cursor = MIN(node->cursor, entry.size),
+                 behind = node->cursor == NO_CURSOR ? 0 : MIN(BEHIND, stage->limit / 16);
+        uint64_t ahead =
+            node->writers && !node->cursor ? stage->planner.fetch_limit : 2 * fetch_window(stage);
         evict_range(stage, node, (struct range){0, cursor - MIN(cursor, behind)});
         evict_range(stage, node, (struct range){cursor + MAX(ahead, MIB) + MIB / 4, entry.size});
         node_measure(stage, node, &entry);
@@ -267,7 +271,8 @@ static void evict_entry(struct stage *stage, struct entry *entry, int64_t now)
     if (entry->ino == ROOT || entry->names != 1 || entry->flags & ENTRY_ARCHIVE ||
         node_find(stage, entry->ino) || pend_find(stage, entry->ino) ||
         !link_next(stage->cache, entry->ino, &link) || !link.there ||
-        node_find(stage, link.place.dir) || entry->used > now - SECOND || entry->checked > now - SECOND ||
+        node_find(stage, link.place.dir) || entry->used > now - SECOND ||
+        entry->checked > now - SECOND ||
         (entry->flags & ENTRY_BODY && plan_rule(&stage->planner, entry).pin))
         return;
     /* The entry goes on a later round, once the kernel has forgotten it. A directory may be

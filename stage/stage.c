@@ -12,8 +12,9 @@ static const struct {
     const char *name;
     unsigned threads;
 } lanes[LANE_COUNT] = {
-    [LANE_QUERY] = {"query", 64},  [LANE_FETCH] = {"fetch", 64},  [LANE_FLUSH] = {"flush", MOST_FLIGHTS},
-    [LANE_RESUME] = {"resume", 4}, [LANE_NOTICE] = {"notice", 8},
+    [LANE_QUERY] = {"query", 64},           [LANE_FETCH] = {"fetch", 64},
+    [LANE_FLUSH] = {"flush", MOST_FLIGHTS}, [LANE_RESUME] = {"resume", 4},
+    [LANE_NOTICE] = {"notice", 8},
 };
 
 struct stage *stage_lock(struct stage *stage)

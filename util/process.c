@@ -19,8 +19,9 @@ static uint64_t field(const char *status, const char *label, int base)
 
 int process_read(pid_t pid, struct process *process)
 {
-    const uint64_t harmless = SIGNAL(SIGCHLD) | SIGNAL(SIGCONT) | SIGNAL(SIGURG) | SIGNAL(SIGWINCH) |
-                              SIGNAL(SIGSTOP) | SIGNAL(SIGTSTP) | SIGNAL(SIGTTIN) | SIGNAL(SIGTTOU);
+    const uint64_t harmless = SIGNAL(SIGCHLD) | SIGNAL(SIGCONT) | SIGNAL(SIGURG) |
+                              SIGNAL(SIGWINCH) | SIGNAL(SIGSTOP) | SIGNAL(SIGTSTP) |
+                              SIGNAL(SIGTTIN) | SIGNAL(SIGTTOU);
     /* Reading "stat" would wait for an execve() to end. */
     auto_free char *path = text_format("/proc/%d/status", pid);
     auto_free char *status = NULL;
@@ -31,6 +32,7 @@ int process_read(pid_t pid, struct process *process)
     uint64_t pending = field(status, "\nSigPnd:", 16) | field(status, "\nShdPnd:", 16);
     uint64_t handled = field(status, "\nSigBlk:", 16) | field(status, "\nSigIgn:", 16) |
                        field(status, "\nSigCgt:", 16);
-    *process = (struct process){(pid_t)field(status, "\nPPid:", 10), pending & ~handled & ~harmless};
+    *process =
+        (struct process){(pid_t)field(status, "\nPPid:", 10), pending & ~handled & ~harmless};
     return 0;
 }
