@@ -60,8 +60,8 @@ static int shift(void *context, const void *bytes, size_t size, uint64_t offset)
                        : 0;
 }
 
-int source_read(struct origin *origin, const struct source *source, struct range range,
-                origin_sink_fn *sink, void *context)
+int fetch_into(struct origin *origin, const struct source *source, struct range range,
+               origin_sink_fn *sink, void *context)
 {
     struct shifted shifted = {sink, context, range, source->base};
 
@@ -145,7 +145,7 @@ static void run(struct job *job)
     struct entry entry;
 
     transfer_enter(&fetch->transfer);
-    int rc = source_read(stage->origin, &fetch->source, fetch->range, fill, fetch);
+    int rc = fetch_into(stage->origin, &fetch->source, fetch->range, fill, fetch);
     trace_span("fetch", "fetch", span, trace_cause, fetch->source.path);
     LOCKED(stage);
     LIST_REMOVE(fetch, of_node);

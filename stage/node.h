@@ -106,8 +106,8 @@ struct source {
 
 struct source source_of(struct stage *stage, const struct entry *entry);
 /* Without the lock. */
-int source_read(struct origin *origin, const struct source *source, struct range range,
-                origin_sink_fn *sink, void *context);
+int fetch_into(struct origin *origin, const struct source *source, struct range range,
+               origin_sink_fn *sink, void *context);
 
 /* Returns 0 if the body has `needed`, and otherwise PARKED or an error. Also starts on the `ahead`
  * bytes after it. */

@@ -151,8 +151,8 @@ static int read_bytes(void *context, void *buffer, size_t size, uint64_t offset)
         bool remote = gap.start <= at && at < gap.end;
         end = MIN(offset + size, remote ? gap.end : gap.start > at ? gap.start : UINT64_MAX);
         struct range part = {at, end};
-        rc = remote ? source_read(snapshot->stage->origin, &snapshot->source, part, copy_in,
-                                  &(struct window){buffer, offset})
+        rc = remote ? fetch_into(snapshot->stage->origin, &snapshot->source, part, copy_in,
+                                 &(struct window){buffer, offset})
                     : read_local(snapshot, (char *)buffer + (at - offset), part);
     }
     pthread_mutex_lock(&snapshot->lock);
