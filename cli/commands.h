@@ -26,6 +26,7 @@ enum {
     X(status, "show what a mount holds, waits for and has absorbed") \
     X(pending, "list what is unflushed, and why it waits") \
     X(set, "change the limits or the logging of a live mount") \
+    X(doctor, "say whether you can mount here, and what you would get") \
     X(rules, "say which rules apply to a path, and from which line") \
     X(unpack, "restore packed files to their paths") \
     /* name, summary */

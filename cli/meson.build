@@ -25,6 +25,7 @@ cli_sources = files(
   'pending.c',
   'set.c',
   'status.c',
+  'doctor.c',
   'rules.c',
   'unpack.c',
 )
