@@ -138,6 +138,10 @@ static bool attempt(const char *const *argv, struct why *why)
         return why_set(why, false, "cannot start a process: %s", strerror(error));
     TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
     file_read_at(output, why->text, sizeof why->text - 1, 0);
+    /* Its advice is to come here. */
+    char *advice = strstr(why->text, "; run 'stagefs doctor'");
+    if (advice)
+        *advice = 0;
     for (char *end = why->text; (end = strchr(end, '\n'));)
         *end = end[1] ? ' ' : 0;
     return !status;
@@ -145,42 +149,51 @@ static bool attempt(const char *const *argv, struct why *why)
 
 /* Only a trial tells what fusermount3 and the site's security policy allow on a filesystem. It is
  * made below `path`, so that the processes that work there do not notice. */
-static bool try_mount(const char *path, const struct settings *settings, struct why *why)
+static enum verdict try_mount(const char *path, const struct settings *settings, struct why *why)
 {
     auto_free char *trial = text_format("%s/.stagefs-doctor-XXXXXX", path);
-    const char *root = settings->state_root;
+    auto_free char *home = place_home(settings->state_root, getuid());
+    const char *root = dirname(home);
+    const char *mount[] = {"stagefs",     "mount", "--state-root", root,
+                           "--this-step", trial,   trial,          NULL};
+    const char *umount[] = {"stagefs", "umount", trial, NULL};
+    const char *run[] = {"stagefs", "run", "--state-root", root, trial, trial, "true", NULL};
+    struct why again;
 
     if (!mkdtemp(trial))
-        return why_set(why, false, "cannot make a directory in %s: %m", path);
-    bool works = attempt((const char *[]){"stagefs", "mount", trial, trial,
-                                          root ? "--state-root" : NULL, root, NULL},
-                         why) &&
-                 attempt((const char *[]){"stagefs", "umount", trial, NULL}, why);
+        return why_set(why, FAULT, "cannot make a directory in %s: %m", path);
+    enum verdict verdict = GOOD;
+    if (!attempt(mount, why) || !attempt(umount, why))
+        verdict = attempt(run, &again) ? WARNING : FAULT;
     rmdir(trial);
-    return works;
+    return verdict;
 }
 
 static bool check_mounting(const char *path, bool usable, const struct settings *settings)
 {
-    struct why why, apart_why;
+    struct why why;
 
     if (device_check(&why) < 0)
         return say(FAULT, "FUSE", "%s", why.text);
     say(GOOD, "FUSE", "you can open /dev/fuse");
 
-    bool apart = !device_probe_apart(&apart_why);
-    if (apart)
+    if (!device_probe_apart(&why))
         say(GOOD, "namespaces", "each 'stagefs run' gets a mount that no other job sees");
     else
         say(WARNING, "namespaces", "%s; until then, give each 'stagefs run' its own mount point",
-            apart_why.text);
+            why.text);
     if (!usable)
         return false;
-    if (try_mount(path, settings, &why))
+    enum verdict verdict = try_mount(path, settings, &why);
+    if (verdict == GOOD)
         return say(GOOD, "mount", "a trial mount worked, %s",
                    device_privileged() ? "by your own privilege" : "through fusermount3");
-    return say(apart ? WARNING : FAULT, "mount", "a trial mount failed%s. It said: %s",
-               apart ? ", so use 'stagefs run', which needs no fusermount3" : "", why.text);
+    return say(verdict, "mount", "%s. The trial said: %s",
+               verdict == WARNING
+                   ? "'stagefs mount' fails on this filesystem, but 'stagefs run' works: use that"
+                   : "nothing can be mounted; an administrator must install fuse3, with "
+                     "fusermount3 setuid root, and let jobs run setuid programs",
+               why.text);
 }
 
 static bool check_io(const struct settings *settings, const char *data)

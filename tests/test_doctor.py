@@ -21,11 +21,6 @@ def doctor(*arguments, **options):
     return findings(stagefs("doctor", *arguments, **options).stdout)
 
 
-def disable_fusermount():
-    program = shutil.which("fusermount3")
-    sh(f"cp {program} plain; chmod 755 plain; mount --bind plain {program}")
-
-
 @pytest.mark.parametrize("user", [None, USER])
 def test_it_predicts_the_mode_and_the_cache_and_leaves_nothing(mount, origin, work, user):
     sh("mkdir small; mount -t tmpfs -o size=80M,mode=1777 tmpfs small")
@@ -47,24 +42,32 @@ def test_no_access_to_fuse(origin):
 
 
 @once
-def test_without_fusermount_it_recommends_run_which_works(origin):
-    disable_fusermount()
-    verdict, finding = doctor(make_directory(origin, USER), user=USER)["mount"]
-    assert verdict == "warn" and "use 'stagefs run'" in finding
-    stagefs("run", ".", ".", "--", "touch", "f", cwd=origin, user=USER)
-    assert contents(origin) == {"f": ""}
+def test_fusermount_that_is_not_setuid(origin):
+    program = shutil.which("fusermount3")
+    sh(f"cp {program} plain; chmod 755 plain; mount --bind plain {program}")
+    verdict, finding = doctor(make_directory(origin, USER), user=USER, status=1)["mount"]
+    assert verdict == "FAIL" and "setuid" in finding and "Operation not permitted" in finding
+    assert contents(origin) == {}
+
+
+@once
+def test_where_fusermount_refuses_the_filesystem_it_recommends_run_which_works(work):
+    sh("mkdir odd; mount -t ramfs -o mode=777 ramfs odd")
+    verdict, finding = doctor(work / "odd", user=USER)["mount"]
+    assert verdict == "warn" and "'stagefs run' works" in finding
+    stagefs("run", ".", ".", "--", "touch", "f", cwd=work / "odd", user=USER)
+    assert contents(work / "odd") == {"f": ""}
 
 
 @once
 @pytest.mark.unsanitized
-def test_without_namespaces_either_nothing_can_mount(origin, work):
-    disable_fusermount()
+def test_no_namespaces(origin, work):
     # The kernel makes no user namespace for a process in a chroot.
     sh("mkdir root; mount --rbind / root")
     found = findings(run("chroot", f"--userspec={USER}", work / "root", "stagefs", "doctor",
-                         make_directory(origin, USER), status=1).stdout)
+                         make_directory(origin, USER)).stdout)
     assert found["namespaces"][0] == "warn" and "max_user_namespaces" in found["namespaces"][1]
-    assert found["mount"][0] == "FAIL" and contents(origin) == {}
+    assert found["mount"][0] == "ok"
 
 
 @once

@@ -39,7 +39,7 @@ def test_site_defaults_apply_and_the_command_line_wins(mount, work):
 @once
 def test_the_shipped_defaults_are_valid_once_uncommented(mount, work):
     text = re.sub(r"^#(?=\w)", "", (SOURCE / "packaging/stagefs.conf").read_text(), flags=re.M)
-    assert mount(env=site(work, text), log="stderr").status()["sent"]["max_ops"] == 200
+    assert mount(env=site(work, text)).status()["sent"]["max_ops"] == 200
 
 
 @once

@@ -6,6 +6,7 @@ import os
 import pwd
 import shlex
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +86,7 @@ def test_umount_stays_mounted_until_it_can_flush(meter, point):
         assert is_mounted(point)
     run("umount", point)
     assert contents(meter.directory) == {"result": "data"}
+    assert "x-stagefs" not in Path("/run/mount/utab").read_text()
 
 
 def test_systemd_accepts_the_unit(work):

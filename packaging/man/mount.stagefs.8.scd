@@ -26,7 +26,8 @@ the daemon as that user.
 
 *umount*(8) runs *umount.fuse.stagefs*, which flushes first and leaves the mount
 in place if that fails. With *-l* or *-f* it unmounts at once, and the daemon
-flushes afterwards.
+flushes afterwards. So it may for a mount that *mount*(8) did not make: use
+*stagefs umount* for those.
 
 *mount*(8) looks for both helpers in _/sbin_ only.
 

@@ -298,7 +298,7 @@ are in _MOUNTPOINT/.meter_.
 *--referee* _SOCKET_
 	Let the program at this socket fail or hold each request.
 
-*-o* _OPTIONS_
+*-o*, *--options* _LIST_
 	Mount options for libfuse.
 
 *-f*, *--foreground*
