@@ -1,6 +1,5 @@
 """examples/slurm under a real Slurm: one node, in a network namespace that has only loopback."""
 
-import errno
 import os
 import re
 import shutil
@@ -178,11 +177,17 @@ def test_a_mount_in_one_step_is_refused_with_the_way_out(cluster, home):
 
 
 @pytest.fixture
-def site(cluster, meter, origin, work, build):
-    """The prolog and epilog, with users' directories in the meter and syslog in a file."""
-    origin.chmod(0o1777)
+def scratch(origin, work):
+    """A filesystem of 1 MiB. `origin` shows it without the mounts that come to lie on it."""
+    sh(f"mount -t tmpfs -o size=1M tmpfs {origin}; mkdir scratch; mount --bind {origin} scratch")
+    return work / "scratch"
+
+
+@pytest.fixture
+def site(cluster, scratch, work, build):
+    """The prolog and epilog, with syslog in a file."""
     (cluster.examples / "site.sh").write_text(f"""
-        PATH={build}:$PATH STAGE_PATH={meter}/%u RECORDS={work}/records FLUSH_SECONDS=10
+        PATH={build}:$PATH STAGE_PATH={scratch}/%u RECORDS={work}/records FLUSH_SECONDS=10
         export STAGEFS_CONFIG={os.environ["STAGEFS_CONFIG"]}
         logger() {{ command logger --no-act --stderr --socket-errors=off "$@" 2>>{work}/syslog; }}
     """)
@@ -192,51 +197,53 @@ def site(cluster, meter, origin, work, build):
 
 
 def submit_script(site, script, user=USER):
-    return site.submit("--output=/dev/null", "--wrap", f"set -e; {script}", cwd="/", user=user)
+    return site.submit(f"--output={site.logs}/job-%j", "--wrap", f"set -e; {script}", cwd="/",
+                       user=user)
 
 
-def test_a_users_jobs_share_one_mount_until_the_last_ends(site, meter, origin, work):
-    stage = meter.point / USER
+def test_a_users_jobs_share_one_mount_until_the_last_ends(site, scratch, origin, work):
+    stage = scratch / USER
     sh("mkfifo -m 666 go")
     first = submit_script(site, f"echo 1 >{stage}/first; touch {work}/going; cat {work}/go")
     wait_until((work / "going").exists, "the first job")
     assert is_mounted(stage) and contents(origin / USER) == {}
 
     second = submit_script(site, f"srun cp {stage}/first {stage}/second")
-    other = submit_script(site, f"echo 3 >{meter}/{OTHER_USER}/f; ! ls {stage}", user=OTHER_USER)
+    other = submit_script(site, f"echo 3 >{scratch}/{OTHER_USER}/f; ! ls {stage}", user=OTHER_USER)
     assert site.wait(second) == site.wait(other) == ["COMPLETED"]
     assert (origin / USER / "second").read_text() == "1\n" and is_mounted(stage)
     assert contents(origin / OTHER_USER) == {"f": "3\n"}
-    assert not is_mounted(meter.point / OTHER_USER)
+    assert not is_mounted(scratch / OTHER_USER)
 
     (work / "go").write_text("")
     assert site.wait(first) == ["COMPLETED"]
     assert not is_mounted(stage) and (work / "syslog").read_text() == ""
 
 
-def test_a_failed_flush_is_kept_and_logged_and_drains_no_node(site, meter, origin, work):
-    stage = meter.point / USER
-    with meter.refuse("create", "*", errno.EDQUOT):
-        assert site.wait(submit_script(site, f"echo data >{stage}/result")) == ["COMPLETED"]
-        site.wait_idle()
-    assert re.search("result.*Disk quota exceeded", (work / "syslog").read_text())
+def test_a_failed_flush_is_kept_and_logged_and_drains_no_node(site, scratch, origin, work):
+    stage = scratch / USER
+    (origin / "ballast").write_bytes(bytes(2**20))
+    assert site.wait(submit_script(site, f"echo data >{stage}/result")) == ["COMPLETED"]
+    site.wait_idle()
+    assert re.search("result.*No space left", (work / "syslog").read_text())
     assert is_mounted(stage) and contents(origin / USER) == {}
 
+    (origin / "ballast").unlink()
     assert site.wait(submit_script(site, "true")) == ["COMPLETED"]
     assert contents(origin / USER) == {"result": "data\n"} and not is_mounted(stage)
 
 
-def test_the_epilog_recovers_what_a_killed_daemon_held(site, meter, origin):
-    stage = meter.point / USER
+def test_the_epilog_recovers_what_a_killed_daemon_held(site, scratch, origin):
+    stage = scratch / USER
     job = submit_script(site, f"""echo data >{stage}/result
         kill -9 $(stagefs status {stage} | sed -n 's/.* pid \\([0-9]*\\) .*/\\1/p')""")
     assert site.wait(job) == ["COMPLETED"]
     assert contents(origin / USER) == {"result": "data\n"} and not is_mounted(stage)
 
 
-def test_a_job_runs_where_the_prolog_cannot_mount(site, meter, origin, work):
+def test_a_job_runs_where_the_prolog_cannot_mount(site, scratch, origin, work):
     (site.top / "stagefs.conf").write_text("cache-size = lots\n")
-    job = submit_script(site, f"unset STAGEFS_CONFIG; echo data >{meter}/{USER}/result")
+    job = submit_script(site, f"unset STAGEFS_CONFIG; echo data >{scratch}/{USER}/result")
     assert site.wait(job) == ["COMPLETED"]
     site.wait_idle()
     assert contents(origin / USER) == {"result": "data\n"}

@@ -10,9 +10,11 @@ export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 {
     STAGE_PATH=/scratch/%u/stage # %u is the user's name
     STAGE_OPTIONS=()             # for 'stagefs mount', after those of stagefs.conf
+    # A hook may take the sum of these: keep it below Slurm's PrologEpilogTimeout.
     MOUNT_SECONDS=20
-    FLUSH_SECONDS=120 # the sum of these and the next must stay below Slurm's PrologEpilogTimeout
-    LOCK_SECONDS=150
+    FLUSH_SECONDS=120
+    RECOVER_SECONDS=60
+    LOCK_SECONDS=200
     RECORDS=/run/stagefs-slurm
 }
 # shellcheck disable=SC1091
@@ -35,6 +37,11 @@ run_hook() {
     [ -z "$messages" ] ||
         logger -p daemon.warning -t "stagefs-job-${SLURM_JOB_ID:?}" <<<"$messages"
     exit 0
+}
+
+# as_user SECONDS COMMAND...
+as_user() {
+    timeout -k 1 "$1" setpriv --reuid "$user" --regid "$(id -g "$user")" --init-groups "${@:2}"
 }
 
 is_served() {

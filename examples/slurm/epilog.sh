@@ -7,6 +7,8 @@
 job_ends() {
     local command=umount
     rm -f "$jobs/$SLURM_JOB_ID"
+    # What a killed daemon held: this mount's, or that of a 'stagefs run' in the job.
+    as_user $((RECOVER_SECONDS + 5)) stagefs recover --all --timeout "$RECOVER_SECONDS" >/dev/null
     findmnt --noheadings --nocanonicalize --types fuse.stagefs --mountpoint "$stage" >/dev/null ||
         return
     # The mount stays for the user's other jobs, but those that depend on this one need its files.

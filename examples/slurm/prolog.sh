@@ -9,8 +9,7 @@ job_begins() {
     is_served && return
     # As the user, since the shared filesystem may squash root. A dead mount makes this fail, and
     # 'stagefs mount' takes that over.
-    timeout -k 1 "$MOUNT_SECONDS" setpriv --reuid "$user" --regid "$(id -g "$user")" --init-groups \
-        mkdir -p -- "$stage" 2>/dev/null
+    as_user "$MOUNT_SECONDS" mkdir -p -- "$stage" 2>/dev/null
     timeout -k 1 "$MOUNT_SECONDS" \
         stagefs mount --user "$user" --log syslog "${STAGE_OPTIONS[@]}" -- "$stage" "$stage" ||
         echo "no mount at $stage: the job works on the shared filesystem directly"
