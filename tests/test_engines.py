@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.once, pytest.mark.unsanitized]
 
 def test_make_in_one_mount(meter):
     set_up_example("make", meter.directory)
-    changes = meter.watch("create rename unlink", "*.tmp")
+    changes = meter.watch("create rename unlink", "out/[!.]*.tmp")
     run("stagefs", "run", "--rules", "make.rules", ".", ".", "--", need("make"), "-j8",
         cwd=meter.point)
     assert_outputs(meter.directory, 10)

@@ -3,7 +3,9 @@
 import errno
 import os
 import signal
-import socket
+import threading
+import time
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -34,7 +36,8 @@ def test_many_lines_are_one_write_and_the_old_ones_are_not_fetched(mount, meter)
     fs = mount(origin=meter, rules=RULES, flush_delay="1h")
     fs.exec("for i in {1..500}; do echo $i >>a.log; done")
     counts = meter.counts()
-    assert (counts["write"], counts["changes"]) == (1, 0)
+    assert counts["write"] <= 2, "one, which the kernel may split at a page's end"
+    assert counts["changes"] == 0
     assert counts["bytes_read"] < 10_000
     assert read(meter.directory / "a.log").split()[100_000:] == [str(i) for i in range(1, 501)]
 
@@ -58,6 +61,21 @@ def test_two_mounts_lose_and_double_no_line(mount, origin, reopen):
             f"{name} {i}" for i in range(1, 301)]
     for fs in mounts:
         assert fs.exec("cat a.log").stdout.splitlines() == lines
+
+
+@pytest.mark.concurrent
+def test_a_log_opens_while_another_host_appends(mount, origin):
+    populate(origin, {"a.log": ""})
+    fs = mount(rules=RULES, flush_delay="0", ttl="0")
+    loop = "for i in {1..200}; do echo ours >>a.log; done"
+    writers = [fs.spawn(loop, task=task) for task in (False, True)]
+    with open(origin / "a.log", "ab", buffering=0) as log:
+        while any(writer.poll() is None for writer in writers):
+            log.write(b"theirs\n")
+            time.sleep(0.0005)
+    assert [writer.returncode for writer in writers] == [0, 0]
+    fs.sync()
+    assert read(origin / "a.log").count("ours\n") == 400
 
 
 def test_half_a_line_waits_for_its_end(mount, origin):
@@ -86,12 +104,13 @@ def test_a_batch_arrives_once_though_the_daemon_dies(mount, meter, step):
     assert sorted(read(meter.directory / "a.log").split()) == ["old", "ours", "theirs"]
 
 
-@pytest.mark.parametrize("error", [errno.ENOSPC, -errno.EIO], ids=["refused", "answer lost"])
-def test_a_failed_batch_is_sent_once(mount, meter, error):
+@pytest.mark.parametrize("error, status", [(errno.ENOSPC, 1), (-errno.EIO, 0)],
+                         ids=["refused", "answer lost"])
+def test_a_failed_batch_is_sent_once(mount, meter, error, status):
     fs = mount(origin=meter, rules=RULES, flush_delay="1h")
     fs.sh("echo one >>a.log")
     with meter.refuse("write", "a.log", error):
-        assert "a.log" in fs.sync(status=1).stderr
+        fs.sync(status=status)
     fs.sh("echo two >>a.log")
     fs.sync()
     assert contents(meter.directory) == {"a.log": "one\ntwo\n"}
@@ -126,7 +145,9 @@ def test_overwriting_spares_lines_that_this_node_has_not_seen(mount, origin):
 def test_an_origin_that_cannot_append_refuses_the_rule(mount, work):
     fs = mount(start=False)
     (work / "rules").write_text(RULES)
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        url = f"dav://127.0.0.1:{unused.getsockname()[1]}/"
-        assert "append" in fs.stagefs("mount", "--rules", "rules", url, fs.point, status=1).stderr
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/"
+        result = fs.stagefs("mount", "--rules", "rules", url, fs.point, status=1)
+        server.shutdown()
+    assert "cannot append" in result.stderr

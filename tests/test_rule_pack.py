@@ -58,6 +58,12 @@ def test_the_last_version_wins_across_nodes(mount, origin):
     assert contents(origin / "out") == {"f": "2\n", "g": "1\n2\n"}
 
 
+def test_a_tasks_last_file_is_packed_too(mount, origin):
+    fs = mount(rules=RULES)
+    fs.sh("mkdir out; for i in {1..100}; do stagefs exec -- sh -c \"echo $i >out/$i\"; done")
+    assert [name for name in os.listdir(origin / "out") if not name.endswith(".tar")] == []
+
+
 def test_a_large_file_is_flushed_as_itself(mount, origin):
     fs, large = mount(rules=RULES), random_bytes(20 << 20)
     populate(fs, {"out/large": large})
