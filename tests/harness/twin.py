@@ -16,6 +16,7 @@ from harness.side import Side, digest
 from harness.tree import assert_same_tree, snapshot, walk
 
 NAMES = "abcd"
+PATIENCE = "30s"
 
 # What the origin holds at the start. The mount has seen none of it.
 INPUTS = [
@@ -37,6 +38,7 @@ class Twin:
     """
 
     def __init__(self, mount, inputs=True, nfs=False, user=None, **options):
+        options = {"flush_delay": "1h", "ttl": "1h", **options}
         self.script = [{"inputs": inputs, "nfs": nfs, "user": user, **options}]
         self.top = Path(tempfile.mkdtemp(dir=os.getcwd()))
         self.top.chmod(0o777)
@@ -117,7 +119,7 @@ class Twin:
                 assert digest((self.origin.top / name).read_bytes()) == digest(path.read_bytes())
 
     def on_sync(self, below=""):
-        self.mount.sync(below, timeout="30s")
+        self.mount.sync(below, timeout=PATIENCE)
         self.assert_like_plain(self.origin, below, ignore=["links"] if below else [])
 
     def on_compare(self):
@@ -149,18 +151,32 @@ class Twin:
             stagefs("recover", "--state", self.mount.state, user=self.user)
             self.assert_like_plain(self.origin)
         self.mount.start()
+        if then == "recover":
+            self.meet_links()
 
     def on_remount(self):
         self.close_handles()
-        self.mount.umount("--timeout", "30s")
+        self.mount.umount("--timeout", PATIENCE)
         self.assert_like_plain(self.origin)
         self.mount.start()
+        self.meet_links()
 
     def on_elsewhere(self, *operation):
         """Another node changes the origin, while this one has nothing unflushed. Needs ttl=0."""
         self.close_handles()
         self.on_sync()
+        former = self.links()
         self.apply(self.origin, *operation)
+        self.meet_links(former)
+
+    def links(self):
+        return [name for name, _, st in walk(self.plain.top)
+                if st.st_nlink > 1 and not stat.S_ISDIR(st.st_mode)]
+
+    def meet_links(self, former=()):
+        """A file is flushed under the names that the node last saw it have, and no others."""
+        for name in [*former, *self.links()]:
+            self.apply(self.seen, "stat", name)
 
     def finish(self):
         """The origin is judged first: looking at the mount would fetch everything."""
