@@ -202,6 +202,13 @@ def test_remove_never_destroys_a_dot_file(site, remote):
     assert [site.read(path) for path in site.files()] == [b"data"]
 
 
+@on("dav", "rclone")
+def test_a_probe_that_a_killed_daemon_left_does_not_keep_a_directory(site, remote):
+    site.write("d/.stagefs-probe", b"")
+    remote.remove("d", S_IFDIR)
+    assert remote.list() == {} and site.files() == set()
+
+
 @writable
 def test_rename_moves_a_file_without_its_bytes_and_replaces(site, remote):
     site.write("a/f", b"moved")

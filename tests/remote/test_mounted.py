@@ -114,7 +114,8 @@ def test_what_an_origin_cannot_hold_is_refused_at_the_call(site, staged):
 @pytest.mark.once
 @on("dav")
 def test_a_mode_that_webdav_drops_is_reported(site, staged):
-    staged.exec("echo x >f; chmod 700 f")
+    staged.exec("echo 'echo ran' >f; chmod 700 f")
+    assert staged.exec("./f").stdout == "ran\n"
     assert "mode" in staged.log()
 
 
@@ -123,6 +124,38 @@ def test_a_mode_that_webdav_drops_is_reported(site, staged):
 def test_a_log_rule_is_refused_where_nothing_appends(site, work):
     (work / "m").mkdir()
     assert "append" in stagefs("mount", "--profile=swift", site.url, work / "m", status=1).stderr
+
+
+@pytest.mark.once
+def test_run_and_a_background_mount_work_over_tls(work):
+    site = Nginx("davs")
+    (work / "m").mkdir()
+    words = "--ca-file", os.path.relpath(site.options["ca_file"]), site.url, work / "m"
+    stagefs("run", *words, "--", "sh", "-c", "echo one >m/f")
+    stagefs("mount", *words)
+    (work / "m/g").write_bytes((work / "m/f").read_bytes())
+    stagefs("umount", work / "m")
+    assert site.read("g") == b"one\n"
+
+
+@pytest.mark.once
+@on("s3")
+def test_a_file_larger_than_the_cache_is_read_and_a_large_one_written(site, mount):
+    site.write("in", DATA * 20)
+    staged = mount(origin=site.url, cache_size="40M", **site.options)
+    assert staged.exec("sha256sum <in; head -c 20000000 in >out").stdout.split()[0] \
+        == hashlib.sha256(DATA * 20).hexdigest()
+    assert site.read("out") == (DATA * 7)[:20_000_000]
+
+
+@pytest.mark.once
+def test_a_checked_input_that_exceeds_the_cache_is_fetched_once(mount, serve, work):
+    data = DATA * 8
+    server = serve(lambda request: request.file(data))
+    (work / "inputs").write_text(f"f,{server.url}/f,{hashlib.sha256(data).hexdigest()}\n")
+    staged = mount(inputs=work / "inputs", cache_size="8M")
+    assert (staged / "f").read_bytes() == data
+    assert staged.sent()["bytes_read"] < 2 * len(data)
 
 
 @pytest.mark.concurrent

@@ -18,6 +18,7 @@
 #include "util/units.h"
 
 #define MOST_LISTING (64 * MIB)
+#define PROBE ".stagefs-probe"
 
 enum dot_files {
     DOTS_UNTESTED,
@@ -226,50 +227,55 @@ static int dav_put(struct origin *origin, struct origin_put *put, struct origin_
     return 0;
 }
 
-static char *hidden_path(const char *directory, const char *word)
+/* -ENOTEMPTY unless the directory looks empty. A probe, which a killed daemon may have left, does
+ * not count; `probed` tells whether one is listed. */
+static int check_empty(struct web *web, const char *directory, bool *probed)
 {
-    auto_free char *name = text_format(".stagefs-%s-%" PRIx64 "-%x", word, clock_wall(), getpid());
+    auto_listing struct listing listing = {0};
+    int rc = list_children(web, directory, &listing);
 
-    return path_join(directory, name);
+    *probed = !rc && listing.count == 2 && !strcmp(listing.items[1].name, PROBE);
+    return rc ?: listing.count == 1 || *probed ? 0 : -ENOTEMPTY;
 }
 
 /* Finds out, in a directory that looks empty, whether listings show dot files. */
 static int test_dot_files(struct dav *dav, const char *directory)
 {
-    auto_free char *path = hidden_path(directory, "probe");
-    auto_listing struct listing listing = {0};
+    auto_free char *path = path_join(directory, PROBE);
+    bool listed;
     int rc = upload(&dav->web, path, &(struct origin_source){0});
 
     /* Removing must work on a full server, so take the careful way this once. */
     if (rc)
         return origin_lasting(rc) ? 0 : rc;
-    rc = list_children(&dav->web, directory, &listing);
+    rc = check_empty(&dav->web, directory, &listed);
     int erased = erase(&dav->web, path, false);
-    if (rc || erased)
+    if (rc || (erased && erased != -ENOENT))
         return rc ?: erased;
-    enum dot_files found = DOTS_HIDDEN;
-    for (size_t i = 0; i < listing.count; i++)
-        if (!strcmp(listing.items[i].name, path_name(path)))
-            found = DOTS_LISTED;
-    if (atomic_exchange(&dav->dot_files, found) != found && found == DOTS_HIDDEN)
+    /* Another node has taken the probe away, so its absence from the listing says nothing. */
+    if (erased && !listed)
+        return -EAGAIN;
+    if (atomic_exchange(&dav->dot_files, listed ? DOTS_LISTED : DOTS_HIDDEN) == DOTS_UNTESTED &&
+        !listed)
         log_warning("%s hides dot files, so no directory is known to be empty; removed ones are "
                     "kept there as .stagefs-removed-*",
                     dav->web.origin.name);
-    return listing.count > (found == DOTS_LISTED ? 2 : 1) ? -ENOTEMPTY : 0;
+    return 0;
 }
 
 static int remove_directory(struct dav *dav, const char *path)
 {
-    auto_listing struct listing listing = {0};
-    int rc = list_children(&dav->web, path, &listing);
+    bool probed;
+    int rc = check_empty(&dav->web, path, &probed);
 
-    if (rc || listing.count > 1)
-        return rc ?: -ENOTEMPTY;
-    if (dav->dot_files == DOTS_UNTESTED && (rc = test_dot_files(dav, path)))
+    if (!rc && dav->dot_files == DOTS_UNTESTED)
+        rc = test_dot_files(dav, path);
+    if (rc)
         return rc;
     if (dav->dot_files == DOTS_LISTED)
         return erase(&dav->web, path, true);
-    auto_free char *parent = web_parent(path), *aside = hidden_path(parent, "removed");
+    auto_free char *name = text_format(".stagefs-removed-%" PRIx64 "-%x", clock_wall(), getpid());
+    auto_free char *parent = web_parent(path), *aside = path_join(parent, name);
     return move(&dav->web, path, aside, true, false);
 }
 
