@@ -175,7 +175,7 @@ struct origin_options {
     const char *inputs; /* a manifest */
     const char *ca_file, *token_file;
     uint64_t max_ops, max_bandwidth; /* per second; 0 is unlimited */
-    const char *mountpoint; /* if known: inputs are not read through it */
+    const char *mountpoint;          /* if known: inputs are not read through it */
 };
 
 /* Opens a directory (and holds it, so that it may be mounted over), a URL or "null:", and checks

@@ -158,6 +158,16 @@ def test_a_checked_input_that_exceeds_the_cache_is_fetched_once(mount, serve, wo
     assert staged.sent()["bytes_read"] < 2 * len(data)
 
 
+@pytest.mark.once
+def test_recover_flushes_to_the_mounts_own_s3_server(mount, serve, bucket):
+    staged = mount(origin=bucket.url, flush_delay="1h", **bucket.options)
+    (staged / "f").write_text("data")
+    staged.kill()
+    other = serve(lambda request: request.reply(403))
+    stagefs("recover", "--state", staged.state, env=s3_environment(other.port))
+    assert bucket.read("f") == b"data" and not other.seen
+
+
 @pytest.mark.concurrent
 def test_ranges_are_fetched_in_parallel(mount, serve):
     data, busy, overlapped = DATA * 12, threading.Lock(), threading.Event()

@@ -155,7 +155,8 @@ def test_a_key_that_is_too_long_is_refused(s3):
 def test_a_mount_at_the_top_of_a_bucket(bucket, connect):
     s3 = connect(f"s3://{bucket.name}/", **bucket.options)
     s3.put("f", b"x")
-    assert s3.name == f"s3://{bucket.name}" and set(s3.list()) == {"f"}
+    assert s3.name == f"s3://{bucket.name}?endpoint=http://127.0.0.1:{bucket.port}"
+    assert set(s3.list()) == {"f"}
 
 
 def test_the_region_that_the_server_names_is_used(bucket, proxy, connect):
@@ -165,7 +166,7 @@ def test_the_region_that_the_server_names_is_used(bucket, proxy, connect):
 
 
 @pytest.mark.parametrize("location, env, code, message", [
-    ("s3://no-such-bucket", {}, "ENXIO", "cannot read s3://no-such-bucket: .*NoSuchBucket"),
+    ("s3://no-such-bucket", {}, "ENXIO", "cannot read s3://no-such-bucket.*NoSuchBucket"),
     (None, {"AWS_SECRET_ACCESS_KEY": "wrong"}, "EACCES", "SignatureDoesNotMatch; check AWS_"),
     (None, {"AWS_SECRET_ACCESS_KEY": None}, "EINVAL", "set both"),
     (None, {"AWS_REGION": "a b"}, "EINVAL", "is no region"),

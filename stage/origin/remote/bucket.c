@@ -50,10 +50,10 @@ static int read_keys(struct signing *signing, struct why *why)
     return 0;
 }
 
-int bucket_init(struct bucket *bucket, const char *name, struct client *client,
-                struct traffic *traffic, struct why *why)
+int bucket_init(struct bucket *bucket, const char *name, const char *endpoint,
+                struct client *client, struct traffic *traffic, struct why *why)
 {
-    const char *endpoint = variable("AWS_ENDPOINT_URL_S3") ?: variable("AWS_ENDPOINT_URL");
+    endpoint = endpoint ?: variable("AWS_ENDPOINT_URL_S3") ?: variable("AWS_ENDPOINT_URL");
     const char *region = variable("AWS_REGION") ?: variable("AWS_DEFAULT_REGION") ?: "us-east-1";
 
     bucket->client = client;
@@ -71,7 +71,7 @@ int bucket_init(struct bucket *bucket, const char *name, struct client *client,
                        region);
     if (endpoint && url_base(endpoint, &bucket->endpoint, NULL))
         return why_set(why, -EINVAL,
-                       "AWS_ENDPOINT_URL must read http(s)://HOST[:PORT], with no user or query");
+                       "the S3 endpoint must read http(s)://HOST[:PORT], with no user or query");
     return read_keys(&bucket->signing, why);
 }
 

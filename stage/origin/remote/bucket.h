@@ -17,9 +17,10 @@ struct bucket {
     atomic_bool unconditional; /* the server has no conditional writes */
 };
 
-/* Reads the AWS_* variables. `name` ends at its first slash. Clear the bucket even on failure. */
-int bucket_init(struct bucket *bucket, const char *name, struct client *client,
-                struct traffic *traffic, struct why *why);
+/* Reads the AWS_* variables; `endpoint`, if not NULL, overrides theirs. `name` ends at its first
+ * slash. Clear the bucket even on failure. */
+int bucket_init(struct bucket *bucket, const char *name, const char *endpoint,
+                struct client *client, struct traffic *traffic, struct why *why);
 void bucket_clear(struct bucket *bucket);
 /* Makes a first request, and moves to the region that the server names. */
 int bucket_find(struct bucket *bucket, const char *prefix);

@@ -104,7 +104,7 @@ static int add_object(struct links *links, const char *place, struct why *why)
     if (slot->pointer)
         return 0;
     slot->pointer = NEW(struct bucket);
-    return bucket_init(slot->pointer, place, NULL, links->traffic, why);
+    return bucket_init(slot->pointer, place, NULL, NULL, links->traffic, why);
 }
 
 static struct bucket *bucket_of(struct links *links, const char *url, const char **key)

@@ -15,6 +15,7 @@
 #include "util/text.h"
 
 #define MOST_KEY 1024
+#define ENDPOINT "?endpoint="
 
 struct s3 {
     struct web web;
@@ -446,8 +447,10 @@ static int set_prefix(struct s3 *s3, const char *text, struct why *why)
     s3->prefix = text_format("%.*s%s", size, text, size ? "/" : "");
     if (size && (check_key(s3->prefix) || !listing_key_ok(s3->prefix)))
         return why_set(why, -EINVAL, "the prefix must be a path in UTF-8, without //, . or ..");
-    s3->web.origin.name =
-        text_format("s3://%s%s%.*s", s3->bucket.name, size ? "/" : "", size, text);
+    /* The name holds the server, so that a state is never flushed to another's bucket. */
+    const char *endpoint = s3->bucket.endpoint;
+    s3->web.origin.name = text_format("s3://%s%s%.*s%s%s", s3->bucket.name, size ? "/" : "", size,
+                                      text, endpoint ? ENDPOINT : "", endpoint ?: "");
     return 0;
 }
 
@@ -467,12 +470,17 @@ int s3_open(const char *place, const struct origin_options *options, struct traf
                                           .abandon = s3_abandon,
                                           .close = s3_close};
     struct s3 *s3 = NEW(struct s3);
+    const char *endpoint = strstr(place, ENDPOINT);
+    auto_free char *path =
+        must(strndup(place, endpoint ? (size_t)(endpoint - place) : strlen(place)));
 
     s3->web.origin = (struct origin){
         &ops, ORIGIN_WRITE | ORIGIN_SYMLINKS | ORIGIN_MODES | ORIGIN_MTIMES, .traffic = traffic};
     int rc = client_open(NULL, options, traffic, &s3->web.client, why);
-    rc = rc ?: bucket_init(&s3->bucket, place, s3->web.client, traffic, why);
-    rc = rc ?: set_prefix(s3, strchrnul(place, '/'), why);
+    rc = rc
+             ?: bucket_init(&s3->bucket, path, endpoint ? endpoint + strlen(ENDPOINT) : NULL,
+                            s3->web.client, traffic, why);
+    rc = rc ?: set_prefix(s3, strchrnul(path, '/'), why);
     rc = rc ?: bucket_find(&s3->bucket, s3->prefix);
     return web_started(&s3->web, rc, origin, why);
 }

@@ -39,6 +39,6 @@ int http_open(const char *url, const struct origin_options *options, struct traf
               struct origin **origin, struct why *why);
 int dav_open(const char *url, const struct origin_options *options, struct traffic *traffic,
              struct origin **origin, struct why *why);
-/* `place` is BUCKET or BUCKET/PREFIX. */
+/* `place` is BUCKET[/PREFIX][?endpoint=URL]. */
 int s3_open(const char *place, const struct origin_options *options, struct traffic *traffic,
             struct origin **origin, struct why *why);
