@@ -41,10 +41,12 @@ enum entry_flag {
     ENTRY_ARCHIVE = 1 << 24,
 
     /* Directories */
-    ENTRY_LISTED = 1 << 25,  /* has all the names that the origin had at the time `used` */
-    ENTRY_EVICTED = 1 << 26, /* some of its entries were evicted */
-    ENTRY_LOST = 1 << 27,    /* vanished at the origin, and stays for what is unflushed in it */
-    ENTRY_OWN_MODE = 1 << 28 /* its mode was set here, so the flusher may open it for a while */
+    ENTRY_LISTED = 1 << 25,   /* has all the names that the origin had at the time `used` */
+    ENTRY_EVICTED = 1 << 26,  /* some of its entries were evicted */
+    ENTRY_LOST = 1 << 27,     /* vanished at the origin, and stays for what is unflushed in it */
+    ENTRY_OWN_MODE = 1 << 28, /* its mode was set here, so the flusher may open it for a while */
+
+    ENTRY_SHED = 1 << 29 /* a diverged log whose gaps can no longer be read */
 };
 
 #define ENTRY_NEW_ATTRS (ENTRY_NEW_MODE | ENTRY_NEW_OWNER | ENTRY_NEW_MTIME | ENTRY_NEW_XATTRS)

@@ -14,9 +14,15 @@ struct version {
     uint32_t uid, gid;
 };
 
+/* As an mtime: the version stands for a log, and matches it however much it has grown. */
+#define VERSION_GROWING (INT64_MIN + 1)
+
 /* Whether both are one object, before and after a rename, a link or a change of mode. */
 static inline bool version_same_object(const struct version *a, const struct version *b)
 {
+    if (a->mtime == VERSION_GROWING || b->mtime == VERSION_GROWING)
+        return a->id == b->id &&
+               (a->mtime == VERSION_GROWING ? a->size <= b->size : b->size <= a->size);
     return a->id == b->id && a->size == b->size && a->mtime == b->mtime;
 }
 
@@ -29,4 +35,11 @@ static inline bool version_same(const struct version *a, const struct version *b
 
     return version_same_object(a, b) &&
            (a->stamp == b->stamp || !a->stamp || !b->stamp || explained);
+}
+
+static inline struct version version_growing(struct version version)
+{
+    version.mtime = VERSION_GROWING;
+    version.stamp = 0;
+    return version;
 }

@@ -133,7 +133,9 @@ static void on_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset,
 
 static int serve_write(struct request *r)
 {
-    ssize_t n = op_write(r->stage, &r->call, handle_of(r), r->data, r->size, r->offset);
+    /* The kernel's idea of where a log ends may be out of date. */
+    uint64_t offset = r->file.flags & O_APPEND && !r->file.writepage ? AT_END : r->offset;
+    ssize_t n = op_write(r->stage, &r->call, handle_of(r), r->data, r->size, offset);
 
     if (n < 0)
         return (int)n;

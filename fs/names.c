@@ -220,7 +220,7 @@ static void on_releasedir(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info 
 static int serve_statfs(struct request *r)
 {
     struct statvfs st;
-    int rc = op_statfs(r->stage, &st);
+    int rc = op_statfs(r->stage, &r->call, &st);
 
     if (!rc)
         fuse_reply_statfs(request_end(r), &st);

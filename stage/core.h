@@ -99,10 +99,12 @@ struct stage {
     struct map lineage; /* pid -> task, for a short while */
     int64_t lineage_since;
 
-    uint64_t unmeasured;      /* bytes that open bodies may have grown by */
-    uint64_t incoming;        /* and those of fetches in progress */
-    uint64_t limit;           /* the cache's size, or less on a node that is short of space */
-    uint64_t since_probe;     /* bytes taken since `limit` was worked out */
+    uint64_t unmeasured;  /* bytes that open bodies may have grown by */
+    uint64_t incoming;    /* and those of fetches in progress */
+    uint64_t limit;       /* the cache's size, or less on a node that is short of space */
+    uint64_t since_probe; /* bytes taken since `limit` was worked out */
+    struct statvfs origin_space;
+    int64_t origin_space_at;
     bool pressure;            /* flush without delay */
     struct call_list cramped; /* writers that wait for room */
     uint64_t sweep_at, sweep_above, sweep_asked;
@@ -211,7 +213,8 @@ void entry_describe(struct stage *stage, const struct entry *entry, const struct
 enum query_kind {
     QUERY_STAT,
     QUERY_LIST,
-    QUERY_XATTRS
+    QUERY_XATTRS,
+    QUERY_STATFS
 };
 
 /* Parks the call on an answer that is no older than `since`. A stat is of `place`, or of the root
@@ -233,6 +236,8 @@ void learn_stat(struct stage *stage, const struct place *place, const struct ori
 /* The origin has something of that type (0: any) under that name. */
 void learn_name(struct stage *stage, const struct place *place, uint32_t type);
 void learn_attributes(struct entry *entry, const struct origin_stat *st);
+/* Brings a diverged log back in line with the origin, once nothing uses or changes it. */
+void learn_log(struct stage *stage, struct entry *entry);
 /* The origin no longer has what the cache has seen under that name. */
 void learn_gone(struct stage *stage, const struct place *place);
 /* The same for all names of an entry. */

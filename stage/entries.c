@@ -97,8 +97,11 @@ void entry_reap(struct stage *stage, uint64_t ino)
 {
     struct entry entry;
 
-    if (node_find(stage, ino) || !entry_get(stage->cache, ino, &entry) || entry.names ||
-        entry.flags & ENTRY_INTENT)
+    if (node_find(stage, ino) || !entry_get(stage->cache, ino, &entry))
+        return;
+    if (entry.flags & ENTRY_DIVERGED)
+        learn_log(stage, &entry);
+    if (entry.names || entry.flags & ENTRY_INTENT)
         return;
     if (map_get(&stage->references, ino).key || entry_is_there(stage, ino)) {
         body_drop(stage->cache, &entry);

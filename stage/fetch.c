@@ -26,10 +26,14 @@ struct fetch {
 struct source source_of(struct stage *stage, const struct entry *entry)
 {
     struct source source = {.version = entry->seen,
-                            .any_version = entry->flags & (ENTRY_SPILLED | ENTRY_APPENDED),
+                            .any_version = entry->flags & ENTRY_SPILLED,
                             .whole = entry->flags & ENTRY_WHOLE};
     uint64_t holder = entry->ino;
 
+    if (entry->flags & ENTRY_SHED)
+        return source;
+    if (entry->flags & ENTRY_APPENDED || plan_rule(&stage->planner, entry).kind == RULE_LOG)
+        source.version = version_growing(entry->seen);
     if (entry->flags & ENTRY_FROM_PACK) {
         auto_free struct packed *packed = blob_get(stage->cache, BLOB_PACK, entry->ino, NULL);
         struct entry archive;

@@ -13,7 +13,8 @@
 static int try_version(struct stage *stage, struct call *call, struct entry *entry,
                        const struct rule *rule, int flags)
 {
-    if (flags & O_TRUNC || call->ino == entry->ino || entry_complete(stage->cache, entry))
+    if (flags & O_TRUNC || (flags & O_APPEND && rule->kind == RULE_LOG) ||
+        call->ino == entry->ino || entry_complete(stage->cache, entry))
         return 0;
     if ((flags & O_ACCMODE) != O_RDONLY || entry->flags & (ENTRY_BODY | ENTRY_WHOLE))
         return rule->ttl == FOREVER ? 0
@@ -128,6 +129,8 @@ int op_release(struct stage *stage, struct handle *handle)
     int backing = passthrough_release(stage, handle);
     if (handle->writer && entry_load(stage, node->ino, &entry))
         node_drop_writer(stage, node, &entry);
+    else if (!node->opens && pend_find(stage, node->ino))
+        pending_review(stage, node->ino);
     node_release(stage, node);
     free(handle);
     if (!LIST_EMPTY(&stage->cramped))

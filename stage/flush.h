@@ -41,6 +41,7 @@ struct pend {
     enum pend_state state : 8;
     enum rule_kind kind : 8;
     bool spill;
+    bool graced;                        /* has waited for its close */
     bool released;                      /* a barrier has left it unflushed, so it stays urgent */
     uint8_t bounces;                    /* steps in a row that came to nothing */
     uint64_t cause;                     /* the latest request that changed it, for the trace */

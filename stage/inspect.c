@@ -59,11 +59,13 @@ static const char *content_fault(struct stage *stage, const struct entry *entry)
         return "the record of its flush is damaged";
     if (S_ISLNK(entry->mode) && entry->names && !(entry->flags & ENTRY_UNSTATED) && !target)
         return "its target is missing";
-    if (!(entry->flags & ENTRY_BODY) || !entry->names)
+    /* A clean body that is wrong is only dropped. */
+    if (!(entry->flags & ENTRY_BODY) || !entry->names ||
+        !(entry->flags & (ENTRY_DIRTY | ENTRY_INTENT)))
         return NULL;
     auto_close int fd = body_open(stage->cache, entry->ino, O_PATH);
     if (fd < 0 || fstat(fd, &st) < 0)
-        return entry->flags & (ENTRY_DIRTY | ENTRY_INTENT) ? "its unflushed body is missing" : NULL;
+        return "its unflushed body is missing";
     if (!(entry->flags & ENTRY_WRITING) && (uint64_t)st.st_size != entry->size)
         return "its body has the wrong size";
     return NULL;

@@ -150,10 +150,12 @@ static void end_alone(struct stage *stage, struct node *node, struct range fille
 ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
                  size_t size, uint64_t offset)
 {
-    struct range range = {offset, offset + size};
     struct node *node = handle->node;
 
     stage_lock(stage);
+    passthrough_look(stage, node);
+    offset = offset == AT_END ? node->size : offset;
+    struct range range = {offset, offset + size};
     int rc = prepare_change(stage, call, node, range, growth(node, range));
     if (!rc && over_gap(stage, node, range)) {
         begin_alone(stage, node, range);

@@ -9,7 +9,7 @@
 struct notice {
     struct job job;
     struct stage *stage;
-    struct place place; /* with an empty name: the attributes of `dir` */
+    struct place place;
 };
 
 static uint32_t link_count(struct stage *stage, const struct entry *entry)
@@ -123,10 +123,7 @@ static void deliver(struct job *job)
     struct stage *stage = notice->stage;
     const struct kernel *kernel = &stage->kernel;
 
-    if (notice->place.name[0])
-        kernel->drop_name(kernel->context, notice->place.dir, notice->place.name);
-    else
-        kernel->drop_attributes(kernel->context, notice->place.dir);
+    kernel->drop_name(kernel->context, notice->place.dir, notice->place.name);
     LOCKED(stage);
     if (!--stage->notices)
         pthread_cond_broadcast(&stage->progress);
@@ -145,5 +142,6 @@ void kernel_drop_name(struct stage *stage, const struct place *place)
 
 void kernel_drop_attributes(struct stage *stage, uint64_t ino)
 {
-    kernel_drop_name(stage, &(struct place){ino});
+    if (stage->kernel.drop_attributes && map_get(&stage->references, ino).key)
+        stage->kernel.drop_attributes(stage->kernel.context, ino);
 }

@@ -133,7 +133,11 @@ static void land_append(struct entry *entry, const struct flight *flight, bool k
                  (kept && entry->seen.id != flight->st.version.id);
 
     if (!kept)
-        entry->flags &= ~(ENTRY_DIVERGED | ENTRY_SPILLED | ENTRY_FROM_PACK | ENTRY_WHOLE);
+        entry->flags &=
+            ~(ENTRY_DIVERGED | ENTRY_SHED | ENTRY_SPILLED | ENTRY_FROM_PACK | ENTRY_WHOLE);
+    if (kept &&
+        (entry->seen.id != flight->st.version.id || intent->expected.size < intent->bytes.start))
+        entry->flags |= ENTRY_SHED;
     entry->flags |= ENTRY_APPENDED | (apart ? ENTRY_DIVERGED : 0);
 }
 
@@ -158,7 +162,8 @@ static uint64_t land_done(struct stage *stage, struct entry *entry, const struct
                           uint64_t *replaced)
 {
     const struct intent *intent = &flight->intent;
-    const uint32_t of_old_copy = ENTRY_APPENDED | ENTRY_DIVERGED | ENTRY_FROM_PACK | ENTRY_WHOLE;
+    const uint32_t of_old_copy =
+        ENTRY_APPENDED | ENTRY_DIVERGED | ENTRY_SHED | ENTRY_FROM_PACK | ENTRY_WHOLE;
     bool kept = intent->to.dir && slot_get(stage->cache, &intent->to).there == entry->ino;
     uint64_t old = 0;
 
@@ -202,7 +207,7 @@ static uint64_t land_done(struct stage *stage, struct entry *entry, const struct
         take_identity(entry, flight);
     }
     if (stage_can(stage, ORIGIN_DISCARD))
-        entry->flags &= ~ENTRY_DIVERGED;
+        entry->flags &= ~(ENTRY_DIVERGED | ENTRY_SHED);
     if (!entry_is_there(stage, entry->ino)) {
         entry->seen = (struct version){0};
         entry->sent = 0;

@@ -257,6 +257,46 @@ static void learn_local(struct stage *stage, const struct place *place, struct e
     settle(stage, dir);
 }
 
+/* Starts a log that nobody has open afresh. It keeps its inode number: one that many nodes append
+ * to would otherwise change under every open. */
+static void renew_log(struct stage *stage, struct entry *entry)
+{
+    body_drop(stage->cache, entry);
+    entry->flags &= ~(ENTRY_DIVERGED | ENTRY_SHED);
+    entry->size = entry->sent = entry->seen.size;
+    entry->mtime = entry->seen.mtime;
+    kernel_drop_attributes(stage, entry->ino);
+}
+
+void learn_log(struct stage *stage, struct entry *entry)
+{
+    if (node_find(stage, entry->ino) || !entry_follows_origin(stage, entry))
+        return;
+    renew_log(stage, entry);
+    entry_put(stage->cache, entry);
+}
+
+/* Makes room in a log for what others have appended. Returns whether that is all that happened. */
+static bool follow_log(struct stage *stage, struct entry *entry, const struct version *now)
+{
+    struct version log = version_growing(entry->seen);
+    struct node *node = node_find(stage, entry->ino);
+
+    if (!S_ISREG(entry->mode) || now->size <= log.size || !version_same(&log, now) ||
+        plan_rule(&stage->planner, entry).kind != RULE_LOG)
+        return false;
+    if (!node) {
+        renew_log(stage, entry);
+        return true;
+    }
+    if (node->passed || entry->flags & ENTRY_DIVERGED || node_body(stage, node, entry) < 0 ||
+        ftruncate(node->fd, (off_t)now->size) < 0)
+        return false;
+    gap_add(stage->cache, entry->ino, (struct range){entry->size, now->size});
+    node->complete = false;
+    return true;
+}
+
 /* Returns whether the entry that has the name on both sides stands. */
 static bool learn_known(struct stage *stage, const struct place *place, struct entry *entry,
                         const struct origin_stat *st, const char *target, int64_t time)
@@ -268,6 +308,10 @@ static bool learn_known(struct stage *stage, const struct place *place, struct e
         note_asked(stage, place, time);
     if (entry->checked > time || !entry_follows_origin(stage, entry))
         return true;
+    if (same_type && !(entry->flags & ENTRY_UNSTATED) && follow_log(stage, entry, &st->version)) {
+        confirm(stage, entry, st, NULL, time);
+        return true;
+    }
     if (same_type && S_ISDIR(entry->mode))
         confirm_directory(stage, entry->ino, st, time);
     else if (same_type &&

@@ -78,6 +78,10 @@ static void changed(struct stage *stage, struct call *call, struct entry *entry,
 
 static void take_name(struct stage *stage, struct call *call, struct site *site)
 {
+    struct node *node = node_find(stage, site->entry.ino);
+
+    if (node)
+        node->last_dir = site->rule.kind == RULE_LOCAL ? 0 : site->place.dir;
     entry_unname(stage, &site->entry, &site->place);
     changed(stage, call, &site->entry, NULL);
 }
@@ -133,7 +137,7 @@ static int present(struct stage *stage, struct call *call, struct entry *entry,
 static int present_flushed(struct stage *stage, struct call *call, int rc, struct opening *opening,
                            struct found *found)
 {
-    struct site site;
+    struct site site = {0};
 
     if (rc == PARKED)
         return rc;

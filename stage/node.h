@@ -27,7 +27,8 @@ struct node {
 
     struct snapshot *snapshot;
     LIST_HEAD(, fetch) fetches;
-    uint64_t cursor; /* of the latest read, or NO_CURSOR */
+    uint64_t last_dir; /* of a file without a name: near where it may spill, or 0 */
+    uint64_t cursor;   /* of the latest read, or NO_CURSOR */
 
     /* Passthrough */
     int backing;

@@ -42,7 +42,8 @@ struct call {
 void call_hurry(struct stage *stage, struct call *call);
 void call_finish(struct stage *stage, struct call *call);
 
-/* How the stage takes back what the kernel has cached. Called with no lock held. */
+/* How the stage takes back what the kernel has cached. The first call never waits. The second may
+ * wait for a request, so it is made with no lock held. */
 struct kernel {
     void (*drop_attributes)(void *context, uint64_t ino);
     void (*drop_name)(void *context, uint64_t dir, const char *name);
@@ -64,7 +65,7 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
 void op_forget(struct stage *stage, uint64_t ino, uint64_t references);
 int op_getattr(struct stage *stage, struct call *call, uint64_t ino, struct found *found);
 int op_readlink(struct stage *stage, struct call *call, uint64_t ino, char **target);
-int op_statfs(struct stage *stage, struct statvfs *st);
+int op_statfs(struct stage *stage, struct call *call, struct statvfs *st);
 
 enum change_set {
     CHANGE_MODE = 1 << 0,
@@ -130,6 +131,8 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
 int op_release(struct stage *stage, struct handle *handle);
 ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, void *buffer,
                 size_t size, uint64_t offset);
+/* An offset of AT_END appends. */
+#define AT_END UINT64_MAX
 ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
                  size_t size, uint64_t offset);
 int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, int mode,

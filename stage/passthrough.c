@@ -54,7 +54,8 @@ void passthrough_open(struct stage *stage, struct entry *entry, const struct rul
     bool silent = handle->writer && suits(stage, node, rule, opening);
 
     if (!node->passed) {
-        bool wanted = handle->writer ? silent && access == O_WRONLY : entry->size >= LEAST_READ;
+        bool wanted = handle->writer ? silent && access == O_WRONLY
+                                     : entry->size >= LEAST_READ && rule->kind != RULE_LOG;
         if (!opening->back || node->opens || !wanted || !entry_complete(stage->cache, entry) ||
             node_body(stage, node, entry) < 0)
             return;

@@ -185,8 +185,6 @@ void pending_closed(struct stage *stage, const struct entry *entry)
 
     if (pend)
         restart_delay(stage, pend, entry, false);
-    else if (entry->flags & ENTRY_DIVERGED)
-        pending_review(stage, entry->ino);
 }
 
 void pending_review(struct stage *stage, uint64_t ino)
@@ -195,7 +193,7 @@ void pending_review(struct stage *stage, uint64_t ino)
     struct entry entry;
     bool exists = entry_get(stage->cache, ino, &entry);
 
-    if (exists && (plan_needed(stage->cache, &entry) || (pend && pend->flight))) {
+    if (exists && (plan_needed(stage->cache, &entry) || (pend && (pend->flight || pend->spill)))) {
         if (!pend) {
             pend = pend_ensure(stage, &entry);
             pend->kind = plan_rule(&stage->planner, &entry).kind;
@@ -208,9 +206,7 @@ void pending_review(struct stage *stage, uint64_t ino)
     }
     if (pend)
         drop(stage, pend);
-    /* Other nodes' lines are in this log at the origin, so the next open must start from there. */
-    if (exists && (entry.flags & (ENTRY_DIVERGED | ENTRY_WRITING)) == ENTRY_DIVERGED)
-        learn_all_gone(stage, ino);
+
     entry_reap(stage, ino);
 }
 

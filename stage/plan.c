@@ -314,6 +314,8 @@ static struct step plan_removal(struct walk *walk, const struct entry *entry,
     const struct place *place = &survey->stale;
     struct entry heir;
 
+    if (!entry->names && entry->flags & ENTRY_SPILLED && active(walk, entry->ino, ACTIVE_OPEN))
+        return none;
     if (survey->theres == 1 && (entry->names || active(walk, entry->ino, ACTIVE_OPEN)) &&
         !entry_complete(walk->cache, entry)) {
         if (entry->names || entry->size <= walk->planner->fetch_limit)
@@ -443,7 +445,7 @@ struct step plan(const struct planner *planner, uint64_t ino)
     return plan_entry(&(struct walk){planner, planner->cache}, ino);
 }
 
-struct step plan_spill(const struct planner *planner, uint64_t ino)
+struct step plan_spill(const struct planner *planner, uint64_t ino, uint64_t last_dir)
 {
     struct walk walk = {planner, planner->cache};
     struct entry entry;
@@ -454,7 +456,8 @@ struct step plan_spill(const struct planner *planner, uint64_t ino)
         return none;
     if (patchable(&walk, &entry) && link_find(walk.cache, ino, THERE, &place))
         return permitted(&walk, step_of(STEP_PATCH, ino, &place, NULL));
-    if (!link_find(walk.cache, ino, HERE, &place))
+    place.dir = last_dir;
+    if (!link_find(walk.cache, ino, HERE, &place) && !(last_dir && active(&walk, ino, ACTIVE_OPEN)))
         return none;
     if (plan_rule(planner, &entry).kind == RULE_LOG && !(entry.flags & ENTRY_REWRITTEN))
         return none;

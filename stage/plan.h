@@ -52,8 +52,9 @@ struct planner {
 #define PACK_MOST_SIZE (UINT64_C(1) << 20)
 
 struct step plan(const struct planner *planner, uint64_t ino);
-/* A step that lets the entry's body be evicted, though it may not be flushed yet. */
-struct step plan_spill(const struct planner *planner, uint64_t ino);
+/* A step that lets the entry's body be evicted, though it may not be flushed yet. One without a
+ * name spills near `last_dir`, if that is not 0. */
+struct step plan_spill(const struct planner *planner, uint64_t ino, uint64_t last_dir);
 
 /* Whether the entry belongs in the pending set. */
 bool plan_needed(struct cache *cache, const struct entry *entry);

@@ -26,13 +26,14 @@ struct query {
     TAILQ_ENTRY(query) all;
 
     struct origin_stat st;
+    struct statvfs space;
     char *target;
     struct origin_xattrs xattrs;
     struct listed *names;
     size_t count, room;
 };
 
-static const char *const operations[] = {"stat", "list", "xattrs"};
+static const char *const operations[] = {"stat", "list", "xattrs", "statfs"};
 
 static void finish(struct stage *stage, struct query *query, int error)
 {
@@ -95,6 +96,8 @@ static int ask(struct origin *origin, struct query *query)
 {
     int rc;
 
+    if (query->kind == QUERY_STATFS)
+        return origin->ops->statfs(origin, &query->space);
     if (query->kind == QUERY_XATTRS)
         return origin->ops->xattrs(origin, query->path, &query->xattrs);
     if (query->kind == QUERY_LIST) {
@@ -178,6 +181,11 @@ static int take_answer(struct stage *stage, struct query *query, int rc)
 {
     bool of_root = query->place.dir == (query->kind == QUERY_STAT ? 0 : ROOT);
 
+    if (query->kind == QUERY_STATFS) {
+        stage->origin_space = rc ? (struct statvfs){0} : query->space;
+        stage->origin_space_at = query->transfer.began;
+        return 0;
+    }
     if (rc == -ENOENT && of_root)
         return -EIO;
     if (query->kind == QUERY_STAT && (!rc || rc == -ENOENT)) {

@@ -22,7 +22,8 @@ static void close_entry(struct stage *stage, struct entry *entry)
     entry->flags &= ~(ENTRY_WRITING | ENTRY_PASSED | ENTRY_MAPPED | ENTRY_PINNED | ENTRY_LISTED);
     if ((entry->flags & (ENTRY_BODY | ENTRY_DIRTY | ENTRY_INTENT)) == ENTRY_BODY) {
         auto_close int fd = body_open(stage->cache, entry->ino, O_PATH);
-        if (fd == -ENOENT)
+        struct stat st;
+        if (fd == -ENOENT || (fd >= 0 && !fstat(fd, &st) && (uint64_t)st.st_size != entry->size))
             body_drop(stage->cache, entry);
     }
     entry_put(stage->cache, entry);

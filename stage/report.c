@@ -124,12 +124,12 @@ static const char *reason_of(struct stage *stage, const struct pend *pend,
     if (pend->state == PEND_WAITING)
         return pend->kind == RULE_MARKER ? "waits for the files before it"
                                          : "waits for another name";
+    if (entry->flags & ENTRY_WRITING && pend->kind != RULE_LOG && pend->kind != RULE_HOLD)
+        return "open for writing";
     if (pend->state == PEND_QUEUED)
         return pend->item.due > clock_now() ? "waits for its flush delay" : "waits for its turn";
     if (pend->kind == RULE_HOLD)
         return "held until a sync or its task's end";
-    if (entry->flags & ENTRY_WRITING)
-        return "open for writing";
     return pend->kind == RULE_MARKER ? "waits for its task's end" : "still open";
 }
 

@@ -6,6 +6,7 @@
 
 #include "stage/flush.h"
 
+#define RELEASE_GRACE (250 * MILLISECOND)
 #define LONG_FLIGHT (2 * SECOND) /* one that is older no longer holds others up */
 
 static bool failed_since(const struct pend *pend, const struct pend *asker)
@@ -77,7 +78,7 @@ static void take_step(struct stage *stage, struct pend *pend, const struct step 
             pend_fail(stage, pend, rc, strerror(-rc), false);
         return;
     }
-    bool lines = actor == pend && !pend_urgent(pend) && LIST_EMPTY(&stage->cramped);
+    bool lines = actor == pend && !pend_urgent(pend);
     uint64_t blocker = flight_start(stage, actor, step, lines);
     if (blocker) {
         wait_for(stage, pend, pend_find(stage, blocker));
@@ -86,6 +87,18 @@ static void take_step(struct stage *stage, struct pend *pend, const struct step 
     } else if (actor != pend) {
         wait_for(stage, pend, actor);
     }
+}
+
+/* The kernel tells of a close late, and only a closed file can be packed. */
+static bool awaits_release(struct stage *stage, struct pend *pend, const struct entry *entry)
+{
+    if (pend->kind != RULE_PACK || !pend_urgent(pend) || !(entry->flags & ENTRY_WRITING) ||
+        entry->seen.mode || TAKE_AS(pend->graced, true))
+        return false;
+    pend->item.due = clock_now() + RELEASE_GRACE;
+    pend->state = PEND_QUEUED;
+    heap_add(&stage->queue, &pend->item);
+    return true;
 }
 
 static void advance(struct stage *stage, struct pend *pend)
@@ -98,19 +111,25 @@ static void advance(struct stage *stage, struct pend *pend)
         flight_retry(stage, pend);
         return;
     }
-    if (!entry_get(stage->cache, pend->ino, &entry) || !plan_needed(stage->cache, &entry)) {
+    const struct node *node = node_find(stage, pend->ino);
+    bool spilling = pend->spill;
+    if (spilling && stage->pressure && !pend_urgent(pend))
+        step = plan_spill(&stage->planner, pend->ino, node ? node->last_dir : 0);
+    pend->spill = step.kind;
+    if (!entry_get(stage->cache, pend->ino, &entry) ||
+        !(step.kind || plan_needed(stage->cache, &entry))) {
         pending_review(stage, pend->ino);
         return;
     }
     pend->kind = plan_rule(&stage->planner, &entry).kind;
-    if (pend->spill && stage->pressure && !pend_urgent(pend))
-        step = plan_spill(&stage->planner, pend->ino);
-    if (!step.kind && TAKE_AS(pend->spill, false) && !stage->pressure) {
+    if (spilling && !stage->pressure) {
         pend_queue(stage, pend);
         return;
     }
     if (!step.kind && pend->kind == RULE_MARKER && entry.names && !S_ISDIR(entry.mode) &&
         !marker_may_go(stage, pend))
+        return;
+    if (!step.kind && awaits_release(stage, pend, &entry))
         return;
     if (!step.kind)
         step = plan(&stage->planner, pend->ino);

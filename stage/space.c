@@ -94,6 +94,19 @@ static void evict_range(struct stage *stage, struct node *node, struct range ran
               (off_t)(range.end - range.start));
 }
 
+/* How much of an open log may go, though it has lines that are not flushed. */
+static uint64_t sent_lines(struct stage *stage, const struct entry *entry)
+{
+    const uint32_t state = ENTRY_APPENDED | ENTRY_REWRITTEN | ENTRY_INTENT;
+    /* What goes of a diverged one cannot be read again through this handle. */
+    bool worth = !(entry->flags & ENTRY_DIVERGED) || entry->stored > stage->limit / 16;
+
+    return (entry->flags & state) == ENTRY_APPENDED && worth && entry->names &&
+                   entry_is_there(stage, entry->ino)
+               ? entry->sent
+               : 0;
+}
+
 /* An open file keeps only what its reader is near. */
 static void evict_open(struct stage *stage, uint64_t target)
 {
@@ -105,14 +118,19 @@ static void evict_open(struct stage *stage, uint64_t target)
             break;
         if (!node->opens || node->keepers || node->passed ||
             !entry_load(stage, node->ino, &entry) || !entry.stored || entry.flags & ENTRY_WHOLE ||
-            !evictable(stage, &entry) || node_body(stage, node, &entry) < 0)
+            node_body(stage, node, &entry) < 0)
             continue;
-        uint64_t cursor = MIN(node->cursor, entry.size),
+        uint64_t end = evictable(stage, &entry) ? entry.size : sent_lines(stage, &entry);
+        if (end && entry.flags & ENTRY_DIVERGED) {
+            entry.flags |= ENTRY_SHED;
+            entry_put(stage->cache, &entry);
+        }
+        uint64_t cursor = MIN(node->cursor, end),
                  behind = node->cursor == NO_CURSOR ? 0 : MIN(BEHIND, stage->limit / 16);
         uint64_t ahead =
             node->writers && !node->cursor ? stage->planner.fetch_limit : 2 * fetch_window(stage);
         evict_range(stage, node, (struct range){0, cursor - MIN(cursor, behind)});
-        evict_range(stage, node, (struct range){cursor + MAX(ahead, MIB) + MIB / 4, entry.size});
+        evict_range(stage, node, (struct range){cursor + MAX(ahead, MIB) + MIB / 4, end});
         node_measure(stage, node, &entry);
         entry_put(stage->cache, &entry);
     }
@@ -148,12 +166,27 @@ void space_prepare(struct stage *stage, uint64_t bytes)
         stage->pressure = stage->stirred = true;
 }
 
-static bool may_spill(struct stage *stage, const struct pend *pend, const struct entry *entry)
+static bool may_spill(struct stage *stage, uint64_t ino)
 {
-    struct node *node = node_find(stage, pend->ino);
+    const struct node *node = node_find(stage, ino);
 
-    return pend->state != PEND_RETRY && !(node && node->passed) &&
-           plan_spill(&stage->planner, pend->ino).kind;
+    return !(node && node->passed) &&
+           plan_spill(&stage->planner, ino, node ? node->last_dir : 0).kind;
+}
+
+static bool spill_unlinked(struct stage *stage)
+{
+    struct entry entry;
+    bool any = false;
+
+    map_each (slot, &stage->nodes)
+        if (!pend_find(stage, slot->key) && entry_get(stage->cache, slot->key, &entry) &&
+            entry.stored && may_spill(stage, slot->key)) {
+            struct pend *pend = pend_ensure(stage, &entry);
+            any = pend->spill = true;
+            pend_queue(stage, pend);
+        }
+    return any;
 }
 
 /* Starts on what has not been tried, and returns whether anything may still leave. */
@@ -175,7 +208,7 @@ static bool seek_relief(struct stage *stage, uint64_t least)
             hope = true;
         } else if (pend->state == PEND_RETRY) {
             hope |= !origin_lasting(failure->error) && now - failure->first < WRITER_PATIENCE;
-        } else if (spilling < stage->limit / 2 && may_spill(stage, pend, &entry)) {
+        } else if (spilling < stage->limit / 2 && may_spill(stage, pend->ino)) {
             spilling += entry.stored;
             pend->spill = true;
             pend_queue(stage, pend);
@@ -196,7 +229,7 @@ int space_claim(struct stage *stage, struct call *call, uint64_t bytes)
     stage->stirred |= !stage->pressure || stage->queue.count;
     stage->pressure = true;
     if (stage->flying || stage->queue.count || stage->incoming ||
-        seek_relief(stage, stage->limit / 64) || seek_relief(stage, 1))
+        seek_relief(stage, stage->limit / 64) || spill_unlinked(stage) || seek_relief(stage, 1))
         return call_park(stage, call, &stage->cramped, clock_now() + SECOND);
     return -ENOSPC;
 }
@@ -208,13 +241,27 @@ void space_review(struct stage *stage)
     calls_wake(stage, &stage->cramped, 0);
 }
 
-int op_statfs(struct stage *stage, struct statvfs *st)
+/* What can be written is what the origin can take, since the cache passes all on to it. The cache's
+ * own figures stand in where the origin has none, or does not answer. */
+int op_statfs(struct stage *stage, struct call *call, struct statvfs *st)
 {
     const uint64_t block = 4 * KIB;
     struct statvfs bodies = {0};
 
     LOCKED(stage);
+    int64_t since = call->began - MIN(stage->config.ttl, 60 * SECOND);
+    if (stage_can(stage, ORIGIN_WRITE) && stage->origin_space_at < since &&
+        query_ask(stage, call, QUERY_STATFS, &(struct place){0}, since, true))
+        return PARKED;
     passthrough_look_all(stage);
+    if (stage->origin_space.f_blocks && stage->origin_space.f_frsize) {
+        *st = stage->origin_space;
+        uint64_t unflushed = howmany(dirty_bytes(stage), st->f_frsize);
+        st->f_bfree -= MIN(unflushed, st->f_bfree);
+        st->f_bavail -= MIN(unflushed, st->f_bavail);
+        st->f_namemax = NAME_MAX;
+        return 0;
+    }
     space_probe(stage);
     body_space(stage->cache, &bodies);
     uint64_t available = (stage->limit - MIN(dirty_bytes(stage), stage->limit)) / block;

@@ -128,7 +128,7 @@ static struct stage *stage_new(const struct stage_config *config, struct cache *
     condition_init(&stage->alarm);
     stage->markers = rules_use(config->rules, RULE_MARKER);
     stage->alarm_at = FOREVER;
-    stage->newest_task = ANY_TIME;
+    stage->newest_task = stage->origin_space_at = ANY_TIME;
     stage->conflicts = json_array();
     return stage;
 }
