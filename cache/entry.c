@@ -2,15 +2,21 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "cache/packing.h"
 #include "cache/store.h"
 #include "util/cleanup.h"
 
 bool entry_get(struct cache *cache, uint64_t ino, struct entry *entry)
 {
     struct key key;
+    MDB_val value;
 
     key_start(&key, ino);
-    return store_read(cache, TABLE_ENTRIES, &key, entry, sizeof *entry);
+    if (!store_get(cache, TABLE_ENTRIES, &key, &value))
+        return false;
+    if (!entry_unpack(value.mv_data, value.mv_size, entry))
+        store_damaged("an entry is malformed");
+    return true;
 }
 
 static bool clean(const struct entry *entry)
@@ -64,13 +70,15 @@ static void reindex(struct cache *cache, const struct entry *old, const struct e
 
 void entry_put(struct cache *cache, const struct entry *entry)
 {
+    struct entry_packed packed;
     struct entry old = {0};
     struct key key;
 
     if (entry_get(cache, entry->ino, &old) && !memcmp(&old, entry, sizeof old))
         return;
     key_start(&key, entry->ino);
-    store_put(cache, TABLE_ENTRIES, &key, entry, sizeof *entry);
+    entry_pack(entry, &packed);
+    store_put(cache, TABLE_ENTRIES, &key, packed.bytes, packed.size);
     reindex(cache, &old, entry);
 }
 

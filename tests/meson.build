@@ -4,6 +4,7 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 unit_tests = [
   'dir_origin',
   'log',
+  'packing',
   'rules',
   'site',
   'tar',
