@@ -15,6 +15,7 @@
 #include "util/text.h"
 #include "util/units.h"
 
+#define OPCODE_STATX 52
 #define MOST_THREADS 8
 /* A process that has had its answer often asks again at once. Waking a thread for that costs more
  * than the request, so one thread looks out for it this long before it sleeps. */
@@ -103,6 +104,19 @@ static void look_out(struct session *session)
     atomic_flag_clear(&session->polling);
 }
 
+/* A libfuse 3.18 that was built without statx never answers that request. Refused, it is not sent
+ * again. */
+static void process(struct session *session, const struct fuse_buf *buffer)
+{
+    const struct fuse_in_header *in = buffer->mem;
+    struct fuse_out_header out = {sizeof out, -ENOSYS, in->unique};
+
+    if (in->opcode != OPCODE_STATX)
+        fuse_session_process_buf(session->fuse, buffer);
+    else if (write(fuse_session_fd(session->fuse), &out, sizeof out) < 0)
+        log_debug("cannot refuse statx: %s", strerror(errno));
+}
+
 static void *serve(void *argument)
 {
     struct session *session = argument;
@@ -110,7 +124,7 @@ static void *serve(void *argument)
 
     for (int rc; (rc = fuse_session_receive_buf(session->fuse, &buffer)) > 0 || rc == -EINTR;)
         if (rc > 0) {
-            fuse_session_process_buf(session->fuse, &buffer);
+            process(session, &buffer);
             look_out(session);
         }
     free(buffer.mem);
