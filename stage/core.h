@@ -116,6 +116,9 @@ struct stage {
 struct stage *stage_lock(struct stage *stage);
 void stage_unlock(struct stage *stage);
 
+/* Trades the lock for a share in a node's. */
+void stage_unlock_for(struct stage *stage, pthread_rwlock_t *io);
+
 static inline void stage_unlock_scope(struct stage **stage)
 {
     stage_unlock(*stage);

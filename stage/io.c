@@ -40,12 +40,12 @@ ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, v
 
     stage_lock(stage);
     int rc = prepare_read(stage, call, handle, (struct range){offset, offset + size});
-    int fd = node->fd;
-    if (!rc)
-        pthread_rwlock_rdlock(&node->io);
-    stage_unlock(stage);
-    if (rc)
+    if (rc) {
+        stage_unlock(stage);
         return rc;
+    }
+    int fd = node->fd;
+    stage_unlock_for(stage, &node->io);
     ssize_t n = fd < 0 ? 0 : file_read_at(fd, buffer, size, offset);
     pthread_rwlock_unlock(&node->io);
     return n;
@@ -157,21 +157,20 @@ ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, 
     offset = offset == AT_END ? node->size : offset;
     struct range range = {offset, offset + size};
     int rc = prepare_change(stage, call, node, range, growth(node, range));
-    if (!rc && over_gap(stage, node, range)) {
+    if (rc) {
+        stage_unlock(stage);
+        return rc;
+    }
+    if (over_gap(stage, node, range)) {
         begin_alone(stage, node, range);
         rc = cache_full(stage->cache) ? -ENOSPC : file_write_at(node->fd, bytes, size, offset);
         end_alone(stage, node, rc ? (struct range){0} : range);
         stage_unlock(stage);
         return rc ? rc : (ssize_t)size;
     }
-    if (!rc) {
-        node->size = MAX(node->size, range.end);
-        node->mtime = clock_wall();
-        pthread_rwlock_rdlock(&node->io);
-    }
-    stage_unlock(stage);
-    if (rc)
-        return rc;
+    node->size = MAX(node->size, range.end);
+    node->mtime = clock_wall();
+    stage_unlock_for(stage, &node->io);
     ssize_t n = pwrite(node->fd, bytes, size, (off_t)offset);
     rc = -errno;
     pthread_rwlock_unlock(&node->io);

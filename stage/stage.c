@@ -45,6 +45,15 @@ void stage_unlock(struct stage *stage)
         }
 }
 
+void stage_unlock_for(struct stage *stage, pthread_rwlock_t *io)
+{
+    /* The scheduler may wait for that lock, so it is left to the clock. */
+    if (TAKE_AS(stage->stirred, false))
+        stage_alarm(stage, 0);
+    pthread_rwlock_rdlock(io);
+    stage_unlock(stage);
+}
+
 void stage_send(struct stage *stage, enum lane lane, struct job *job)
 {
     TAILQ_INSERT_TAIL(&stage->outgoing[lane], job, queue);
