@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 
-from harness import SOURCE, USER, contents, need, run, sh, stagefs
+from harness import SOURCE, USER, contents, missing, need, run, sh, stagefs
 from harness.mount import make_directory
+from harness.sandbox import TOOLS
 
 pytestmark = [pytest.mark.once, pytest.mark.unsanitized, pytest.mark.timeout(1800)]
 
@@ -69,6 +70,16 @@ def test_a_full_build_in_a_users_prefix(clone, work, origin):
     install_as_user(clone, work / "prefix", "-Dauto_features=enabled")
     run_a_job(work / "prefix", origin)
     assert [page for page in PAGES if not (work / "prefix/share/man" / page).exists()] == []
+
+
+@pytest.mark.slow
+def test_an_install_keeps_the_libfuse_that_it_was_built_against(clone, work, origin):
+    libraries = TOOLS / "fuse310/lib"
+    if not libraries.exists():
+        missing("needs libfuse 3.10, which scripts/test installs")
+    install_as_user(clone, work / "prefix", f"--pkg-config-path={libraries}/pkgconfig")
+    assert f"{libraries}/libfuse3.so" in run("ldd", work / "prefix/bin/stagefs").stdout
+    run_a_job(work / "prefix", origin)
 
 
 def check_package(files, origin, work):

@@ -141,6 +141,45 @@ def test_a_limit_is_set_and_lifted_in_mid_flush(mount, origin, option, limit, co
 
 
 @once
+def test_a_fetch_and_a_flush_do_not_starve_each_other(mount, origin):
+    populate(origin, {"small": random_bytes(2**16), "large": bytes(2**27)})
+    m = mount(flush_delay="1h", max_bandwidth="512K")
+    (m / "large.out").write_bytes(b"x" * 2**27)
+    sync = spawn("stagefs", "sync", m / "large.out")
+    wait_until(lambda: m.sent()["bytes_written"], "the long flush")
+    assert (m / "small").read_bytes() == random_bytes(2**16)
+
+    fetch = spawn("stagefs", "prefetch", m / "large")
+    wait_until(lambda: m.sent()["bytes_read"] > 2**17, "the long fetch")
+    m.exec("echo data >small.out")
+    assert (origin / "small.out").read_text() == "data\n"
+    assert sync.poll() is None and fetch.poll() is None
+
+
+@once
+def test_mounts_that_write_together_do_not_flush_together(mount, origin):
+    mounts = [mount(flush_delay="2s") for _ in range(10)]
+    for number, m in enumerate(mounts):
+        (m / str(number)).write_text("data")
+    for m in mounts:
+        m.wait_flushed()
+    delays = [path.stat().st_ctime - path.stat().st_mtime for path in origin.iterdir()]
+    assert len(delays) == 10 and min(delays) > 1.9
+    assert max(delays) - min(delays) > 0.07
+
+
+@once
+def test_debug_shows_the_calls_to_the_origin(mount):
+    m = mount()
+    m.exec("mkdir quiet")
+    stagefs("set", "--log-level", "debug", m.point)
+    m.exec("mkdir told")
+    stagefs("set", "--log-level", "warning", m.point)
+    m.exec("mkdir quiet-again")
+    assert re.search("mkdir.*told", m.log()) and "quiet" not in m.log()
+
+
+@once
 def test_set_changes_only_what_it_is_given(mount):
     m = mount(max_ops=500, max_bandwidth="1M", log_level="error")
     stagefs("set", "--max-bandwidth", "3M", m.point)

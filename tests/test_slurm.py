@@ -174,6 +174,9 @@ def test_a_job_that_ignores_sigterm_is_told_what_was_cut_off(cluster, home, work
 def test_a_mount_in_one_step_is_refused_with_the_way_out(cluster, home):
     refusal = run("srun", "stagefs", "mount", home, home, node=cluster.start(), user=USER, status=1)
     assert "stagefs run" in refusal.stderr and not is_mounted(home)
+    cluster.ask("srun", "--ntasks=3", "stagefs", "run", ".", ".", "--",
+                "sh", "-c", "echo data >$SLURM_PROCID", cwd=home, user=USER)
+    assert contents(home) == dict.fromkeys("012", "data\n")
 
 
 @pytest.fixture
