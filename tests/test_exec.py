@@ -204,3 +204,15 @@ def test_mount_on_demand_that_fails_does_not_run_the_task(origin, env, message):
     result = run("stagefs-bash", "-c", "echo ran", cwd=origin,
                  env={"STAGEFS_ORIGIN": origin, **env}, status=1)
     assert message in result.stderr and result.stdout == "" and not is_mounted(origin)
+
+
+@once
+def test_jobs_in_separate_mount_namespaces_each_mount_on_demand(origin):
+    env = {"STAGEFS_ORIGIN": origin, "STAGEFS_LINGER": "0s"}
+    tasks = []
+    for name in "ab":
+        tasks.append(spawn("unshare", "--mount", "stagefs-bash", "-c",
+                           f"touch {name}; echo; read -r", cwd=origin, env=env, **PIPES))
+        assert tasks[-1].stdout.readline() == "\n"
+    assert [task.communicate("\n") for task in tasks] == [("", "")] * 2
+    assert contents(origin) == {"a": "", "b": ""}

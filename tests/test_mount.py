@@ -370,3 +370,26 @@ def test_idle_daemon_never_wakes(mount):
     if "libtsan" in Path(f"/proc/{mounted.pid}/maps").read_text():
         pytest.skip("ThreadSanitizer has a timer of its own")
     wait_until(slept, "1.5 s without a wake-up", timeout=20)
+
+
+@pytest.mark.slow
+def test_timeouts_hold_when_the_daemon_is_stopped(mount, origin):
+    mounted = mount(flush_delay="1h")
+    mounted.sh("echo x >f")
+    os.kill(mounted.pid, signal.SIGSTOP)
+    assert "stopped or stuck" in mounted.sync(timeout="1ms", status=1).stderr
+    assert "unknown" in stagefs("list").stdout
+    mounted.umount("--force", "--timeout=1ms", status=1)
+    assert not mounted.mounted()
+    os.kill(mounted.pid, signal.SIGCONT)
+    assert mounted.process.wait() == 0 and contents(origin) == {"f": "x\n"}
+
+
+def test_mount_that_fails_late_leaves_nothing(origin, point):
+    make_directory(origin, USER), make_directory(point, USER)
+    refusal = stagefs("mount", "--io", "passthrough", origin, point, user=USER, status=1).stderr
+    assert "passthrough" in refusal
+    if "user_allow_other" not in Path("/etc/fuse.conf").read_text().splitlines():
+        refusal = stagefs("mount", "--allow-other", origin, point, user=USER, status=1).stderr
+        assert "user_allow_other" in refusal
+    assert not is_mounted(point) and states() == []

@@ -181,3 +181,15 @@ def test_killed_process_group_ends_the_tree_and_still_flushes(origin):
     job.communicate()
     assert not alive(int(child)) and not state.exists()
     assert contents(origin) == {"input": "in", "f": "in"}
+
+
+def test_without_user_namespaces_one_run_at_a_time_uses_a_path(origin, work):
+    # The kernel refuses a user namespace to a process in a chroot.
+    jail = make_directory(work / "jail")
+    run("mount", "--rbind", "/", jail)
+    make_directory(origin, USER)
+    confined = "chroot", f"--userspec={USER}:65534", jail
+    job = spawn(*confined, *words(origin, "echo x >f; echo; read -r"), **PIPES)
+    assert job.stdout.readline() == "\n", job.stderr.read()
+    assert "already a stagefs mount" in run(*confined, *words(origin, "true"), status=1).stderr
+    assert job.communicate("\n") == ("", "") and contents(origin) == {"f": "x\n"}

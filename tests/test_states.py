@@ -8,7 +8,7 @@ import stat
 import pytest
 
 from harness import (
-    OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, snapshot, stagefs,
+    OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, run, snapshot, stagefs,
 )
 from harness.mount import make_directory
 
@@ -183,3 +183,13 @@ def test_state_from_before_a_reboot_is_flushed_only_when_trusted(dead, origin):
     assert contents(origin) == {}
     stagefs("recover", "--trust", "--state", gone.state)
     assert contents(origin) == FILES
+
+
+def test_state_on_a_full_filesystem_is_recovered(dead, origin, work):
+    small = make_directory(work / "small")
+    run("mount", "-t", "tmpfs", "-o", "size=32M", "tmpfs", small)
+    gone = dead(state=small / "state")
+    run("cp", "/dev/zero", small / "filler", status=1)
+    assert "No space" in stagefs("mount", "--state", small / "new", origin, origin, status=1).stderr
+    stagefs("recover", "--state", gone.state)
+    assert contents(origin) == FILES and os.listdir(small) == ["filler"]
