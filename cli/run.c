@@ -87,11 +87,9 @@ static void terminate(void)
 {
     static const char cut_off[] = "was cut off: it was open for writing when the job was killed";
     json_auto_t *at_signal = ask_pending(), *started = NULL;
-    json_t *closed_first = flush_request("sync", 0);
 
     run.terminated = clock_now();
-    json_object_set_new(closed_first, "closed", json_true());
-    control_ask(run.daemon.state, closed_first, &started, NULL);
+    control_ask(run.daemon.state, json_pack("{ss}", "request", "hurry"), &started, NULL);
     keeper_signal(SIGTERM);
     for (;;) {
         enum keeper_event event = keeper_wait(clock_after(run.terminated, run.grace));

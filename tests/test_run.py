@@ -193,3 +193,25 @@ def test_without_user_namespaces_one_run_at_a_time_uses_a_path(origin, work):
     assert job.stdout.readline() == "\n", job.stderr.read()
     assert "already a stagefs mount" in run(*confined, *words(origin, "true"), status=1).stderr
     assert job.communicate("\n") == ("", "") and contents(origin) == {"f": "x\n"}
+
+
+def test_conflict_is_reported_even_if_sigterm_came_after_it(origin):
+    populate(origin, {"f": "old\n"})
+    job, _ = begin(origin, "trap 'exit 0' TERM; exec 3>>f; echo ours >&3; cat f; read -r; "
+                   "exec 3>&-; while :; do sleep 0.05; done", "--flush-delay=0s")
+    (origin / "f").write_text("theirs, and longer\n")
+    print(file=job.stdin, flush=True)
+    wait_until(lambda: any(origin.glob("f.conflict-*")), "the conflict")
+    job.terminate()
+    assert job.communicate()[1].count("conflict on f") == 1 and job.returncode == 75
+    assert states() == []
+
+
+@pytest.mark.slow
+def test_timeout_waits_out_a_long_outage(meter, origin, work):
+    with meter.refuse("create", "*", errno.ETIMEDOUT):
+        job, _ = begin(meter, "echo x >f; echo ready", "--timeout=1h",
+                       at=make_directory(work / "point"))
+        with pytest.raises(subprocess.TimeoutExpired):
+            job.wait(25)
+    assert job.wait() == 0 and contents(origin) == {"f": "x\n"}

@@ -122,15 +122,19 @@ static json_t *answer_set(struct connection *connection, const json_t *request)
     return reply;
 }
 
-/* "path", "timeout", and "closed" to leave out the files that are open for writing. */
+/* "path" and "timeout". */
 static json_t *answer_sync(struct connection *connection, const json_t *request)
 {
     auto_free char *path = path_of(request);
-    bool closed = json_is_true(json_object_get(request, "closed"));
-    struct barrier *barrier =
-        stage_sync(connection->daemon->stage, path, closed ? BARRIER_CLOSED : BARRIER_ALL);
+    struct barrier *barrier = stage_sync(connection->daemon->stage, path, BARRIER_ALL);
 
     return await_barrier(connection, barrier, timeout_of(request));
+}
+
+static json_t *answer_hurry(struct connection *connection, const json_t *request)
+{
+    daemon_hurry(connection->daemon);
+    return json_object();
 }
 
 /* Keeps the daemon from exiting before this connection has asked it to stop, or has closed. */
@@ -243,7 +247,7 @@ static const struct {
     {"status", answer_status}, {"pending", answer_pending}, {"set", answer_set},
     {"sync", answer_sync},     {"hold", answer_hold},       {"stop", answer_stop},
     {"begin", answer_begin},   {"end", answer_end},         {"prefetch", answer_prefetch},
-    {"evict", answer_evict},   {"rules", answer_rules},
+    {"evict", answer_evict},   {"rules", answer_rules},     {"hurry", answer_hurry},
 };
 
 json_t *answer(struct connection *connection, const json_t *request)

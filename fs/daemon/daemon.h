@@ -1,7 +1,7 @@
 /* The daemon. start.c sets it up; life.c, on the main thread, waits for its end and carries that
  * out; server.c gives each control connection a thread, on which answers.c runs.
  *
- * `lock` guards the fields below it. The others do not change once the daemon serves.
+ * `lock` guards the fields below it. It also guards the limits in `settings`.
  */
 #pragma once
 
@@ -33,6 +33,7 @@ struct daemon {
     int signals; /* a signalfd */
     int wake;    /* an eventfd: the main thread should look at the fields below */
     int64_t started;
+    bool signalled; /* the main thread's own */
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -42,8 +43,9 @@ struct daemon {
     bool ending;       /* the last flush has begun; no task may */
     int64_t deadline;  /* of the last flush */
     struct stage_amount left, total;
-    json_t *outcome;  /* of the last flush, once the state is let go */
-    unsigned waiters; /* connections that want the outcome */
+    json_t *unreported; /* an outcome: the conflicts that no client has been told of */
+    json_t *outcome;    /* of the last flush, once the state is let go */
+    unsigned waiters;   /* connections that want the outcome */
 };
 
 /* On failure nothing stays mounted, and the process must exit. */
@@ -54,6 +56,9 @@ int daemon_live(struct daemon *daemon);
 
 /* Begins the daemon's end, and gives the last flush at most `timeout` from now. */
 void daemon_stop(struct daemon *daemon, int64_t timeout);
+
+/* Starts to flush the closed files, since a kill may follow. */
+void daemon_hurry(struct daemon *daemon);
 
 /* For a state that holds nothing unflushed. */
 void daemon_remove_state(struct daemon *daemon);

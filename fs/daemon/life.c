@@ -71,17 +71,37 @@ void daemon_remove_state(struct daemon *daemon)
     state_remove(daemon->state);
 }
 
-/* The next signal that is waiting, or 0. */
-static int next_signal(const struct daemon *daemon)
+/* Notes and returns the next signal that is waiting, or 0. */
+static int next_signal(struct daemon *daemon)
 {
     struct signalfd_siginfo info;
 
-    return read(daemon->signals, &info, sizeof info) == sizeof info ? (int)info.ssi_signo : 0;
+    if (read(daemon->signals, &info, sizeof info) != sizeof info)
+        return 0;
+    daemon->signalled = true;
+    eventfd_write(daemon->wake, 1);
+    return (int)info.ssi_signo;
 }
 
 static bool leashed(const struct daemon *daemon)
 {
     return daemon->leash >= 0;
+}
+
+/* A conflict is reported by one barrier only, so one that nobody waits for leaves it to the last.
+ */
+static void keep_conflicts(struct daemon *daemon, const json_t *outcome)
+{
+    pthread_mutex_lock(&daemon->lock);
+    outcome_add_conflicts(daemon->unreported, outcome);
+    pthread_mutex_unlock(&daemon->lock);
+}
+
+void daemon_hurry(struct daemon *daemon)
+{
+    json_auto_t *outcome = barrier_finish(stage_sync(daemon->stage, "", BARRIER_CLOSED));
+
+    keep_conflicts(daemon, outcome);
 }
 
 /* Flushes everything, until the deadline. An interrupt from the terminal gives up. */
@@ -129,9 +149,10 @@ static int64_t leave_if_unused(struct daemon *daemon, struct idleness *idle)
         return clock_after(idle->since, idle->linger);
 
     json_auto_t *outcome = flush_all(daemon);
+    keep_conflicts(daemon, outcome);
     pthread_mutex_lock(&daemon->lock);
     /* The lock keeps a new task waiting until it can be told whether the mount is still there. */
-    bool gone = outcome_ok(outcome) && !daemon->tasks &&
+    bool gone = outcome_only_conflicts(outcome) && !daemon->tasks &&
                 !point_detach(daemon->door, daemon->state->path, false, NULL);
     daemon->ending = gone;
     pthread_mutex_unlock(&daemon->lock);
@@ -153,13 +174,13 @@ static int poll_timeout(int64_t until)
 static void await_end(struct daemon *daemon)
 {
     struct idleness idle = {daemon->launch.linger, clock_now(), 0};
-    bool signalled = false, orphaned = false;
+    bool orphaned = false;
 
     for (;;) {
         pthread_mutex_lock(&daemon->lock);
         bool tasks_first = daemon->launch.role == ROLE_DEMAND && daemon->tasks;
         bool end = daemon->ending =
-            daemon->stop || orphaned || (signalled && !leashed(daemon) && !tasks_first);
+            daemon->stop || orphaned || (daemon->signalled && !leashed(daemon) && !tasks_first);
         pthread_mutex_unlock(&daemon->lock);
         int64_t until = FOREVER;
         if (!end && daemon->launch.role == ROLE_DEMAND)
@@ -173,11 +194,8 @@ static void await_end(struct daemon *daemon)
         poll(events, COUNT(events), poll_timeout(until));
         eventfd_read(daemon->wake, &count);
         orphaned = events[2].revents;
-        if (next_signal(daemon)) {
-            signalled = true;
-            /* A kill may follow before the users of the mount have ended. */
-            json_decref(barrier_finish(stage_sync(daemon->stage, "", BARRIER_CLOSED)));
-        }
+        if (next_signal(daemon))
+            daemon_hurry(daemon);
     }
 }
 
@@ -193,10 +211,25 @@ static void save_stats(struct daemon *daemon)
         log_error("cannot write %s: %m", daemon->settings.stats);
 }
 
+/* A barrier gives up on an outage after a while. Whoever has named a deadline wants to go on. */
+static json_t *flush_through_outages(struct daemon *daemon)
+{
+    for (;;) {
+        json_auto_t *outcome = flush_all(daemon);
+        pthread_mutex_lock(&daemon->lock);
+        int64_t deadline = daemon->deadline;
+        pthread_mutex_unlock(&daemon->lock);
+        if (!json_is_true(json_object_get(outcome, "passing")) || deadline == FOREVER ||
+            clock_now() >= deadline)
+            return TAKE(outcome);
+        keep_conflicts(daemon, outcome);
+    }
+}
+
 static json_t *last_flush(struct daemon *daemon)
 {
     /* The first round comes before the unmount, which may uncover the origin itself. */
-    json_t *outcome = flush_all(daemon);
+    json_t *outcome = flush_through_outages(daemon);
     struct why why;
 
     if (daemon->door && point_detach(daemon->door, daemon->state->path, true, &why) < 0)
@@ -204,8 +237,13 @@ static json_t *last_flush(struct daemon *daemon)
     for (int round = 0; round < LAST_ROUNDS; round++) {
         if (!outcome_only_conflicts(outcome) || !stage_unflushed(daemon->stage).entries)
             break;
-        outcome = outcome_join(outcome, flush_all(daemon));
+        keep_conflicts(daemon, outcome);
+        json_decref(outcome);
+        outcome = flush_all(daemon);
     }
+    pthread_mutex_lock(&daemon->lock);
+    outcome_add_conflicts(outcome, daemon->unreported);
+    pthread_mutex_unlock(&daemon->lock);
     return outcome;
 }
 

@@ -15,15 +15,27 @@ bool outcome_only_conflicts(const json_t *outcome)
     return outcome_ok(outcome) || !message_number(json_object_get(outcome, "kept"), "entries");
 }
 
-json_t *outcome_join(json_t *first, json_t *second)
+json_t *outcome_new(void)
 {
-    json_int_t failed = message_number(first, "failed") + message_number(second, "failed");
+    return must(json_pack("{sb s[] si}", "ok", true, "failures", "failed", 0));
+}
 
-    json_array_extend(json_object_get(second, "failures"), json_object_get(first, "failures"));
-    json_object_set_new(second, "failed", json_integer(failed));
-    json_object_set_new(second, "ok", json_boolean(outcome_ok(first) && outcome_ok(second)));
-    json_decref(first);
-    return second;
+void outcome_add_conflicts(json_t *outcome, const json_t *other)
+{
+    json_t *failures = json_object_get(outcome, "failures"), *failure;
+    size_t index;
+
+    json_array_foreach(json_object_get(other, "failures"), index, failure)
+    {
+        bool skip = !json_is_true(json_object_get(failure, "conflict"));
+        for (size_t i = 0; !skip && i < json_array_size(failures); i++)
+            skip = json_equal(json_array_get(failures, i), failure);
+        if (skip)
+            continue;
+        json_array_append_new(failures, json_deep_copy(failure));
+        json_object_set_new(outcome, "failed", json_integer(message_number(outcome, "failed") + 1));
+        json_object_set_new(outcome, "ok", json_false());
+    }
 }
 
 json_t *outcome_amount(struct stage_amount amount)

@@ -12,8 +12,10 @@ bool outcome_ok(const json_t *outcome);
 /* Whether everything has reached the origin, if not always under its own name. */
 bool outcome_only_conflicts(const json_t *outcome);
 
-/* The outcome of two barriers in a row. Frees both. */
-json_t *outcome_join(json_t *first, json_t *second);
+/* A success. */
+json_t *outcome_new(void);
+/* Adds those conflicts of `other` that `outcome` does not have. */
+void outcome_add_conflicts(json_t *outcome, const json_t *other);
 
 /* Logs each failure, what is kept and where, and the way out. Says nothing after a success. */
 void outcome_report(const json_t *outcome);

@@ -15,6 +15,7 @@
 #include "fs/daemon/device.h"
 #include "fs/daemon/home.h"
 #include "fs/daemon/inspect.h"
+#include "fs/daemon/outcome.h"
 #include "fs/daemon/place.h"
 #include "fs/daemon/point.h"
 #include "util/cleanup.h"
@@ -411,6 +412,7 @@ int daemon_start(struct daemon *daemon, struct why *why)
     daemon->stats = -1;
     daemon->started = daemon->last_task = clock_now();
     daemon->deadline = FOREVER;
+    daemon->unreported = outcome_new();
     pthread_mutex_init(&daemon->lock, NULL);
     condition_init(&daemon->changed);
     log_set_level(daemon->settings.log_level);
