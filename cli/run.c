@@ -28,6 +28,7 @@
 #define FLUSH_BEFORE_RESCUE (5 * SECOND)
 /* After SIGTERM, a flush that lasts longer than this says what a kill would cost. */
 #define WARN_AFTER SECOND
+#define PENDING_PATIENCE (3 * SECOND)
 #define MOST_NAMES 100
 
 static struct {
@@ -58,9 +59,13 @@ static int enter_mount(void *context, struct why *why)
 /* The daemon's unflushed changes; NULL if it does not answer. */
 static json_t *ask_pending(void)
 {
+    auto_close int control = control_connect(run.daemon.state, NULL);
     json_auto_t *reply = NULL;
 
-    control_ask(run.daemon.state, json_pack("{ss}", "request", "pending"), &reply, NULL);
+    if (control < 0)
+        return NULL;
+    control_patience(control, PENDING_PATIENCE);
+    control_call(control, json_pack("{ss}", "request", "pending"), NULL, &reply, NULL);
     return json_incref(json_object_get(reply, "pending"));
 }
 
