@@ -49,6 +49,14 @@ class Writer:
         self.calls += 1
         return result
 
+    def write_all(self, fd, name, data, at):
+        """The kernel splits a write, so a kill can cut it short."""
+        done = 0
+        while done < len(data):
+            done += os.pwrite(fd, data[done:], at + done)
+            self.files = {**self.files, name: overlaid(self.files[name], data[:done], at)}
+            self.versions.add(digest(self.files[name]))
+
     def write(self, name, path):
         flags = os.O_WRONLY | os.O_CREAT | self.random.choice([0, os.O_TRUNC])
         kept = b"" if flags & os.O_TRUNC else self.files.get(name, b"")
@@ -58,9 +66,8 @@ class Writer:
                 old = self.files[name]
                 data = self.random.randbytes(self.random.choice([10, 3000, 50_000]))
                 at = min(self.random.choice([len(old), self.random.randint(0, len(old))]), 150_000)
-                assert len(data) == self.call(
-                    lambda: os.pwrite(fd, data, at), {**self.files, name: overlaid(old, data, at)},
-                    write=(name, data, at))
+                self.call(lambda: self.write_all(fd, name, data, at),
+                          {**self.files, name: overlaid(old, data, at)}, write=(name, data, at))
             if self.random.random() < 0.05:
                 os.fsync(fd)
         finally:

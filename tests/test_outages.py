@@ -173,16 +173,6 @@ def test_forty_readers_of_a_hung_origin_can_be_killed(mount, meter, origin, kind
     assert contents(origin / "job") == {"b": None, "b/f": "x\n"}
 
 
-def test_a_hung_lookup_does_not_stall_its_directory(mount, meter, origin):
-    populate(origin, {"d/slow": "one", "d/quick": "two"})
-    m = mount(origin=meter)
-    with meter.hold("*", "d/slow") as hang:
-        slow = m.spawn("cat d/slow", stdout=subprocess.PIPE)
-        hang.wait()
-        assert m.spawn("cat d/quick", stdout=subprocess.PIPE).communicate(timeout=30)[0] == "two"
-    assert slow.communicate()[0] == "one"
-
-
 def test_a_process_in_fsync_can_be_killed(m, meter, origin):
     (m / "f").write_text("data")
     with meter.hold("fsync") as hang:

@@ -89,7 +89,7 @@ STEPS = [
     SYNC,
     move("in/a", "in/c"), move("in/b", "in/a"), move("in/c", "in/b"),
     remove("gone/deep/file"), remove_directory("gone/deep"), remove_directory("gone"),
-    write("out/small", b"second"), move("out/sub", "new/sub"),
+    write("out/small", b"second"), write("out/hard", b"second"), move("out/sub", "new/sub"),
     write("out/draft", b"final"), move("out/draft", "out/moved"),
     remove("out/symlink"), make("out/symlink", lambda path: path.symlink_to("moved")),
     lambda top: (top / "in/read").chmod(0o600), lambda top: (top / "new").chmod(0o750),
@@ -160,8 +160,10 @@ class Sweep:
                 assert self.attempt(step), f"a step failed twice: {mount.status()}"
             met = met or not done or (kill and bool(fault.seen) and alive(mount.pid))
         fault.end()
-        assert_same_tree(origin, self.expected, ignore=["mtime"])
-        assert_same_tree(mount.path, self.expected, ignore=["mtime"])
+        # The state that follows a `recover` is a new one, to which two names are two files.
+        ignore = ["mtime", "links"] if kill and by_recover else ["mtime"]
+        assert_same_tree(origin, self.expected, ignore)
+        assert_same_tree(mount.path, self.expected, ignore)
         for name in "out/small", "new/sub/large", "in/edited":
             assert (origin / name).stat().st_mtime_ns == (mount / name).stat().st_mtime_ns
 
