@@ -25,7 +25,7 @@ bench_sources += custom_target('report_zip',
   ),
   output: 'report_zip.c',
   command: [find_program('python3'), '@INPUT@', '@OUTPUT@'])
-bench_deps = [util, rules, fuse]
+bench_deps = [util, rules, daemon, fuse]
 
 bench = declare_dependency(
   link_with: static_library('bench', bench_sources, dependencies: bench_deps),

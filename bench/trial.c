@@ -10,6 +10,7 @@
 #include "bench/nfs.h"
 #include "bench/storm.h"
 #include "bench/trees.h"
+#include "fs/daemon/device.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/file.h"
@@ -127,8 +128,10 @@ static json_t *stop_meter(struct trial *trial)
 
     auto_free char *path = path_join(trial->metered, METER_COUNTS);
     json_t *counts = json_load_file(path, 0, NULL);
+    struct why why;
 
-    RUN("fusermount3", "-uz", TAKE(trial->metered));
+    if (device_unmount(TAKE(trial->metered), true, &why) < 0)
+        log_warning("%s", why.text);
     return counts;
 }
 

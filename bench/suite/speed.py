@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import tempfile
 import time
 from argparse import Namespace
 from dataclasses import dataclass
@@ -107,6 +108,12 @@ def barriers(options: Namespace) -> Outcome:
         for name, taken in samples.items() for key in ("total", "changes")]
 
 
+def warm_memory(site: Site, size: int) -> None:
+    """A virtual machine gives free memory back to its host, and the next use of it is slow."""
+    with tempfile.TemporaryFile(dir=site.top) as file:
+        os.posix_fallocate(file.fileno(), 0, size)
+
+
 def bulk(options: Namespace) -> Outcome:
     """2 GiB in blocks of 1 MiB, written and then read."""
     blocks, block, buffer = scaled(options, 2048), os.urandom(BLOCK), bytearray(BLOCK)
@@ -114,6 +121,7 @@ def bulk(options: Namespace) -> Outcome:
     def measure(name: str) -> Sample:
         with Site(options) as site:
             path = site.place(name).path / "bulk"
+            warm_memory(site, 2 * blocks * BLOCK)
             began = time.monotonic()
             with open(path, "wb", buffering=0) as sink:
                 written = sum(sink.write(block) for _ in range(blocks))
@@ -125,7 +133,6 @@ def bulk(options: Namespace) -> Outcome:
                 raise Failure(f"{name} gave back {read} of {written} bytes, or wrong ones")
             return {"write": blocks / (middle - began), "read": blocks / (ended - middle)}
 
-    measure("tmpfs")  # a virtual machine's first use of its memory is slow
     samples = rounds(options, ["tmpfs", *options.modes], measure)
     figures = [Figure(f"Bulk {key}, MiB/s: tmpfs", median(samples["tmpfs"], key))
                for key in ("write", "read")]
