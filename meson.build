@@ -29,7 +29,10 @@ subdir('fs')
 subdir('bench')
 subdir('cli')
 
-stagefs = executable('stagefs', cli_sources, dependencies: cli_deps, install: true)
+# A libfuse from conda or a module is not on the loader's path.
+rpath = fuse.get_variable(pkgconfig: 'prefix') == '/usr' ? '' : fuse.get_variable(pkgconfig: 'libdir')
+stagefs = executable('stagefs', cli_sources, dependencies: cli_deps, install: true,
+  install_rpath: rpath)
 
 # The program picks its behaviour by the name that it is run under.
 foreach alias : ['stagefs-bash', 'stagefs-rm']

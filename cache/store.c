@@ -152,13 +152,27 @@ static void grow(struct cache *cache)
     cache->full = false;
     if (cache->totals.metadata + HEADROOM <= cache->map_size)
         return;
-    size_t size = roundup(cache->totals.metadata + HEADROOM + cache->map_size / 16, MIB);
-    if (posix_fallocate(cache->file, 0, (off_t)size)) {
+    size_t least = roundup(cache->totals.metadata + HEADROOM, MIB);
+    size_t size = least + cache->map_size / 16 / MIB * MIB;
+    if (posix_fallocate(cache->file, 0, (off_t)size) &&
+        posix_fallocate(cache->file, 0, (off_t)(size = least))) {
         cache->full = true;
         return;
     }
     check(mdb_env_set_mapsize(cache->env, size));
     cache->map_size = size;
+}
+
+static size_t pages_in_use(struct cache *cache)
+{
+    size_t pages = 0;
+    MDB_stat st;
+
+    for (int table = 0; table < TABLE_COUNT; table++) {
+        check(mdb_stat(cache->txn, cache->tables[table], &st));
+        pages += st.ms_branch_pages + st.ms_leaf_pages + st.ms_overflow_pages;
+    }
+    return pages;
 }
 
 static void restart(struct cache *cache)
@@ -169,6 +183,8 @@ static void restart(struct cache *cache)
     body_remove_dropped(cache);
     grow(cache);
     check(mdb_txn_begin(cache->env, NULL, 0, &cache->txn));
+    /* Pages that removals have freed are room too. */
+    cache->full = cache->full && pages_in_use(cache) * getpagesize() + HEADROOM > cache->map_size;
 }
 
 void cache_commit(struct cache *cache)

@@ -19,6 +19,7 @@ struct barrier {
     uint64_t bytes_left, failed;
     json_t *failures;
     int error;
+    bool passing;
     struct call_list waiters;
     LIST_ENTRY(barrier) all;
 };
@@ -103,6 +104,7 @@ static void give_up(struct barrier *barrier, struct pend *pend, int error, const
         barrier->failed < MOST_LISTED ? entry_path_any(barrier->stage->cache, pend->ino) : NULL;
 
     record(barrier, error, path, text, false);
+    barrier->passing |= error != -ETIME && !failure_lasts(error);
     barrier->kept.entries++;
     barrier->kept.bytes += part(barrier, pend);
     pend->released = true;
@@ -175,7 +177,7 @@ static void abandon(struct barrier *barrier)
         map_put(&members, slot->key)->number = 1;
     map_each (slot, &members) {
         struct pend *pend = pend_find(barrier->stage, slot->key);
-        give_up(barrier, pend, -ETIMEDOUT,
+        give_up(barrier, pend, -ETIME,
                 pend->failure ? pend->failure->text : "the origin has not taken it yet");
     }
     map_clear(&members);
@@ -283,10 +285,10 @@ json_t *barrier_finish(struct barrier *barrier)
         cache_checkpoint(stage->cache);
     }
     abandon(barrier);
-    json_t *result =
-        json_pack("{sb sO sI s{sI sI}}", "ok", !barrier->failed, "failures", barrier->failures,
-                  "failed", (json_int_t)barrier->failed, "kept", "entries",
-                  (json_int_t)barrier->kept.entries, "bytes", (json_int_t)barrier->kept.bytes);
+    json_t *result = json_pack(
+        "{sb sb sO sI s{sI sI}}", "ok", !barrier->failed, "passing", barrier->passing, "failures",
+        barrier->failures, "failed", (json_int_t)barrier->failed, "kept", "entries",
+        (json_int_t)barrier->kept.entries, "bytes", (json_int_t)barrier->kept.bytes);
     barrier_free(barrier);
     return result;
 }

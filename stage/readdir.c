@@ -34,6 +34,9 @@ void op_closedir(struct stage *stage, struct reader *reader)
     LOCKED(stage);
     reader->node->opens--;
     node_release(stage, reader->node);
+    /* A sweep has had to spare this directory's entries. */
+    if ((uint64_t)reader->first > stage->sweep_above / 16)
+        stage->sweep_above = 0;
     space_note_entry(stage);
     free(reader->names);
     free(reader);

@@ -80,7 +80,8 @@ bool barrier_wait(struct barrier *barrier, int64_t timeout, struct stage_amount 
 
 /* Frees the barrier, ended or not; flushes that it began go on. Returns
  * {"ok": bool, "failures": [{"path", "error", "conflict": bool}] (up to 100), "failed": N,
- *  "kept": {"entries", "bytes"}}. What had not ended counts as failed. A conflict makes it not ok,
+ *  "kept": {"entries", "bytes"}, "passing": whether it gave up on an error that may pass}.
+ * What had not ended counts as failed. A conflict makes it not ok,
  * though nothing is kept for it. */
 json_t *barrier_finish(struct barrier *barrier);
 

@@ -2,6 +2,8 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 
 # Each name N stands for unit/test_N.c.
 unit_tests = [
+  'cache',
+  'plan',
   'dir_origin',
   'log',
   'packing',
