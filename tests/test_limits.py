@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness import contents, populate, random_bytes, wait_until
+from harness import Meter, contents, populate, random_bytes, wait_until
 from harness.faults import MIB
 
 pytestmark = pytest.mark.once
@@ -30,6 +30,12 @@ def rates(samples, span):
     for before, _, count in samples:
         if (last := bisect.bisect_left(ends, before + span)) < len(samples):
             yield (samples[last][2] - count) / (ends[last] - before)
+
+
+@pytest.fixture
+def meter(sandbox, origin):
+    """Keeps names for a second, as the client of a shared filesystem does."""
+    return Meter(origin, sandbox.work / "meter", sandbox.logs / "meter", cache="1s")
 
 
 def busy_both_ways(mount, meter, origin, size, count, **limit):
@@ -74,7 +80,10 @@ def test_limits_are_met_within_a_tenth_over_any_five_seconds(mount, meter, origi
     if limit == "max_ops":
         rate = 200
         m = busy_both_ways(mount, meter, origin, 100, 1500, max_ops=rate)
+        start, served = time.monotonic(), meter.counts()
         samples = sample(lambda: m.sent()["total"], 15)
+        served = meter.counts(served)["total"] / (time.monotonic() - start) / rate
+        print(f"requests at the meter: {served:.3f} of the limit")
     else:
         rate = 4 * MIB
         busy_both_ways(mount, meter, origin, 8 * MIB, 8, max_bandwidth=rate)

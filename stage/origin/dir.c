@@ -19,7 +19,12 @@ static int stat_once(struct origin *origin, const char *path, struct origin_stat
     auto_place place = NO_PLACE;
     int rc = place_find(origin, path, &place);
 
-    return rc < 0 ? rc : place_stat(&place, FRESH, st);
+    if (rc == 0)
+        rc = place_stat(&place, FRESH, st);
+    /* A name that exists is looked up, and then asked about. */
+    if (rc == 0 && *path)
+        place_count_lookup(&place);
+    return rc;
 }
 
 static int dir_stat(struct origin *origin, const char *path, struct origin_stat *st)

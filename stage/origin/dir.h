@@ -43,9 +43,20 @@ static inline int dir_error(int error)
     return DIR_BAD_HANDLE;
 }
 
+/* Counts and paces the look-up that the kernel sends on its own, ahead of a call. */
+void place_count_lookup(const struct place *place);
+
+static inline bool dir_makes_name(enum traffic_kind kind)
+{
+    return kind == TRAFFIC_mkdir || kind == TRAFFIC_create || kind == TRAFFIC_symlink ||
+           kind == TRAFFIC_link || kind == TRAFFIC_rename;
+}
+
 /* Makes a system call as one request to the origin. Gives its result, or a negative errno. */
 #define REQUEST(place, kind, call)                                                                 \
     ({                                                                                             \
+        if (dir_makes_name(kind))                                                                  \
+            place_count_lookup(place);                                                             \
         struct traffic *traffic_ = (place)->dir->origin.traffic;                                   \
         int64_t began_ = traffic_begin(traffic_, kind);                                            \
         long result_ = TEMP_FAILURE_RETRY(call);                                                   \

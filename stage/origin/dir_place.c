@@ -27,6 +27,11 @@ struct fd_path dir_fd_path(int fd)
     return path;
 }
 
+void place_count_lookup(const struct place *place)
+{
+    traffic_begin(place->dir->origin.traffic, TRAFFIC_getattr);
+}
+
 static int64_t nanoseconds(struct statx_timestamp t)
 {
     return clock_from_timespec((struct timespec){.tv_sec = t.tv_sec, .tv_nsec = t.tv_nsec});

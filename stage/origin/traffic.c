@@ -8,7 +8,9 @@
 
 #include "util/cleanup.h"
 #include "util/clock.h"
+#include "util/log.h"
 #include "util/trace.h"
+#include "util/units.h"
 
 /* Unused time that a pacer may still spend. It makes up for late wake-ups, and adds 2% to a window
  * of five seconds at most. */
@@ -165,8 +167,9 @@ int64_t traffic_begin(struct traffic *traffic, enum traffic_kind kind)
 }
 
 /* Halves the share after a round of mostly slow answers, and gives it back step by step. The usual
- * time falls quickly and rises slowly, so an origin that stays slow comes to count as normal. */
-static void judge(struct traffic *traffic, enum traffic_kind kind, int64_t took, int64_t now)
+ * time falls quickly and rises slowly, so an origin that stays slow comes to count as normal.
+ * Returns whether it has just left the full share. */
+static bool judge(struct traffic *traffic, enum traffic_kind kind, int64_t took, int64_t now)
 {
     int64_t *usual = &traffic->usual[kind];
 
@@ -177,13 +180,15 @@ static void judge(struct traffic *traffic, enum traffic_kind kind, int64_t took,
     *usual += (took - *usual) / (took < *usual ? 8 : 2048);
 
     if (now - traffic->round_began < ROUND || traffic->answers < 4)
-        return;
+        return false;
+    bool was_full = traffic->share == FULL_SHARE;
     if (2 * traffic->slow_answers > traffic->answers)
         traffic->share = MAX(traffic->share / 2, 1);
     else
         traffic->share = MIN(traffic->share + FULL_SHARE / 8, FULL_SHARE);
     traffic->round_began = now;
     traffic->answers = traffic->slow_answers = 0;
+    return was_full && traffic->share < FULL_SHARE;
 }
 
 void traffic_end(struct traffic *traffic, enum traffic_kind kind, int64_t began, const char *path)
@@ -196,9 +201,14 @@ void traffic_end(struct traffic *traffic, enum traffic_kind kind, int64_t began,
         int64_t now = clock_now();
 
         pthread_mutex_lock(&traffic->lock);
-        judge(traffic, kind, now - began, now);
+        bool slowed = judge(traffic, kind, now - began, now);
         pthread_mutex_unlock(&traffic->lock);
+        if (slowed)
+            log_info("the origin has slowed down; fewer files are flushed at once");
     }
+    if (log_get_level() >= LEVEL_DEBUG)
+        log_debug("origin: %s %s took %s", kind_names[kind], path ? path : "",
+                  units_duration(clock_now() - began).text);
     if (trace_begin())
         trace_span("origin", kind_names[kind], began, trace_cause, path);
     errno = error;
