@@ -1,12 +1,11 @@
 """The examples for Parsl, Snakemake and make, run as their comments say."""
 
 import os
-import subprocess
 
 import pytest
 
 from cluster import Cluster, assert_outputs, run_offline, set_up_example
-from harness import contents, need, run
+from harness import Node, contents, need, run, wait_until
 
 pytestmark = [pytest.mark.once, pytest.mark.unsanitized]
 
@@ -67,15 +66,21 @@ def test_snakemake_in_one_mount(origin):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_parsl_with_worker_pools_on_two_nodes(work, origin):
+@pytest.mark.parametrize("script_in_mount", [False, True])
+def test_parsl_with_worker_pools_on_two_nodes(work, origin, mount, script_in_mount):
     pool = need("process_worker_pool.py", "parsl")
     set_up_example("parsl", origin)
     cluster = Cluster(work, origin, dispatched=["stagefs"])
-    with open(work / "parsl.log", "w") as log:
-        run_offline(os.path.join(os.path.dirname(pool), "python"), "pairs.py", 20, cwd=origin,
-                    env=cluster.env, stdout=log, stderr=subprocess.STDOUT)
+    login = Node("login")
+    if script_in_mount:
+        (origin / "out").mkdir()
+        mount(at=origin, node=login, profile="parsl")
+    run_offline(os.path.join(os.path.dirname(pool), "python"), "pairs.py", 20, cwd=origin,
+                node=login, env=cluster.env, stdout=None, stderr=None)
     assert cluster.dispatched() == ["stagefs"] * 2
     assert_outputs(origin, 20)
     streams = [path.read_text() for path in origin.glob("runinfo/000/task_logs/*/*.stderr")]
     assert len(streams) == 40
     assert all(text.endswith("--> end executable <--\n") for text in streams)
+    wait_until(lambda: len(list(origin.glob("runinfo/000/staged/*/*/manager.log"))) == 2,
+               "the pools' logs")

@@ -1,6 +1,7 @@
 """Swift's flow from a submit host to two nodes: with examples/task-wrapper.sh, and with Swift/K
 itself where SWIFT_HOME names a build of it."""
 
+import json
 import os
 import re
 import shutil
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster, assert_outputs, run_offline, set_up_example
-from harness import SOURCE, Node, contents, sh, wait_until
+from harness import SOURCE, Node, contents, sh, stagefs, wait_until
 
 FAILING_SCRIPT = """
 type file;
@@ -147,9 +148,13 @@ def per_task(site, width):
     return cost
 
 
+@pytest.mark.once
+@pytest.mark.unsanitized
 @pytest.mark.timeout(300)
-def test_what_a_task_costs_the_origin(site):
-    cost = per_task(site("mounted"), 50)
+@pytest.mark.parametrize("layout", [LAYOUTS[0], *(pytest.param(layout, marks=pytest.mark.slow)
+                                                  for layout in LAYOUTS[1:])])
+def test_what_a_task_costs_the_origin(site, layout):
+    cost = per_task(site(layout), 50)
     assert cost["mkdir"] <= 0.3 and cost["symlink"] == 0
     assert cost["write"] <= 3 and cost["changes"] <= 9
 
@@ -163,3 +168,16 @@ def test_what_a_task_costs_without_stagefs(site, work):
         script.write_text(script.read_text().replace(f'stagefs-{name} "$@"', f'{name} "$@"'))
     cost = per_task(site, 50)
     assert cost["mkdir"] > 2.5 and cost["symlink"] == 2 and cost["write"] > 40
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_what_the_storm_costs_the_origin(origin, io):
+    result = stagefs("bench", "--json", "--tasks", 2000, "--io", io, origin)
+    requests = json.loads(result.stdout)["staged"]["requests"]
+    counts = {**requests.pop("by_kind"), **requests}
+    cost = {kind: count / 2000 for kind, count in counts.items()}
+    print(cost)
+    assert cost["rmdir"] == cost["symlink"] == cost["unlink"] == 0
+    assert counts["mkdir"] <= 3 * (36 + 1) + 1, "info/, status/, jobs/, their buckets, out/"
+    assert cost["write"] <= 2.1 and cost["changes"] <= 5.1 and cost["total"] <= 30
