@@ -8,6 +8,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fuse.h>
+#include <fuse_lowlevel.h>
+#include <linux/fuse.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -385,6 +387,41 @@ static const struct fuse_operations operations = {
     .flock = on_flock,
 };
 
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 18)
+#define OPCODE_STATX 52
+
+/* A libfuse that was built without statx never answers that request. Refused, it is not sent
+ * again. */
+static ssize_t receive(int device, void *buffer, size_t size, void *context)
+{
+    const struct fuse_in_header *in = buffer;
+    ssize_t got;
+
+    while ((got = read(device, buffer, size)) > 0 && in->opcode == OPCODE_STATX) {
+        struct fuse_out_header out = {sizeof out, -ENOSYS, in->unique};
+        if (write(device, &out, sizeof out) < 0 && errno != ENOENT)
+            return -1;
+    }
+    return got;
+}
+
+static ssize_t reply(int device, struct iovec *parts, int count, void *context)
+{
+    return writev(device, parts, count);
+}
+
+static void refuse_statx(struct fuse_session *session)
+{
+    static const struct fuse_custom_io io = {.read = receive, .writev = reply};
+
+    fuse_session_custom_io(session, &io, fuse_session_fd(session));
+}
+#else
+static void refuse_statx(struct fuse_session *session)
+{
+}
+#endif
+
 static int attach(const char *mountpoint)
 {
     struct fuse_args args = FUSE_ARGS_INIT(0, NULL);
@@ -454,6 +491,7 @@ json_t *meter_serve(bool foreground)
     struct rlimit files;
 
     umask(0);
+    refuse_statx(session);
     if (!getrlimit(RLIMIT_NOFILE, &files))
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
     if (!fuse_daemonize(foreground) && !fuse_set_signal_handlers(session)) {

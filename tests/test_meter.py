@@ -14,8 +14,6 @@ from harness import USER, contents, is_mounted, populate, run, stagefs, wait_unt
 from harness.meter import Meter
 from harness.mount import make_directory
 
-pytestmark = pytest.mark.once
-
 
 @pytest.fixture
 def start(sandbox, work, origin):
@@ -70,6 +68,10 @@ def test_the_counts_cost_nothing_and_cannot_be_written(start, origin):
     with pytest.raises(PermissionError):
         (meter.point / ".meter").write_text("x")
     assert contents(origin) == {}
+
+
+def test_asking_for_the_birth_time_is_answered(start):
+    assert run("stat", "-c", "%F %w", start().point).stdout == "directory -\n"
 
 
 def test_latency_delays_every_request(start):
