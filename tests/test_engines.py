@@ -36,7 +36,9 @@ def snakemake(*arguments):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_snakemake_with_jobs_on_two_nodes(work, meter):
+@pytest.mark.parametrize("flush_delay", ["1h", "0"], ids=["short jobs", "long jobs"])
+def test_snakemake_with_jobs_on_two_nodes(work, meter, flush_delay):
+    (work / "stagefs.conf").write_text(f"flush-delay = {flush_delay}\n")
     set_up_example("snakemake", meter.directory)
     cluster = Cluster(work, meter.point)
     scratch = meter.watch("mkdir create symlink", ".snakemake/shadow/*")
@@ -44,7 +46,8 @@ def test_snakemake_with_jobs_on_two_nodes(work, meter):
     (work / "submit").chmod(0o755)
     run_offline(*snakemake("--jobs", 4, "--cluster", work / "submit", "--jobscript", "jobscript"),
                 cwd=meter.point, env={**cluster.env, "STAGEFS_ORIGIN": meter.point,
-                                      "STAGEFS_PROFILE": "snakemake"})
+                                      "STAGEFS_PROFILE": "snakemake",
+                                      "STAGEFS_CONFIG": work / "stagefs.conf"})
     assert cluster.mounted() == [True, True]
     assert_outputs(meter.directory, 3)
     assert scratch.seen == []
