@@ -34,6 +34,7 @@ struct session {
     struct why io_reason;
     atomic_int backing_error; /* why the kernel refused a body */
     atomic_flag polling, over;
+    int64_t poll_again; /* belongs to the thread that has set `polling` */
     _Atomic uint64_t served[REQUEST_KIND_COUNT], numbers;
     atomic_long open_files;
 };

@@ -20,6 +20,9 @@
 /* A process that has had its answer often asks again at once. Waking a thread for that costs more
  * than the request, so one thread looks out for it this long before it sleeps. */
 #define POLL_SPAN (50 * MICROSECOND)
+/* On a busy node a yield gives away a whole time slice, and a sleeping thread is woken sooner. */
+#define LONG_YIELD (250 * MICROSECOND)
+#define POLL_REST (250 * MILLISECOND)
 
 static void log_from_fuse(enum fuse_log_level level, const char *format, va_list arguments)
     PRINTF(2, 0);
@@ -99,8 +102,11 @@ static void look_out(struct session *session)
 
     if (atomic_flag_test_and_set(&session->polling))
         return;
-    for (int64_t until = clock_now() + POLL_SPAN; !poll(&device, 1, 0) && clock_now() < until;)
+    int64_t now = clock_now(), until = now + POLL_SPAN;
+    for (; now >= session->poll_again && now < until && !poll(&device, 1, 0); now = clock_now())
         sched_yield();
+    if (now > until + LONG_YIELD)
+        session->poll_again = now + POLL_REST;
     atomic_flag_clear(&session->polling);
 }
 

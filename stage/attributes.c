@@ -159,7 +159,7 @@ static bool xattr_supported(const char *name)
 int op_getxattr(struct stage *stage, struct call *call, uint64_t ino, const char *name,
                 char **value)
 {
-    struct origin_xattrs all;
+    struct origin_xattrs all = {0};
     struct xattr xattr = {0};
     struct entry entry;
     size_t size = 0;
@@ -206,7 +206,7 @@ static int replace_xattr(struct stage *stage, uint64_t ino, const struct origin_
 int op_setxattr(struct stage *stage, struct call *call, uint64_t ino, const char *name,
                 const char *value, size_t size, int flags)
 {
-    struct origin_xattrs all;
+    struct origin_xattrs all = {0};
     struct entry entry;
     struct rule rule;
 

@@ -204,7 +204,7 @@ int fresh_name(struct stage *stage, struct call *call, const struct place *place
                const struct rule *rule, int64_t since, struct entry *entry);
 int fresh_entry(struct stage *stage, struct call *call, const struct entry *entry,
                 const struct rule *rule, int64_t since);
-int fresh_listing(struct stage *stage, struct call *call, uint64_t dir);
+int fresh_listing(struct stage *stage, struct call *call, uint64_t ino);
 /* Whether an entry is one that the origin decides. */
 bool entry_follows_origin(struct stage *stage, const struct entry *entry);
 /* Describes an entry for the kernel, with the lease that its rule allows. */

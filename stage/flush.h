@@ -224,7 +224,7 @@ void markers_withhold(struct stage *stage, uint64_t ino, const char *path);
 /* An archive takes the place of a file in that order. */
 void marker_inherit(struct stage *stage, const struct pend *pend, struct pend *heir);
 /* The changes of a task that still runs, or NULL. */
-const struct map *task_changes(struct stage *stage, uint64_t task);
+const struct map *task_changes(struct stage *stage, uint64_t number);
 
 /* pack.c */
 

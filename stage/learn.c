@@ -253,6 +253,10 @@ static void learn_local(struct stage *stage, const struct place *place, struct e
         slot_set(stage->cache, place, THERE, dir->ino);
         dir->flags &= ~(ENTRY_LOST | ENTRY_LISTED | ENTRY_PACKED);
         learn_attributes(dir, st);
+    } else if (dir->flags & ENTRY_LOST && !entry_has_children(stage, dir->ino, HERE)) {
+        detach(stage, dir, place);
+        if (!st)
+            note_asked(stage, place, time);
     }
     settle(stage, dir);
 }

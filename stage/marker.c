@@ -213,6 +213,8 @@ bool marker_ready(struct stage *stage, struct pend *pend, struct pend **blocker)
     if (!pend->order || pend->order->listed)
         marker_note(stage, pend, 0);
     struct order *order = pend->order;
+    if (!order)
+        return true;
     struct cohort *cohort = order->cohort;
     const struct map *changes = task_changes(stage, order->task);
 

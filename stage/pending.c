@@ -111,6 +111,7 @@ struct pend *pend_ensure(struct stage *stage, const struct entry *entry)
         pend->ino = entry->ino;
         pend->tick = ++stage->tick;
         pend->since = pend->due = clock_now();
+        trace_count("flush queue", (int64_t)stage->pends.count);
     }
     return slot->pointer;
 }
@@ -123,6 +124,7 @@ static void drop(struct stage *stage, struct pend *pend)
     marker_forget(stage, pend);
     pend_recover(pend);
     map_remove(&stage->pends, pend->ino);
+    trace_count("flush queue", (int64_t)stage->pends.count);
     free(pend);
 }
 

@@ -84,7 +84,7 @@ json_t *stage_status(struct stage *stage)
     json_t *cache =
         json_pack("{sI sI sI sI sI}", "used", (json_int_t)space_used(stage), "limit",
                   (json_int_t)stage->config.cache_size, "unflushed",
-                  (json_int_t)(totals->dirty + stage->unmeasured), "entries",
+                  (json_int_t)totals->dirty + (json_int_t)stage->unmeasured, "entries",
                   (json_int_t)totals->entries, "metadata", (json_int_t)totals->metadata);
     json_t *counts =
         json_pack("{sI sI sI sI}", "failed", failed.count, "stuck", stuck.count, "conflicts",

@@ -185,8 +185,6 @@ int64_t pending_schedule(struct stage *stage, int64_t now)
         next = item->due;
     if (moved && !stage->flying)
         space_review(stage);
-    if (moved)
-        trace_count("flush queue", (int64_t)stage->pends.count);
     item = heap_first(&stage->retries);
     return item ? MIN(next, item->due) : next;
 }
