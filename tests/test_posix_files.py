@@ -85,6 +85,8 @@ def test_o_append_follows_other_handles(mounted):
 
 
 def test_o_append_can_be_switched_off(mounted):
+    if mounted.status()["io"] == "passthrough":
+        pytest.skip("the kernel does not hand F_SETFL on to a passthrough handle's body")
     with opened("ab") as file:
         fcntl.fcntl(file, fcntl.F_SETFL, 0)
         os.pwrite(file.fileno(), b"start", 0)

@@ -282,6 +282,10 @@ def test_extended_attributes(inside, origin, name):
     assert attributes(origin / name) == wanted
 
 
+def test_statx_for_the_birth_time_is_answered(tree):
+    assert sh("stat -c '%s %w' file").stdout.startswith("1 ")
+
+
 def test_statfs(inside):
     inside(cache_size="64M")
     space = os.statvfs(".")
