@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from harness import contents, populate, wait_until
+from harness import contents, populate, sh, wait_until
 
 RULES = "*.log log"
 
@@ -76,6 +76,39 @@ def test_a_log_opens_while_another_host_appends(mount, origin):
     assert [writer.returncode for writer in writers] == [0, 0]
     fs.sync()
     assert read(origin / "a.log").count("ours\n") == 400
+
+
+def test_a_reader_follows_a_log_that_another_node_appends_to(mount):
+    one, other = (mount(rules=RULES, ttl="0") for _ in range(2))
+    other.exec("echo one >>a.log")
+    with open(one / "a.log", "rb", buffering=0) as log:
+        assert log.read() == b"one\n"
+        other.exec("echo two >>a.log")
+        assert log.read() == b"two\n"
+
+
+@pytest.mark.parametrize("rotate", ["mv a.log a.1", "cp a.log a.1; : >a.log"])
+def test_a_log_that_is_rotated_at_the_origin_goes_on(mount, origin, rotate):
+    fs = mount(rules=RULES, flush_delay="1h")
+    with open(fs / "a.log", "a", buffering=1) as log:
+        log.write("before\n")
+        fs.sync()
+        sh(rotate, cwd=origin)
+        log.write("after\n")
+        fs.sync()
+        log.write("last\n")
+    fs.sync()
+    assert contents(origin) == {"a.1": "before\n", "a.log": "after\nlast\n"}
+    assert fs.exec("cat a.log").stdout == "after\nlast\n"
+
+
+def test_removing_a_log_spares_lines_that_this_node_has_not_seen(mount, origin):
+    one, other = (mount(rules=RULES, flush_delay="1h") for _ in range(2))
+    one.exec("echo one >>a.log")
+    one.sh("rm a.log")
+    other.exec("echo other >>a.log")
+    one.sync(status=None)
+    assert contents(origin) == {"a.log": "one\nother\n"}
 
 
 def test_half_a_line_waits_for_its_end(mount, origin):

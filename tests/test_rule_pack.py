@@ -3,6 +3,8 @@
 import errno
 import os
 
+import pytest
+
 from harness import (
     assert_same_tree, contents, populate, random_bytes, run, snapshot, stagefs, wait_until,
 )
@@ -36,6 +38,43 @@ def test_packed_files_stay_readable_on_their_node(mount, origin):
     wait_until(lambda: packs(origin), "the pack")
     assert not (origin / "out/d/f").exists()
     assert fs.exec("ls out/d; cat out/d/f").stdout == "f\nx\n"
+
+
+@pytest.mark.parametrize("unpacked", [False, True])
+def test_an_evicted_file_is_fetched_again(mount, origin, unpacked):
+    fs = mount(rules=RULES)
+    fs.sh("mkdir -p out/d; echo x >out/d/f; echo y >out/g")
+    fs.sync()
+    fs.evict()
+    if unpacked:
+        stagefs("unpack", "--remove", origin)
+    assert fs.exec("dd if=out/d/f iflag=direct status=none; cat out/g").stdout == "x\ny\n"
+
+
+def test_an_unpacked_file_is_an_ordinary_one_to_the_mount_that_packed_it(mount, origin):
+    fs = mount(rules=RULES)
+    fs.exec("mkdir out; echo x >out/f; echo x >out/g")
+    stagefs("unpack", "--remove", origin)
+    (origin / "out/f").write_text("changed")
+    assert fs.exec("cat out/f; rm out/g").stdout == "changed"
+    assert contents(origin / "out") == {"f": "changed"}
+
+
+def test_a_marker_waits_for_the_pack(mount, meter):
+    fs = mount(origin=meter, rules=RULES + "\n*.done marker")
+    with meter.refuse("write", "out/*", errno.EDQUOT):
+        fs.exec("mkdir out; echo x >out/f; touch t.done", status=75)
+        assert not (meter.directory / "t.done").exists()
+    fs.sync()
+    assert packs(meter.directory) and (meter.directory / "t.done").exists()
+
+
+def test_a_lost_pack_is_never_read_as_an_empty_file(mount, origin):
+    fs = mount(rules=RULES)
+    fs.exec("mkdir out; echo x >out/f")
+    fs.evict()
+    packs(origin)[0].unlink()
+    assert fs.exec("dd if=out/f iflag=direct status=none", status=1).stdout == ""
 
 
 def test_odd_names_and_modes_come_back(mount, origin):
