@@ -42,12 +42,9 @@ static int begin_writing(struct stage *stage, struct call *call, struct node *no
                          struct entry *entry, const struct rule *rule, int flags)
 {
     bool fresh = flags & O_CREAT && !entry->size;
-    int rc = fresh && rule->kind != RULE_MARKER ? node_body(stage, node, entry) : 0;
-
-    if (rc)
-        return rc;
     node_add_writer(stage, node, entry);
-    if (flags & O_TRUNC) {
+    int rc = fresh && rule->kind != RULE_MARKER ? node_body(stage, node, entry) : 0;
+    if (!rc && flags & O_TRUNC) {
         if (call->uid && entry->mode & (S_ISUID | S_ISGID)) {
             entry->mode &= ~(S_ISUID | (entry->mode & S_IXGRP ? S_ISGID : 0));
             entry->flags |= ENTRY_NEW_MODE;

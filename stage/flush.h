@@ -37,11 +37,12 @@ struct pend {
     uint64_t ino;
     uint64_t tick; /* of the oldest change that is not flushed */
     int64_t since, due;
+    int64_t not_before; /* holds even against a barrier */
     struct heap_item item;
     enum pend_state state : 8;
     enum rule_kind kind : 8;
     bool spill;
-    bool graced;                        /* has waited for its close */
+
     bool released;                      /* a barrier has left it unflushed, so it stays urgent */
     uint8_t bounces;                    /* steps in a row that came to nothing */
     uint64_t cause;                     /* the latest request that changed it, for the trace */

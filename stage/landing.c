@@ -7,6 +7,7 @@
 #include "stage/flush.h"
 
 #define MOST_BOUNCES 100
+#define LEFT_OPEN (10 * MILLISECOND)
 
 static void end_intent(struct stage *stage, struct entry *entry)
 {
@@ -305,6 +306,9 @@ static void land_step(struct stage *stage, struct pend *pend, struct flight *fli
 
     if (flight->outcome <= OUTCOME_MERGED) {
         uint64_t old = land_done(stage, entry, flight, &replaced);
+        /* What it was opened for must get its turn before it is closed. */
+        if (intent->kind == STEP_OPEN_UP)
+            pend->not_before = clock_now() + LEFT_OPEN;
         if (old)
             pending_bequeath(stage, pend, old);
         if (replaced)

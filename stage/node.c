@@ -83,6 +83,8 @@ void node_add_writer(struct stage *stage, struct node *node, struct entry *entry
     node->size = entry->size;
     node->mtime = entry->mtime;
     node->dirty = false;
+    if (entry->flags & ENTRY_BODY && !node_body(stage, node, entry))
+        node_stamp(node);
     entry->flags |= ENTRY_WRITING;
     entry_put(stage->cache, entry);
 }

@@ -38,6 +38,8 @@ void pend_queue(struct stage *stage, struct pend *pend)
     pend->item.due = pend->barriers[URGENT_TASK]        ? URGENT_TASK
                      : pend_urgent(pend) || pend->spill ? URGENT_SYNC
                                                         : pend->due;
+    if (pend->not_before && pend->not_before > clock_now())
+        pend->item.due = MAX(pend->item.due, pend->not_before);
     pend->item.order = pend->tick;
     pend->state = PEND_QUEUED;
     heap_add(&stage->queue, &pend->item);
@@ -185,8 +187,10 @@ void pending_closed(struct stage *stage, const struct entry *entry)
 {
     struct pend *pend = pend_find(stage, entry->ino);
 
-    if (pend)
-        restart_delay(stage, pend, entry, false);
+    if (!pend)
+        return;
+    pend->not_before = 0;
+    restart_delay(stage, pend, entry, false);
 }
 
 void pending_review(struct stage *stage, uint64_t ino)

@@ -78,6 +78,11 @@ static void take_step(struct stage *stage, struct pend *pend, const struct step 
             pend_fail(stage, pend, rc, strerror(-rc), false);
         return;
     }
+    /* Whoever waits for the step also waits for the directory to be closed again. */
+    if (step->kind == STEP_OPEN_UP) {
+        tasks_share(stage, pend->ino, actor->ino);
+        barriers_share(stage, pend->ino, actor->ino);
+    }
     bool lines = actor == pend && !pend_urgent(pend);
     uint64_t blocker = flight_start(stage, actor, step, lines);
     if (blocker) {
@@ -93,11 +98,10 @@ static void take_step(struct stage *stage, struct pend *pend, const struct step 
 static bool awaits_release(struct stage *stage, struct pend *pend, const struct entry *entry)
 {
     if (pend->kind != RULE_PACK || !pend_urgent(pend) || !(entry->flags & ENTRY_WRITING) ||
-        entry->seen.mode || TAKE_AS(pend->graced, true))
+        entry->seen.mode || pend->not_before)
         return false;
-    pend->item.due = clock_now() + RELEASE_GRACE;
-    pend->state = PEND_QUEUED;
-    heap_add(&stage->queue, &pend->item);
+    pend->not_before = clock_now() + RELEASE_GRACE;
+    pend_queue(stage, pend);
     return true;
 }
 
