@@ -42,7 +42,7 @@ def busy_both_ways(mount, meter, origin, size, count, **limit):
     populate(origin, {f"in/{i}": random_bytes(size) for i in range(count)})
     m = mount(origin=meter, flush_delay="0s", rules="out/** private", cache_size="1G", **limit)
     populate(m, {f"out/{i}": random_bytes(size) for i in range(count)})
-    m.spawn("exec cat in/* >/dev/null")
+    m.spawn("exec cat in/* &>/dev/null")
     return m
 
 

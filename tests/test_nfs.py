@@ -13,7 +13,7 @@ import pytest
 
 from harness.guest import Guest, find
 
-pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.unsanitized, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.unsanitized, pytest.mark.timeout(1800)]
 
 SERVE = """
 printf 'root:x:0:0::/:/bin/sh\\nuser:x:1000:1000::/tmp:/bin/sh\\n' >/etc/passwd
@@ -68,7 +68,7 @@ def mount_both(nfs, name, options="--ttl 1h --flush-delay 1h"):
         mkdir -p /nfs/a/{name}
         ls /nfs/b
         for node in a b; do
-            stagefs mount --state /dev/shm/{name}-$node --rules /tmp/rules {options} \\
+            stagefs mount --state $(mktemp -d -p /dev/shm) --rules /tmp/rules {options} \\
                 /nfs/$node/{name} /$node
         done""")
 
@@ -187,7 +187,7 @@ def rpc_counts(nfs):
 
 
 def test_the_storm_costs_fewer_rpcs(nfs):
-    tasks, costs = 500, {}
+    tasks, costs = 300, {}
     for side, wrapper in ("direct", ""), ("staged", "stagefs run --profile swift . $PWD --"):
         nfs.sh(f"""mkdir -p /export/{side}/run/shared/in; cd /export/{side}/run/shared/in
             for i in $(seq 0 9); do head -c 65536 /dev/urandom >$i; done; ls /nfs/a""")

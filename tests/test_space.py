@@ -195,9 +195,10 @@ def test_a_flush_makes_room_on_a_full_tmpfs(mount, work, origin):
     fill(node)
     m.sync()
     assert published(origin) == files
-    m.sh("rm d/0; echo more >after")
+    m.sh("rm d/0")
+    (m / "after").write_bytes(files["d/1"] * 10)
     m.umount()
-    assert (origin / "after").read_text() == "more\n" and not (origin / "d/0").exists()
+    assert same(origin / "after", files["d/1"] * 10) and not (origin / "d/0").exists()
 
 
 def test_df_tells_what_can_be_written(small, work):

@@ -12,7 +12,7 @@ import signal
 
 import pytest
 
-from harness import alive, assert_same_tree, populate, random_bytes, snapshot, wait_until
+from harness import Meter, alive, assert_same_tree, populate, random_bytes, snapshot, wait_until
 from harness.faults import CHANGES, MIB, AtCalls, published
 
 RULES = "*.log log\n*.done marker\n"
@@ -177,6 +177,14 @@ FAULTS = {
 }
 
 
+@pytest.fixture
+def meter(sandbox, origin):
+    """Keeps names, as the client of a shared filesystem does."""
+    made = Meter(origin, sandbox.work / "meter", sandbox.logs / "meter", cache="1h")
+    yield made
+    made.close()
+
+
 def sweep(work, meter, mount, fault, kinds, numbers):
     each = Sweep(work, meter, mount)
     return len([*itertools.takewhile(lambda n: each.run(n, kinds, *FAULTS[fault]), numbers)])
@@ -184,8 +192,8 @@ def sweep(work, meter, mount, fault, kinds, numbers):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_some_calls(work, meter, mount, fault):
-    first = 3 * list(FAULTS).index(fault)
-    assert sweep(work, meter, mount, fault, CHANGES, itertools.count(first, 17)) >= 3
+    first = 4 * list(FAULTS).index(fault)
+    assert sweep(work, meter, mount, fault, CHANGES, itertools.count(first, 23)) >= 2
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ class Guest:
             ["setpriv", "--pdeathsig=KILL", qemu, "-accel", "tcg", "-nic", "none", "-m", "1536",
              "-display", "none", "-no-reboot", "-serial", "stdio", "-kernel", images[-1],
              "-initrd", directory / "initramfs",
-             "-append", "console=ttyS0 quiet loglevel=0 panic=-1 mitigations=off"],
+             "-append", "console=ttyS0 quiet loglevel=0 panic=-1 mitigations=off tsc=reliable"],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, errors="replace")
         self.booted = False
 
