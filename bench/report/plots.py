@@ -93,7 +93,7 @@ def rates(traces: list[Trace], category: str, first: float, span: float) -> dict
             if its_category == category:
                 counts, _ = numpy.histogram(numpy.asarray(starts) - first, BINS, (0, span))
                 found[name] += counts * BINS / span
-    names = sorted(found, key=lambda name: -found[name].sum())
+    names = sorted(found, key=lambda name: -float(found[name].sum()))
     if len(names) <= len(COLOURS):
         return {name: found[name] for name in names}
     common, rare = names[:len(COLOURS) - 1], names[len(COLOURS) - 1:]

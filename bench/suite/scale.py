@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
+import subprocess
 import sys
 import time
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Iterator
 
 from suite.rig import Failure, run
 from suite.site import Place, Site, put_inputs
@@ -15,38 +19,51 @@ from suite.speed import Figure, Outcome, scaled
 from suite.storms import Sample, check, median, ratio, rounds
 
 LONG_RUN = 65535
-MOUNTS, SERVER_OPS = 16, 10000
+MOUNTS, SERVER_OPS = 16, 5000
 MIB = 1 << 20
 
 
-def observe(place: Place, began: float) -> Sample:
-    status = place.status()
-    return {"seconds": time.monotonic() - began, "cpu": place.cpu_seconds(),
-            "heap": place.heap_bytes(), "links": status["absorbed"]["by_kind"].get("symlink", 0),
-            "entries": status["cache"]["entries"], "metadata": status["cache"]["metadata"],
-            "pending": status["pending"]["entries"]}
+def family(pid: int) -> Iterator[Path]:
+    yield Path(f"/proc/{pid}")
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        yield from family(int(child))
+
+
+def writes(pid: int) -> int:
+    """The write calls of a process and of all its children, ended or not."""
+    while True:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return sum(int((process / "io").read_text().partition("syscw:")[2].split()[0])
+                       for process in family(pid))
 
 
 def watch(options: Namespace, place: Place, tasks: int) -> list[Sample]:
-    """Runs a storm, and samples the daemon. Every task makes as many symlinks as any other, so
-    their count tells how far the storm is."""
+    """Runs a storm, and takes samples without asking the daemon anything. Every task writes as
+    often as any other, so the storm's write calls tell how far it is."""
+    def observe(done: int) -> Sample:
+        return {"seconds": time.monotonic() - began, "writes": done, "cpu": place.cpu_seconds(),
+                "heap": place.heap_bytes()}
+
     began = time.monotonic()
-    course = [observe(place, began)]
-    with ThreadPoolExecutor() as pool:
-        storm = pool.submit(run, options.storm, place.path / "run", tasks, options.workers)
-        while not wait([storm], 0.5).done:
-            course.append(observe(place, began))
-        storm.result()
-    return course + [observe(place, began)]
+    course = [observe(0)]
+    storm = subprocess.Popen([options.storm, place.path / "run", str(tasks), str(options.workers)],
+                             stdout=subprocess.DEVNULL)
+    with open(os.pidfd_open(storm.pid)) as end:
+        while not select.select([end], [], [], 0.25)[0]:
+            course.append(observe(writes(storm.pid)))
+    course.append(observe(writes(storm.pid)))
+    if storm.wait():
+        raise Failure(f"the storm exited {storm.returncode}")
+    return course
 
 
 def tenths(course: list[Sample], key: str) -> list[float]:
     """How much `key` grew during each tenth of the tasks."""
     def at(share: float) -> float:
-        goal = course[-1]["links"] * share
+        goal = course[-1]["writes"] * share
         before, after = next((a, b) for a, b in zip(course, course[1:])
-                             if b["links"] >= goal and b["links"] > a["links"])
-        part = (goal - before["links"]) / (after["links"] - before["links"])
+                             if b["writes"] >= goal and b["writes"] > a["writes"])
+        part = (goal - before["writes"]) / (after["writes"] - before["writes"])
         return before[key] + part * (after[key] - before[key])
 
     return [at((tenth + 1) / 10) - at(tenth / 10) for tenth in range(10)]
@@ -62,8 +79,10 @@ def long(options: Namespace) -> Outcome:
         course = watch(options, place, tasks)
         seconds = tenths(course, "seconds")
         print("tasks/s by tenth:", *(round(tasks / 10 / each) for each in seconds), file=sys.stderr)
+        backlog = place.status()["pending"]["entries"]
         place.drain()
-        course.append(observe(place, began))
+        flushed, cache = time.monotonic() - began, place.status()["cache"]
+        heap = max(place.heap_bytes(), *(each["heap"] for each in course))
         requests = site.requests()
         check(site.backing / "run", tasks)
     return {"daemon": course}, [
@@ -71,31 +90,33 @@ def long(options: Namespace) -> Outcome:
         Figure("Long run, tasks/s", tasks / sum(seconds)),
         Figure("Long run, rate of the last tenth against the first", seconds[0] / seconds[-1], 0.8,
                1.2),
-        Figure("Long run, tasks/s until all is flushed", tasks / course[-1]["seconds"]),
+        Figure("Long run, entries pending when the storm ends", backlog),
+        Figure("Long run, tasks/s until all is flushed", tasks / flushed),
         Figure("Long run, origin requests per task", requests["total"] / tasks),
-        Figure("Long run, peak heap, MiB", max(each["heap"] for each in course) / MIB),
-        Figure("Long run, bytes of metadata per entry",
-               course[-1]["metadata"] / course[-1]["entries"], most=400)]
+        Figure("Long run, peak heap, MiB", heap / MIB),
+        Figure("Long run, bytes of metadata per entry", cache["metadata"] / cache["entries"],
+               most=400)]
 
 
 def null(options: Namespace) -> Outcome:
     """Ten times as many tasks on null:, once, with a cache that cannot hold their entries."""
     tasks = scaled(options, 10 * LONG_RUN, options.workers)
     with Site(options) as site:
-        place = site.stagefs("daemon", "null:", "--profile=swift", "--cache-size=512M")
+        place = site.stagefs(options.modes[-1], "null:", "--profile=swift", "--cache-size=512M")
         put_inputs(place.path / "run")
         course = watch(options, place, tasks)
+        cache = place.status()["cache"]
     cpu = tenths(course, "cpu")
     print("CPU µs/task by tenth:", *(round(each * 1e7 / tasks) for each in cpu), file=sys.stderr)
-    return {"daemon": course}, [
-        Figure("On null:, tasks", tasks),
+    return {options.modes[-1]: course}, [
+        Figure(f"On null:, tasks: {options.modes[-1]}", tasks),
         Figure("On null:, tasks/s", tasks / course[-1]["seconds"]),
         Figure("On null:, daemon's CPU per task, µs", 1e6 * sum(cpu) / tasks),
         Figure("On null:, CPU per task of the last tenth against the first",
                cpu[-1] / max(cpu[0], 1e-9), most=1.2),
         Figure("On null:, peak heap, MiB", max(each["heap"] for each in course) / MIB, most=100),
-        Figure("On null:, peak metadata, MiB", max(each["metadata"] for each in course) / MIB),
-        Figure("On null:, entries kept per task, of 3 left", course[-1]["entries"] / tasks)]
+        Figure("On null:, metadata, MiB", cache["metadata"] / MIB),
+        Figure("On null:, entries kept per task, of 3 left", cache["entries"] / tasks)]
 
 
 def list_once(directory: Path, entries: int) -> float:
@@ -120,9 +141,9 @@ def directory(options: Namespace) -> Outcome:
             with Site(options) as site:
                 place = site.stagefs("daemon", origin.backing, "--ttl=1h")
                 first, again = (list_once(place.path / name, sizes[name]) for _ in range(2))
-                seen = observe(place, 0)
+                cache = place.status()["cache"]
                 return {"first": first / sizes[name], "again": again / sizes[name],
-                        "bytes": seen["metadata"] / seen["entries"], "heap": seen["heap"]}
+                        "bytes": cache["metadata"] / cache["entries"], "heap": place.heap_bytes()}
 
         samples = rounds(options, sizes, measure)
     large = samples["large"]
@@ -137,7 +158,7 @@ def directory(options: Namespace) -> Outcome:
 
 
 def mounts(options: Namespace) -> Outcome:
-    """Sixteen clients of one server that takes 10,000 requests a second, until all is flushed.
+    """Sixteen clients of one server that takes 5,000 requests a second, until all is flushed.
     The clients are meters, since only they share a cap."""
     tasks = scaled(options, 100, options.workers)
 

@@ -72,7 +72,7 @@ def flushed(options: Namespace) -> Outcome:
 
 
 def shell_tasks(options: Namespace, name: str, barriers: bool) -> Sample:
-    tasks = scaled(options, 300, options.workers)
+    tasks = scaled(options, 200, options.workers)
     with Site(options) as site:
         run(WORKLOAD, "prepare", site.backing / "run")
         place = site.place(name)
