@@ -9,6 +9,7 @@ import errno
 import hashlib
 import os
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +18,7 @@ import pytest
 from harness import Meter, assert_same_tree, spawn
 from harness.faults import published
 
-DEAD = errno.ENOTCONN, errno.ECONNABORTED
+DEAD = errno.ENOTCONN, errno.ECONNABORTED, errno.EIO
 NAMES = [f"f{i}" for i in range(6)]
 
 
@@ -101,13 +102,13 @@ class Writer:
         else:
             self.log()
 
-    def work_until_the_kill(self):
+    def work_until_the_kill(self, killing):
         try:
             while True:
                 self.step()
                 time.sleep(self.random.choice([0, 0, 0.002, 0.01]))
         except OSError as error:
-            if error.errno not in DEAD:
+            if error.errno not in DEAD or not killing.is_set():
                 raise
 
     def check(self):
@@ -134,15 +135,17 @@ class Writer:
         assert [line for line in self.lines if counts[line] != 1] == []
 
 
-def kill_at_random(work, origin, sandbox, mount, kills, seed):
+def kill_at_random(work, origin, sandbox, mount, kills, seed, cache=None):
     chance = random.Random(seed)
     meter = Meter(origin, work / "meter", sandbox.logs / "meter", latency="200us", cache="1s")
-    m = mount(origin=meter, rules="*.log log", flush_delay="10ms")
+    m = mount(origin=meter, rules="*.log log", flush_delay="10ms", cache_size=cache)
     writers = [Writer(m / f"w{i}", chance.random()) for i in range(3)]
     for kill in range(kills):
+        killing = threading.Event()
         with ThreadPoolExecutor(len(writers)) as threads:
-            working = [threads.submit(writer.work_until_the_kill) for writer in writers]
+            working = [threads.submit(writer.work_until_the_kill, killing) for writer in writers]
             time.sleep(chance.uniform(0.01, 0.2))
+            killing.set()
             m.kill()
         for each in working:
             each.result()
@@ -172,8 +175,15 @@ def kill_at_random(work, origin, sandbox, mount, kills, seed):
 
 
 @pytest.mark.concurrent
-def test_a_few_kills(work, origin, sandbox, mount):
-    kill_at_random(work, origin, sandbox, mount, 12, seed=1)
+@pytest.mark.parametrize("cache", [None, "1M"], ids=["roomy", "full"])
+def test_a_few_kills(work, origin, sandbox, mount, cache):
+    kill_at_random(work, origin, sandbox, mount, 6, seed=1, cache=cache)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_kills_with_a_full_cache(work, origin, sandbox, mount):
+    kill_at_random(work, origin, sandbox, mount, 200, seed=3, cache="1M")
 
 
 @pytest.mark.slow
