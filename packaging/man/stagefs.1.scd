@@ -344,7 +344,8 @@ are in _MOUNTPOINT/.meter_.
 	Whether *fsync*(2) is a barrier (*origin*), or returns at once.
 
 *--max-ops* _N_
-	Send the origin at most this many requests a second.
+	Make at most this many calls to the origin a second. A network filesystem's
+	client may add requests of its own.
 
 *--max-bandwidth* _SIZE_
 	Fetch and flush at most this many bytes a second, together.
