@@ -123,9 +123,7 @@ void barrier_add(struct barrier *barrier, uint64_t ino)
     for (struct place place = {ino}; link_find(stage->cache, place.dir, HERE, &place);)
         if (pend_find(stage, place.dir) && entry_is_there(stage, place.dir))
             join(barrier, pend_find(stage, place.dir));
-    auto_free struct packed *packed = blob_get(stage->cache, BLOB_PACK, ino, NULL);
-    if (packed)
-        join(barrier, pend_find(stage, packed->archive));
+    join(barrier, pack_pend(stage, ino));
 }
 
 #define barriers_with(barrier, stage, ino)                                                         \

@@ -16,7 +16,8 @@ static int try_version(struct stage *stage, struct call *call, struct entry *ent
     if (flags & O_TRUNC || (flags & O_APPEND && rule->kind == RULE_LOG) ||
         call->ino == entry->ino || entry_complete(stage->cache, entry))
         return 0;
-    if ((flags & O_ACCMODE) != O_RDONLY || entry->flags & (ENTRY_BODY | ENTRY_WHOLE))
+    if ((flags & O_ACCMODE) != O_RDONLY ||
+        entry->flags & (ENTRY_BODY | ENTRY_WHOLE | ENTRY_FROM_PACK))
         return rule->ttl == FOREVER ? 0
                                     : fresh_entry(stage, call, entry, rule, call->began - JUST_NOW);
     struct node *node = node_hold(stage, entry);

@@ -234,5 +234,7 @@ struct packed {
     uint64_t archive, offset;
 };
 
+/* The pend of the archive that holds the entry, or NULL. */
+struct pend *pack_pend(struct stage *stage, uint64_t ino);
 /* Gathers the entry at `place`, and others like it, into a new archive. */
 int pack_gather(struct stage *stage, struct pend *pend, const struct place *place);

@@ -176,10 +176,14 @@ ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, 
     pthread_rwlock_unlock(&node->io);
     if (n == (ssize_t)size)
         return n;
-    LOCKED(stage);
+    stage_lock(stage);
     node_drain(node);
     end_alone(stage, node, (struct range){0});
     space_probe(stage);
+    stage_unlock(stage);
+    /* Others have filled the filesystem. With the limit that this leaves, room may be made. */
+    if (n < 0 && rc == -ENOSPC && !TAKE_AS(call->ino, node->ino))
+        return op_write(stage, call, handle, bytes, size, offset);
     return n < 0 ? rc : n;
 }
 

@@ -84,13 +84,6 @@ static void settle(struct stage *stage, const struct entry *entry)
     cache_checkpoint(stage->cache);
 }
 
-static bool archive_flushed(struct stage *stage, const struct entry *entry)
-{
-    auto_free struct packed *packed = blob_get(stage->cache, BLOB_PACK, entry->ino, NULL);
-
-    return !packed || !pend_find(stage, packed->archive);
-}
-
 static void lose_directory(struct stage *stage, uint64_t ino);
 
 /* Drops what is clean in a directory; with `all`, new directories that hold no file too. */
@@ -108,7 +101,7 @@ static void lose_children(struct stage *stage, uint64_t dir, bool all)
         if (S_ISDIR(entry.mode) && !entry_is_there(stage, entry.ino) &&
             (all || entry.flags & ENTRY_PACKED)) {
             lose_directory(stage, entry.ino);
-        } else if (entry.flags & ENTRY_PACKED && archive_flushed(stage, &entry)) {
+        } else if (entry.flags & ENTRY_PACKED && !pack_pend(stage, entry.ino)) {
             detach(stage, &entry, &place);
             settle(stage, &entry);
         }
@@ -242,6 +235,20 @@ static void confirm_directory(struct stage *stage, uint64_t ino, const struct or
         confirm(stage, &dir, st, NULL, time);
 }
 
+/* Returns whether a packed file stands. It gives way to what `unpack` would make or keep. */
+static bool learn_packed(struct stage *stage, const struct place *place, struct entry *entry,
+                         const struct origin_stat *st, int64_t time)
+{
+    int64_t ours = st && st->version.mtime % SECOND ? entry->mtime : entry->mtime / SECOND * SECOND;
+    bool unpacked = st && st->version.mtime >= ours && entry_follows_origin(stage, entry);
+
+    entry->checked = entry->checked > time ? entry->checked : time;
+    if (unpacked)
+        detach(stage, entry, place);
+    settle(stage, entry);
+    return !unpacked;
+}
+
 /* A directory made here merges with one of its name at the origin. */
 static void learn_local(struct stage *stage, const struct place *place, struct entry *dir,
                         const struct origin_stat *st, int64_t time)
@@ -346,6 +353,12 @@ void learn_stat(struct stage *stage, const struct place *place, const struct ori
     }
     if (slot.there)
         return;
+    if (entry_load(stage, slot.here, &entry) && entry.flags & ENTRY_PACKED &&
+        !S_ISDIR(entry.mode)) {
+        if (learn_packed(stage, place, &entry, st, time))
+            return;
+        slot.here = 0;
+    }
     if (entry_load(stage, slot.here, &entry)) {
         learn_local(stage, place, &entry, st, time);
     } else if (!st) {

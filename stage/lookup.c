@@ -40,8 +40,14 @@ bool entry_follows_origin(struct stage *stage, const struct entry *entry)
 {
     if (entry->flags & ENTRY_UNSTATED)
         return true;
-    return entry->names && !(entry->flags & (ENTRY_WRITING | ENTRY_PACKED)) &&
-           !stage_can(stage, ORIGIN_DISCARD) && !pend_find(stage, entry->ino);
+    /* A packed file may be unpacked there. */
+    struct place place;
+    if (entry->flags & ENTRY_PACKED &&
+        !(!pack_pend(stage, entry->ino) && link_find(stage->cache, entry->ino, HERE, &place) &&
+          entry_is_there(stage, place.dir)))
+        return false;
+    return entry->names && !(entry->flags & ENTRY_WRITING) && !stage_can(stage, ORIGIN_DISCARD) &&
+           !pend_find(stage, entry->ino);
 }
 
 /* The root cannot vanish, and a `private` directory that does is made again when it is needed. So
@@ -101,7 +107,7 @@ static int fresh_local_directory(struct stage *stage, struct call *call, uint64_
             continue;
         if (!entry_get(stage->cache, dir, &top) || slot_get(stage->cache, &place).there)
             break;
-        since = top.flags & ENTRY_LOST ? since : for_task;
+        since = top.flags & (ENTRY_LOST | ENTRY_PACKED) ? since : for_task;
         if (top.checked < since)
             return query_ask(stage, call, QUERY_STAT, &place, since, top.checked >= for_task);
         break;

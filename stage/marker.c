@@ -131,10 +131,7 @@ void marker_inherit(struct stage *stage, const struct pend *pend, struct pend *h
 static struct pend *unflushed(struct stage *stage, uint64_t ino, uint64_t tick)
 {
     struct pend *pend = pend_find(stage, ino);
-    auto_free struct packed *packed = pend ? NULL : blob_get(stage->cache, BLOB_PACK, ino, NULL);
-
-    if (packed)
-        pend = pend_find(stage, packed->archive);
+    pend = pend ? pend : pack_pend(stage, ino);
     return pend && pend->tick <= tick && pend->kind != RULE_MARKER && pend->kind != RULE_LOCAL
                ? pend
                : NULL;

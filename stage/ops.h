@@ -32,7 +32,7 @@ struct call {
     bool parked, impatient, task_known;
     uint64_t task;
     int64_t task_began, deadline;
-    uint64_t ino;            /* what it has made or fetched */
+    uint64_t ino;            /* what it has made, or tried once already */
     struct barrier *barrier; /* and the flush that it waits for */
     LIST_ENTRY(call) waiting, timed;
     struct job job;

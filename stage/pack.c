@@ -125,6 +125,7 @@ static void retire(struct stage *stage, const struct member *member, uint64_t ar
     blob_put(stage->cache, BLOB_PACK, entry.ino, &packed, sizeof packed);
     entry.flags =
         (entry.flags & ~ENTRY_CHANGES) | ENTRY_PACKED | (S_ISREG(entry.mode) ? ENTRY_FROM_PACK : 0);
+    entry.checked = clock_now();
     entry_put(stage->cache, &entry);
     pending_review(stage, entry.ino);
     cache_checkpoint(stage->cache);
@@ -149,6 +150,13 @@ static int publish(struct pack *pack)
     for (size_t i = 0; i < pack->count; i++)
         retire(stage, &pack->members[i], archive.ino);
     return 0;
+}
+
+struct pend *pack_pend(struct stage *stage, uint64_t ino)
+{
+    auto_free struct packed *packed = blob_get(stage->cache, BLOB_PACK, ino, NULL);
+
+    return packed ? pend_find(stage, packed->archive) : NULL;
 }
 
 int pack_gather(struct stage *stage, struct pend *pend, const struct place *place)

@@ -17,8 +17,12 @@ static bool suits(struct stage *stage, const struct node *node, const struct rul
 {
     bool log_overwriter = rule->kind == RULE_LOG && !(opening->flags & O_APPEND);
 
-    return opening->pass_writes && !stage->pressure && !node->snapshot && !log_overwriter &&
-           rule->kind != RULE_MARKER;
+    if (!opening->back || !opening->pass_writes || node->snapshot || log_overwriter ||
+        rule->kind == RULE_MARKER)
+        return false;
+    /* Only the daemon can make a writer wait for room. */
+    space_probe(stage);
+    return !stage->pressure && stage->limit == stage->config.cache_size;
 }
 
 static void watch(struct stage *stage, struct node *node, struct entry *entry)
@@ -182,4 +186,10 @@ int64_t passthrough_tick(struct stage *stage, int64_t now)
         soonest = MIN(soonest, node->look_at);
     }
     return soonest;
+}
+
+bool stage_outlived(struct stage *stage)
+{
+    LOCKED(stage);
+    return !LIST_EMPTY(&stage->watched);
 }

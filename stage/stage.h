@@ -41,6 +41,9 @@ int stage_open(const struct stage_config *config, struct stage **result, struct 
  * (with any `local` ones) may be removed. No call may follow. */
 bool stage_close(struct stage *stage);
 
+/* Whether the kernel may still write to a body without the daemon, even after its end. */
+bool stage_outlived(struct stage *stage);
+
 struct stage_amount {
     uint64_t entries, bytes;
 };
