@@ -50,6 +50,15 @@ void entry_stat(struct stage *stage, const struct entry *entry, struct stat *st)
                         .st_ctim = clock_to_timespec(entry->ctime)};
 }
 
+static bool may_be_there(struct stage *stage, uint64_t ino)
+{
+    struct entry entry;
+
+    return entry_get(stage->cache, ino, &entry) &&
+           (entry.seen.mode || entry.flags & (ENTRY_PACKED | ENTRY_LOST) ||
+            entry_is_there(stage, ino));
+}
+
 /* Drops the expired leases, and with `revoked` those on what the origin has, which it lists. */
 static size_t prune_leases(struct stage *stage, int64_t now, uint64_t *revoked)
 {
@@ -59,7 +68,7 @@ static size_t prune_leases(struct stage *stage, int64_t now, uint64_t *revoked)
     map_each (slot, &old) {
         if ((int64_t)slot->number < now)
             continue;
-        if (revoked && entry_is_there(stage, slot->key))
+        if (revoked && may_be_there(stage, slot->key))
             revoked[count++] = slot->key;
         else
             map_put(&stage->leases, slot->key)->number = slot->number;
