@@ -136,6 +136,7 @@ def test_metrics_carry_the_values_of_the_status(mount):
     assert series("up", dead) not in found
 
 
+@pytest.mark.slow
 def test_promtool_accepts_the_metrics(mount, work):
     promtool = need("promtool", "prometheus")
     run(promtool, "check", "metrics", input=stagefs("status", "--prometheus").stdout)
