@@ -277,14 +277,15 @@ bool pending_local(struct stage *stage, const struct entry *entry)
 struct stage_amount pending_amount(struct stage *stage, bool local)
 {
     struct stage_amount amount = {0};
-    bool any_local = rules_use(stage->config.rules, RULE_LOCAL);
     struct entry entry;
 
-    map_each (slot, &stage->pends)
-        if (entry_load(stage, slot->key, &entry) &&
-            (any_local && pending_local(stage, &entry)) == local) {
+    map_each (slot, &stage->pends) {
+        bool candidate = ((const struct pend *)slot->pointer)->kind == RULE_LOCAL;
+        if ((candidate || !local) && entry_load(stage, slot->key, &entry) &&
+            (candidate && pending_local(stage, &entry)) == local) {
             amount.entries++;
             amount.bytes += pending_bytes(&entry);
         }
+    }
     return amount;
 }
