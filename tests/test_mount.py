@@ -7,6 +7,7 @@ import pwd
 import signal
 import socket
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from harness import (
 )
 from harness.mount import make_directory
 
-pytestmark = pytest.mark.once
+once = pytest.mark.once
 CAP_SYS_ADMIN = 1 << 21
 
 
@@ -48,6 +49,7 @@ def test_background_mount_serves_at_once_and_umount_leaves_nothing(origin, point
     assert not is_mounted(point) and not alive(daemon["pid"]) and not state.exists()
 
 
+@once
 def test_background_daemon_lets_go_of_the_callers_descriptors(origin, point):
     # The pipe on descriptor 7 reaches its end only if the daemon has closed it.
     sh(f"stagefs mount --rules <(echo '*.tmp local') {origin} {point} 7>&1 | cat")
@@ -56,6 +58,7 @@ def test_background_daemon_lets_go_of_the_callers_descriptors(origin, point):
     assert contents(origin) == {"b": "y\n"}
 
 
+@once
 def test_ordinary_user_mounts_over_the_origin_itself(origin):
     make_directory(origin, USER)
     result = sh(f'stagefs mount --flush-delay 1h . .; cd "$PWD"; echo x >f; cd /; '
@@ -65,6 +68,7 @@ def test_ordinary_user_mounts_over_the_origin_itself(origin):
     assert (origin / "f").owner() == USER and not is_mounted(origin)
 
 
+@once
 @pytest.mark.parametrize("user", [None, USER])
 def test_paths_with_any_bytes(work, user):
     name = "a b,c\\d'e\n\udcff"
@@ -99,6 +103,7 @@ BAD_INPUT = {
 }
 
 
+@once
 @pytest.mark.parametrize("case", BAD_INPUT)
 def test_bad_input_is_explained_and_leaves_nothing(work, origin, point, case):
     arguments, code, message = BAD_INPUT[case]
@@ -110,6 +115,7 @@ def test_bad_input_is_explained_and_leaves_nothing(work, origin, point, case):
     assert stat.S_IMODE(origin.stat().st_mode) == 0o755
 
 
+@once
 def test_what_an_ordinary_user_may_not_do_is_explained(work, origin, point):
     def refusal(*arguments):
         return stagefs("mount", *arguments, origin, point, user=USER, status=1).stderr
@@ -125,6 +131,7 @@ def test_what_an_ordinary_user_may_not_do_is_explained(work, origin, point):
     assert not is_mounted(point)
 
 
+@once
 def test_busy_mount_point_and_busy_state_are_refused(mount, origin, point):
     first = mount()
     assert "already a stagefs mount" in stagefs("mount", origin, first, status=1).stderr
@@ -147,18 +154,21 @@ def test_other_ways_to_end_also_flush(mount, origin, how, user):
     assert not mounted.mounted() and not mounted.state.exists() and mounted.log() == ""
 
 
-def test_sigterm_flushes_a_file_that_is_still_open(mount, origin):
+def test_sigterm_keeps_every_acknowledged_byte_of_an_open_file(mount, origin):
     mounted = mount(flush_delay="1h")
-    file = os.open(mounted / "f", os.O_WRONLY | os.O_CREAT)
-    os.write(file, b"so far")
+    writer = mounted.spawn("exec 3>f; printf early >&3; echo; read -r; printf ', late' >&3",
+                           stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    writer.stdout.readline()
     os.kill(mounted.pid, signal.SIGTERM)
-    assert mounted.process.wait() == 0, mounted.log()
-    assert contents(origin) == {"f": "so far"}
-    with pytest.raises(OSError):
-        try:
-            os.write(file, b"more")
-        finally:
-            os.close(file)
+    code = mounted.process.wait()
+    assert contents(origin) == {"f": "early"}
+    writer.communicate("\n")
+    # A write by passthrough succeeds even without a daemon, so there the state must stay.
+    acknowledged = writer.returncode == 0
+    assert code == acknowledged == mounted.state.exists(), mounted.log()
+    if acknowledged:
+        stagefs("recover", "--state", mounted.state)
+        assert contents(origin) == {"f": "early, late"}
 
 
 def test_sigterm_keeps_what_the_origin_refuses(mount, meter, origin):
@@ -173,6 +183,7 @@ def test_sigterm_keeps_what_the_origin_refuses(mount, meter, origin):
     assert contents(origin) == {"f": "x\n"}
 
 
+@once
 def test_failed_umount_stays_mounted_until_forced(mount, meter, origin):
     mounted = mount(origin=meter, flush_delay="1h")
     mounted.sh("echo x >f")
@@ -185,6 +196,7 @@ def test_failed_umount_stays_mounted_until_forced(mount, meter, origin):
     assert contents(origin) == {"f": "x\n"}
 
 
+@once
 def test_umount_gives_up_on_a_hung_origin(mount, meter, origin):
     mounted = mount(origin=meter, flush_delay="1h")
     mounted.sh("echo x >f")
@@ -198,13 +210,14 @@ def test_umount_gives_up_on_a_hung_origin(mount, meter, origin):
 @pytest.mark.parametrize("user", [None, USER])
 def test_umount_spares_a_mount_in_use(mount, user):
     mounted = mount(user=user)
-    job = mounted.spawn("echo ready; exec sleep 100", stdout=-1)
+    job = mounted.spawn("echo ready; exec sleep 100", stdout=subprocess.PIPE)
     job.stdout.readline()
     assert "in use" in mounted.umount(status=1).stderr
     mounted.umount("--force")
     assert not mounted.mounted()
 
 
+@once
 def test_umount_of_other_paths(mount, origin):
     mounted = mount()
     (mounted / "d").mkdir()
@@ -212,6 +225,7 @@ def test_umount_of_other_paths(mount, origin):
     assert "not in a stagefs mount" in stagefs("umount", origin, status=1).stderr
 
 
+@once
 @pytest.mark.parametrize("user", [None, USER])
 def test_next_mount_clears_a_dead_one_and_finishes_its_flush(origin, point, user):
     make_directory(origin, user), make_directory(point, user)
@@ -224,6 +238,7 @@ def test_next_mount_clears_a_dead_one_and_finishes_its_flush(origin, point, user
     assert contents(origin) == {"f": "x\n"} and not is_mounted(point)
 
 
+@once
 @pytest.mark.parametrize("user", [None, USER])
 def test_dead_daemon_does_not_hide_the_shared_directory(mount, origin, user):
     populate(origin, {"input": "in"})
@@ -259,6 +274,7 @@ def test_user_option_takes_the_users_ids_and_no_privilege(origin, point, mode, k
     assert contents(origin) == {"f": "x\n"} and (origin / "f").owner() == USER
 
 
+@once
 def test_user_option_reaches_only_what_the_user_may(origin, point):
     words = "mount", "--user", USER, origin, point
     assert "a directory of your own" in stagefs(*words, status=1).stderr
@@ -276,6 +292,7 @@ def ask(state, line, user=None):
                           input=line + "\n").stdout)
 
 
+@once
 def test_control_socket_answers_only_the_owner_and_root(mount):
     mounted = mount(user=USER)
     assert "only its owner" in stagefs("sync", mounted, user=OTHER_USER, status=1).stderr
@@ -286,6 +303,7 @@ def test_control_socket_answers_only_the_owner_and_root(mount):
     assert ask(mounted.state, question, USER)["pid"] == ask(mounted.state, question)["pid"]
 
 
+@once
 def test_control_socket_refuses_bad_requests_and_goes_on(mount):
     mounted = mount()
     for line in ["", "[]", "{", "{}", '{"request": 1}', '{"request": "end"}', "x" * 100000,
@@ -295,6 +313,7 @@ def test_control_socket_refuses_bad_requests_and_goes_on(mount):
     assert mounted.status()["pid"] == mounted.pid
 
 
+@once
 @pytest.mark.parametrize("abstract", [False, True])
 def test_readiness_comes_once_the_mount_serves(work, origin, point, abstract):
     name = f"{work}/notify"
@@ -306,6 +325,7 @@ def test_readiness_comes_once_the_mount_serves(work, origin, point, abstract):
     assert status(point)["pid"] == daemon.pid
 
 
+@once
 def test_mount_in_a_slurm_step_refuses_and_says_what_to_do(origin, point):
     step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0}
     refusal = stagefs("mount", origin, point, env=step, status=1).stderr
@@ -316,6 +336,7 @@ def test_mount_in_a_slurm_step_refuses_and_says_what_to_do(origin, point):
         stagefs("umount", point)
 
 
+@once
 def test_default_cache_is_a_quarter_of_the_bodies_filesystem(mount, work):
     disk = make_directory(work / "disk")
     run("mount", "-t", "tmpfs", "-o", "size=64M", "tmpfs", disk)
@@ -329,6 +350,7 @@ def test_default_cache_is_a_quarter_of_the_bodies_filesystem(mount, work):
     assert contents(disk) == {}
 
 
+@once
 def test_default_cache_respects_the_memory_limit(mount):
     run("mount", "-t", "tmpfs", "tmpfs", "/sys/fs/cgroup")
     populate("/sys/fs/cgroup", {"memory.max": f"{128 << 20}\n",
@@ -336,12 +358,14 @@ def test_default_cache_respects_the_memory_limit(mount):
     assert mount().status()["cache"]["limit"] == 32 << 20
 
 
+@once
 def test_site_defaults_yield_to_the_command_line(mount, work):
     (work / "site").write_text("cache-size = 8M\nmax-ops = 500\n")
     seen = mount(max_ops=900, env={"STAGEFS_CONFIG": work / "site"}).status()
     assert (seen["cache"]["limit"], seen["sent"]["max_ops"]) == (8 << 20, 900)
 
 
+@once
 def test_stats_trace_and_log_files(mount, work):
     mounted = mount(flush_delay="1h", stats="stats-%h-%p%%", trace="trace", log_level="info",
                     start=False)
@@ -372,6 +396,7 @@ def test_idle_daemon_never_wakes(mount):
     wait_until(slept, "1.5 s without a wake-up", timeout=20)
 
 
+@once
 @pytest.mark.slow
 def test_timeouts_hold_when_the_daemon_is_stopped(mount, origin):
     mounted = mount(flush_delay="1h")
@@ -385,6 +410,7 @@ def test_timeouts_hold_when_the_daemon_is_stopped(mount, origin):
     assert mounted.process.wait() == 0 and contents(origin) == {"f": "x\n"}
 
 
+@once
 def test_mount_that_fails_late_leaves_nothing(origin, point):
     make_directory(origin, USER), make_directory(point, USER)
     refusal = stagefs("mount", "--io", "passthrough", origin, point, user=USER, status=1).stderr

@@ -215,3 +215,9 @@ def test_timeout_waits_out_a_long_outage(meter, origin, work):
         with pytest.raises(subprocess.TimeoutExpired):
             job.wait(25)
     assert job.wait() == 0 and contents(origin) == {"f": "x\n"}
+
+
+def test_file_closed_at_the_last_moment_is_no_failure(origin, io):
+    for n in range(10):
+        run(*words(origin, f"exec 3>>f; echo {n} >&3", "--io", io))
+    assert (origin / "f").read_text().split() == list("0123456789") and states() == []

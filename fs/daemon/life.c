@@ -18,6 +18,9 @@
 #define LONGEST_LINGER (3600 * SECOND)
 /* A detached mount may still have writers; they get this many further barriers. */
 #define LAST_ROUNDS 3
+/* The kernel reports a close some time after it happened. */
+#define RELEASE_PATIENCE (2 * SECOND)
+#define RELEASE_PAUSE_US 2000
 /* For a client that has stopped reading. */
 #define WAITER_PATIENCE (10 * SECOND)
 
@@ -226,6 +229,17 @@ static json_t *flush_through_outages(struct daemon *daemon)
     }
 }
 
+/* Returns whether a writer by passthrough is still there, and so may outlive the daemon. */
+static bool writer_stays(struct daemon *daemon)
+{
+    int64_t deadline = clock_now() + RELEASE_PATIENCE;
+
+    for (; stage_outlived(daemon->stage); usleep(RELEASE_PAUSE_US))
+        if (clock_now() > deadline)
+            return true;
+    return false;
+}
+
 static json_t *last_flush(struct daemon *daemon)
 {
     /* The first round comes before the unmount, which may uncover the origin itself. */
@@ -234,6 +248,7 @@ static json_t *last_flush(struct daemon *daemon)
 
     if (daemon->door && point_detach(daemon->door, daemon->state->path, true, &why) < 0)
         log_warning("%s", why.text);
+    bool outlived = writer_stays(daemon);
     for (int round = 0; round < LAST_ROUNDS; round++) {
         if (!outcome_only_conflicts(outcome) || !stage_unflushed(daemon->stage).entries)
             break;
@@ -241,6 +256,8 @@ static json_t *last_flush(struct daemon *daemon)
         json_decref(outcome);
         outcome = flush_all(daemon);
     }
+    json_object_set_new(outcome, "outlived",
+                        json_boolean(outlived || stage_outlived(daemon->stage)));
     pthread_mutex_lock(&daemon->lock);
     outcome_add_conflicts(outcome, daemon->unreported);
     pthread_mutex_unlock(&daemon->lock);
@@ -254,7 +271,8 @@ int daemon_live(struct daemon *daemon)
     struct stage_amount kept = stage_unflushed(daemon->stage);
 
     save_stats(daemon);
-    bool unflushed = stage_close(daemon->stage);
+    bool unflushed =
+        stage_close(daemon->stage) || json_is_true(json_object_get(outcome, "outlived"));
     trace_close();
     if (unflushed) {
         json_object_set_new(outcome, "ok", json_false());

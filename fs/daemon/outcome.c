@@ -81,7 +81,11 @@ void outcome_report(const json_t *outcome)
     auto_free char *mountpoint = message_text(outcome, "mountpoint");
     auto_free char *quoted = advice_quote(mountpoint);
     log_error("kept on %s, in the state %s: %s", host, state, outcome_describe(kept).text);
-    if (json_is_true(json_object_get(outcome, "ended")))
+    if (json_is_true(json_object_get(outcome, "outlived")))
+        log_error("a process still has a file open, and writes to the state by passthrough; once "
+                  "it has ended, %s",
+                  advice_recover(state).text);
+    else if (json_is_true(json_object_get(outcome, "ended")))
         log_error("mend the cause; then, %s", advice_recover(state).text);
     else
         log_error("mend the cause, then run 'stagefs sync %s'; or if the mount has ended by then, "

@@ -1,5 +1,6 @@
 /* The outcome of a barrier: barrier_finish()'s object, with "host", "state" and "mountpoint". After
- * a daemon's last flush it also has "ended", and "unflushed" if the state was kept.
+ * a daemon's last flush it also has "ended", "unflushed" if the state was kept, and "outlived" if a
+ * process can still write to it by passthrough.
  */
 #pragma once
 
