@@ -149,6 +149,20 @@ def test_a_file_larger_than_the_cache_is_read_and_a_large_one_written(site, moun
 
 
 @pytest.mark.once
+@writable
+def test_an_open_file_larger_than_the_cache_spills(site, mount):
+    data = DATA * 9
+    staged = mount(origin=site.url, cache_size="8M", flush_delay="1h", io="daemon", **site.options)
+    with open(staged / "out", "w+b", buffering=0) as file:
+        file.write(data)
+        assert [name.startswith(".stagefs") for name in site.files()][:1] == [True]
+        assert "out" not in site.files()
+        assert os.pread(file.fileno(), 1000, 5) == data[5:1005]
+    staged.sync()
+    assert site.files() == {"out"} and site.read("out") == data
+
+
+@pytest.mark.once
 def test_a_checked_input_that_exceeds_the_cache_is_fetched_once(mount, serve, work):
     data = DATA * 8
     server = serve(lambda request: request.file(data))
