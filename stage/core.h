@@ -72,6 +72,8 @@ struct stage {
     struct map leases;     /* ino -> until when the kernel trusts its attributes */
     size_t leases_pruned;
     struct map asked; /* place_hash() -> when the origin last answered about that name */
+    struct map made;  /* dir -> new names in it, since `made_since` or its last listing ahead */
+    int64_t made_since;
     struct map nodes;
     LIST_HEAD(, node) watched; /* those that the kernel writes to itself */
     TAILQ_HEAD(, query) queries;
@@ -205,6 +207,8 @@ int fresh_name(struct stage *stage, struct call *call, const struct place *place
 int fresh_entry(struct stage *stage, struct call *call, const struct entry *entry,
                 const struct rule *rule, int64_t since);
 int fresh_listing(struct stage *stage, struct call *call, uint64_t ino);
+/* The call has made a name in the directory, under that rule. Never parks. */
+void fresh_ahead(struct stage *stage, struct call *call, uint64_t ino, const struct rule *rule);
 /* Whether an entry is one that the origin decides. */
 bool entry_follows_origin(struct stage *stage, const struct entry *entry);
 /* Describes an entry for the kernel, with the lease that its rule allows. */
@@ -225,6 +229,8 @@ enum query_kind {
  * the origin stalls or fails. */
 int query_ask(struct stage *stage, struct call *call, enum query_kind kind,
               const struct place *place, int64_t since, bool cached);
+/* Lists a directory with nobody waiting, unless that is under way. */
+void query_list_ahead(struct stage *stage, const struct call *call, uint64_t dir);
 /* A flush is about to change `path`, and with `below` all that is in it. */
 void queries_disturb(struct stage *stage, const char *path, bool below);
 /* A flush has ended: ask again what it disturbed. */

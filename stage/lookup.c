@@ -4,6 +4,11 @@
 
 #include "stage/flush.h"
 
+/* A listing costs the origin about a request for each page of the directory, and a few more. */
+#define LISTING_PAGE (4 * KIB)
+#define LISTING_BASE 8
+#define MOST_LISTED_AHEAD (4 * MIB)
+
 int64_t rule_ttl(const struct stage *stage, const struct rule *rule)
 {
     if (rule->ttl != RULE_NO_TTL)
@@ -176,6 +181,32 @@ int fresh_listing(struct stage *stage, struct call *call, uint64_t ino)
         return 0;
     return query_ask(stage, call, QUERY_LIST, &(struct place){ino}, since,
                      listed && dir.used >= fresh_for_task(stage, call, &rule));
+}
+
+/* Each new name is looked up first, and while a rename waits for that the kernel holds up all
+ * others. So where a listing costs less than those questions, it is renewed before it expires. It
+ * cannot serve a task, which needs news from after its own start. */
+void fresh_ahead(struct stage *stage, struct call *call, uint64_t ino, const struct rule *rule)
+{
+    int64_t ttl = rule_ttl(stage, rule), now = call->began;
+    struct entry dir;
+
+    if (ino == ROOT || rule->private || ttl < STALL ||
+        fresh_for_task(stage, call, rule) != ANY_TIME ||
+        stage_can(stage, ORIGIN_PARTIAL_LISTS | ORIGIN_DISCARD) ||
+        !entry_get(stage->cache, ino, &dir) || dir.flags & ENTRY_EVICTED || !dir.seen.size ||
+        dir.seen.size > MOST_LISTED_AHEAD)
+        return;
+    if (now - stage->made_since > stage->config.ttl) {
+        map_clear(&stage->made);
+        stage->made_since = now;
+    }
+    uint64_t made = ++map_put(&stage->made, ino)->number;
+    if (made < LISTING_BASE + dir.seen.size / LISTING_PAGE ||
+        (dir.flags & ENTRY_LISTED && now - dir.used < ttl / 2))
+        return;
+    map_remove(&stage->made, ino);
+    query_list_ahead(stage, call, ino);
 }
 
 void entry_describe(struct stage *stage, const struct entry *entry, const struct rule *rule,

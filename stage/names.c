@@ -177,6 +177,7 @@ int op_make(struct stage *stage, struct call *call, uint64_t dir, const char *na
         blob_put(stage->cache, BLOB_TARGET, site.entry.ino, making->target, site.entry.size);
     entry_name(stage, &site.entry, &site.place);
     touch_directory(stage, dir);
+    fresh_ahead(stage, call, dir, &site.rule);
     pending_changed(stage, call, &site.entry, &site.rule);
     if (through) {
         call->ino = site.entry.ino;
@@ -299,6 +300,7 @@ int op_rename(struct stage *stage, struct call *call, uint64_t dir, const char *
     touch_directory(stage, dir);
     if (new_dir != dir)
         touch_directory(stage, new_dir);
+    fresh_ahead(stage, call, new_dir, &to.rule);
     changed(stage, call, &from.entry, flags & RENAME_EXCHANGE ? NULL : &to.rule);
     if (to.entry.ino)
         changed(stage, call, &to.entry, NULL);

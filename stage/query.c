@@ -294,6 +294,18 @@ static struct query *start(struct stage *stage, const struct call *call, enum qu
     return query;
 }
 
+void query_list_ahead(struct stage *stage, const struct call *call, uint64_t dir)
+{
+    struct query *query;
+
+    TAILQ_FOREACH (query, &stage->queries, all)
+        if (query->kind == QUERY_LIST && query->place.dir == dir)
+            return;
+    char *path = entry_path(stage->cache, dir, THERE);
+    if (path)
+        start(stage, call, QUERY_LIST, &(struct place){dir}, path);
+}
+
 int query_ask(struct stage *stage, struct call *call, enum query_kind kind,
               const struct place *place, int64_t since, bool cached)
 {
