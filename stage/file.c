@@ -145,6 +145,14 @@ int op_flush(struct stage *stage, struct call *call, struct handle *handle)
                          : call_flush(stage, call, handle->node->ino, 0, 0);
 }
 
+static bool in_progress(struct stage *stage, uint64_t ino)
+{
+    struct entry entry;
+
+    return entry_get(stage->cache, ino, &entry) && entry.names && entry.flags & ENTRY_WRITING &&
+           entry.flags & (ENTRY_DIRTY | ENTRY_SPILLED);
+}
+
 /* What a sync of a directory must cover: names made and removed in it, but no file in progress. */
 static void cover_names(struct stage *stage, struct barrier *barrier, uint64_t dir)
 {
@@ -154,9 +162,8 @@ static void cover_names(struct stage *stage, struct barrier *barrier, uint64_t d
         const uint64_t both[] = {slot.here, slot.there};
         for (size_t i = 0; slot.here != slot.there && i < COUNT(both); i++) {
             struct pend *pend = pend_find(stage, both[i]);
-            struct node *node = node_find(stage, both[i]);
             if (pend && pend->kind != RULE_HOLD && pend->kind != RULE_MARKER &&
-                !(node && node->writers))
+                !in_progress(stage, both[i]))
                 barrier_add(barrier, both[i]);
         }
     }

@@ -10,6 +10,9 @@
 #define MOST_FLIGHTS 64
 #define MOST_BACKGROUND_FLIGHTS 32
 
+/* The kernel tells of a close late. This is how long to wait for that, where it matters. */
+#define RELEASE_GRACE (250 * MILLISECOND)
+
 enum pend_state {
     PEND_IDLE,    /* held, local or open: only a change or a barrier wakes it */
     PEND_QUEUED,  /* for its time, or for a free thread */

@@ -22,6 +22,7 @@ struct order {
     bool listed; /* in the group of `top` */
     TAILQ_ENTRY(order) in_group;
     /* Of a marker */
+    int64_t made;
     uint64_t task;
     struct cohort *cohort;
 };
@@ -108,6 +109,7 @@ void marker_note(struct stage *stage, struct pend *pend, uint64_t task)
     }
     order->top = top;
     order->tick = ++stage->tick;
+    order->made = clock_now();
     if (task) {
         order->task = task;
         leave_cohort(order);
@@ -144,9 +146,12 @@ static struct pend *first_of_group(struct stage *stage, const struct order *mark
     for (struct order *order = group ? TAILQ_FIRST(group) : NULL;
          order && order->tick < marker->tick; order = TAILQ_NEXT(order, in_group)) {
         struct pend *pend = order->pend;
-        if (pend->tick < marker->tick && goes_before_markers(pend->kind) &&
-            (pend->state != PEND_IDLE || pend_urgent(pend)))
+        if (pend->tick >= marker->tick || !goes_before_markers(pend->kind))
+            continue;
+        if (pend->state != PEND_IDLE || pend_urgent(pend))
             return pend;
+        /* It seems open, and may have been closed just before the marker was made. */
+        marker->pend->not_before = marker->made + RELEASE_GRACE;
     }
     return NULL;
 }
@@ -227,6 +232,10 @@ bool marker_ready(struct stage *stage, struct pend *pend, struct pend **blocker)
             cohort->passed++;
     } else {
         *blocker = first_of_group(stage, order);
+    }
+    if (!*blocker && pend->not_before > clock_now()) {
+        pend_queue(stage, pend);
+        return false;
     }
     return !*blocker;
 }

@@ -6,7 +6,6 @@
 
 #include "stage/flush.h"
 
-#define RELEASE_GRACE (250 * MILLISECOND)
 #define LONG_FLIGHT (2 * SECOND) /* one that is older no longer holds others up */
 
 static bool failed_since(const struct pend *pend, const struct pend *asker)
@@ -55,7 +54,7 @@ static bool marker_may_go(struct stage *stage, struct pend *pend)
     auto_free char *why = blob_get(stage->cache, BLOB_WITHHELD, pend->ino, NULL);
     if (why)
         barriers_fail(stage, pend, &(struct failure){.error = -ESTALE, .text = why});
-    pend->released = false;
+    pend->released &= pend->state == PEND_QUEUED;
     return false;
 }
 
@@ -94,7 +93,7 @@ static void take_step(struct stage *stage, struct pend *pend, const struct step 
     }
 }
 
-/* The kernel tells of a close late, and only a closed file can be packed. */
+/* Only a closed file can be packed. */
 static bool awaits_release(struct stage *stage, struct pend *pend, const struct entry *entry)
 {
     if (pend->kind != RULE_PACK || !pend_urgent(pend) || !(entry->flags & ENTRY_WRITING) ||
@@ -173,7 +172,9 @@ int64_t pending_schedule(struct stage *stage, int64_t now)
     int64_t next = FOREVER;
     stage->saturated = true;
     while ((item = heap_first(&stage->queue))) {
-        if (item->due > clock_now() && !stage->pressure)
+        /* Pressure waives the flush delay, but no wait that has a reason. */
+        if ((stage->pressure ? CONTAINER(item, struct pend, item)->not_before : item->due) >
+            clock_now())
             break;
         if (!has_room(stage, item, now)) {
             next = now + LONG_FLIGHT;
@@ -186,7 +187,7 @@ int64_t pending_schedule(struct stage *stage, int64_t now)
     stage->saturated = next != FOREVER;
     stage->stirred = false;
     if (item && !stage->saturated)
-        next = item->due;
+        next = stage->pressure ? CONTAINER(item, struct pend, item)->not_before : item->due;
     if (moved && !stage->flying)
         space_review(stage);
     item = heap_first(&stage->retries);

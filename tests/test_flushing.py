@@ -160,6 +160,13 @@ def test_fsync_of_a_directory_makes_its_names_durable(mount, origin):
     assert contents(origin) == {"d": None, "d/new": "1"}
 
 
+def test_fsync_of_a_directory_covers_a_synced_file_that_is_still_open(mount, origin):
+    mounted = mount(flush_delay="1h")
+    mounted.sh("exec 3>draft 4>other; echo data >&3; echo half >&4; sync draft; mv draft f; sync .;"
+               f"cp -r {origin} ../seen")
+    assert contents(mounted.path.parent / "seen") == {"f": "data\n"}
+
+
 def test_fsync_local_stays_on_the_node(mount, origin):
     mounted = mount(flush_delay="1h", fsync="local")
     mounted.sh("echo data >f; sync f .")
