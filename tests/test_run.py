@@ -83,7 +83,6 @@ def test_failures_before_the_command(origin, work):
     assert not (work / "ran").exists() and states() == []
 
 
-@pytest.mark.concurrent
 @pytest.mark.timeout(300)
 def test_64_staggered_runs_share_one_path_and_survive_the_first(origin):
     make_directory(origin, USER)

@@ -16,6 +16,8 @@
 #include "util/trace.h"
 
 #define LONGEST_LINGER (3600 * SECOND)
+/* However short its linger, a mount on demand waits for the task that asked for it. */
+#define FIRST_TASK_PATIENCE (30 * SECOND)
 /* A detached mount may still have writers; they get this many further barriers. */
 #define LAST_ROUNDS 3
 /* The kernel reports a close some time after it happened. */
@@ -140,12 +142,14 @@ static int64_t leave_if_unused(struct daemon *daemon, struct idleness *idle)
     uint64_t requests = session_requests(daemon->session);
 
     pthread_mutex_lock(&daemon->lock);
-    bool used = daemon->tasks;
+    bool used = daemon->tasks, untried = daemon->last_task == daemon->started;
     if (daemon->last_task > idle->since)
         *idle = (struct idleness){daemon->launch.linger, daemon->last_task, requests};
     pthread_mutex_unlock(&daemon->lock);
     if (used)
         return FOREVER;
+    if (untried && clock_now() < daemon->started + FIRST_TASK_PATIENCE)
+        return daemon->started + FIRST_TASK_PATIENCE;
     if (requests != idle->requests)
         *idle = (struct idleness){daemon->launch.linger, clock_now(), requests};
     if (clock_now() < clock_after(idle->since, idle->linger))
