@@ -119,10 +119,10 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
 
 int op_release(struct stage *stage, struct handle *handle)
 {
-    struct node *node = handle->node;
     struct entry entry;
 
     LOCKED(stage);
+    struct node *node = handle->node;
     node->opens--;
     int backing = passthrough_release(stage, handle);
     if (handle->writer && entry_load(stage, node->ino, &entry))
@@ -138,9 +138,9 @@ int op_release(struct stage *stage, struct handle *handle)
 
 int op_flush(struct stage *stage, struct call *call, struct handle *handle)
 {
+    LOCKED(stage);
     if (!handle->through)
         return 0;
-    LOCKED(stage);
     return call->barrier ? call_flushed(stage, call)
                          : call_flush(stage, call, handle->node->ino, 0, 0);
 }

@@ -36,9 +36,8 @@ static int prepare_read(struct stage *stage, struct call *call, struct handle *h
 ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, void *buffer,
                 size_t size, uint64_t offset)
 {
-    struct node *node = handle->node;
-
     stage_lock(stage);
+    struct node *node = handle->node;
     int rc = prepare_read(stage, call, handle, (struct range){offset, offset + size});
     if (rc) {
         stage_unlock(stage);
@@ -150,9 +149,8 @@ static void end_alone(struct stage *stage, struct node *node, struct range fille
 ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
                  size_t size, uint64_t offset)
 {
-    struct node *node = handle->node;
-
     stage_lock(stage);
+    struct node *node = handle->node;
     passthrough_look(stage, node);
     offset = offset == AT_END ? node->size : offset;
     struct range range = {offset, offset + size};
@@ -217,12 +215,12 @@ int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, 
                  uint64_t offset, uint64_t size)
 {
     const int zeroing = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE;
-    struct node *node = handle->node;
     struct entry entry;
 
     if (mode & ~(zeroing | FALLOC_FL_KEEP_SIZE))
         return -EOPNOTSUPP;
     LOCKED(stage);
+    struct node *node = handle->node;
     passthrough_look(stage, node);
     struct range inside = {offset, MIN(offset + size, node->size)};
     if (mode & zeroing && inside.start < inside.end) {
@@ -245,11 +243,11 @@ int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, 
 /* A gap counts as data. */
 off_t op_seek(struct stage *stage, struct handle *handle, uint64_t offset, int whence)
 {
-    struct node *node = handle->node;
     struct entry entry;
     struct range gap;
 
     LOCKED(stage);
+    struct node *node = handle->node;
     passthrough_look(stage, node);
     if (!entry_load(stage, node->ino, &entry) || offset >= entry.size)
         return -ENXIO;

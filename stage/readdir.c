@@ -81,11 +81,11 @@ static struct place seek(struct stage *stage, const struct reader *reader, off_t
 int op_readdir(struct stage *stage, struct call *call, struct reader *reader, off_t offset,
                reader_fn *each, void *context)
 {
-    uint64_t dir = reader->node->ino;
     struct place parent = {ROOT};
     struct entry entry;
 
     LOCKED(stage);
+    uint64_t dir = reader->node->ino;
     int rc = offset && reader->size ? 0 : fresh_listing(stage, call, dir);
     if (rc)
         return rc == -ESTALE ? -ENOENT : rc;
