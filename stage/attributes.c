@@ -134,7 +134,7 @@ static bool xattr_find(const struct origin_xattrs *all, const char *name, struct
     for (*xattr = (struct xattr){0}; xattr_next(all, xattr);)
         if (!strcmp(xattr->name, name))
             return true;
-    *xattr = (struct xattr){.start = all->size, .end = all->size};
+    *xattr = (struct xattr){.value = "", .start = all->size, .end = all->size};
     return false;
 }
 

@@ -13,7 +13,8 @@ import pytest
 
 from harness.guest import Guest, find
 
-pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.unsanitized, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.unsanitized,
+              pytest.mark.timeout(1800)]
 
 SERVE = """
 printf 'root:x:0:0::/:/bin/sh\\nuser:x:1000:1000::/tmp:/bin/sh\\n' >/etc/passwd
