@@ -28,7 +28,8 @@ int call_park(struct stage *stage, struct call *call, struct call_list *list, in
     if (!call->resume)
         return PARKED;
     call->parked = true;
-    call->deadline = call->impatient ? MIN(deadline, clock_now() + HURRY) : deadline;
+    int64_t latest = call->impatient ? clock_now() + HURRY : FOREVER;
+    call->deadline = MIN(deadline, latest);
     LIST_INSERT_HEAD(list, call, waiting);
     if (call->deadline != FOREVER) {
         LIST_INSERT_HEAD(&stage->timed, call, timed);

@@ -21,8 +21,10 @@ char *conflict_load(struct stage *stage, uint64_t ino, const char **text)
     size_t size = 0;
     char *path = blob_get(stage->cache, BLOB_CONFLICT, ino, &size);
 
-    if (path)
-        *text = path + MIN(strlen(path) + 1, size);
+    if (!path)
+        return NULL;
+    size_t first = strlen(path) + 1;
+    *text = path + MIN(first, size);
     return path;
 }
 

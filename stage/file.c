@@ -74,7 +74,9 @@ int file_open(struct stage *stage, struct call *call, struct entry *entry, const
         node_release(stage, node);
         return rc;
     }
-    if (!writer && entry->flags & ENTRY_BODY && entry->used < call->began - SECOND / 10) {
+    /* The order of use costs a transaction, and need be exact only when eviction is near. */
+    int64_t leeway = space_used(stage) > stage->limit / 2 ? 0 : SECOND / 10;
+    if (!writer && entry->flags & ENTRY_BODY && entry->used < call->began - leeway) {
         entry->used = call->began;
         entry_put(stage->cache, entry);
     }

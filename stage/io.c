@@ -30,7 +30,8 @@ static int prepare_read(struct stage *stage, struct call *call, struct handle *h
     node->cursor = range.start;
     if (node->fd >= 0 && node->complete)
         return 0;
-    return fetch_range(stage, call, node, range, MIN(2 * handle->run, fetch_window(stage)));
+    uint64_t window = fetch_window(stage);
+    return fetch_range(stage, call, node, range, MIN(2 * handle->run, window));
 }
 
 ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, void *buffer,

@@ -361,6 +361,9 @@ void flight_land(struct stage *stage, struct flight *flight, const char *detail)
     }
     if (!pend->flight)
         flight_free(stage, flight);
+    /* A file that was removed in flight need not keep its body until the removal is flushed. */
+    if (exists && !entry.names)
+        entry_reap(stage, ino);
     pending_review(stage, ino);
     queries_resume(stage);
     space_review(stage);

@@ -72,14 +72,15 @@ static int64_t last_asked(struct stage *stage, const struct place *place)
 static int revalidate(struct stage *stage, struct call *call, const struct entry *entry,
                       const struct place *place, const struct rule *rule, int64_t since)
 {
-    int64_t checked =
-        entry->names > 1 ? MIN(last_asked(stage, place), entry->checked) : entry->checked;
+    int64_t asked = entry->names > 1 ? last_asked(stage, place) : FOREVER;
+    int64_t checked = MIN(asked, entry->checked);
     int64_t for_task = fresh_for_task(stage, call, rule);
 
     if (entry->flags & ENTRY_UNSTATED)
         return query_ask(stage, call, QUERY_STAT, place, since, false);
     if (!concerns_tasks(entry, rule)) {
-        since = MIN(since, fresh_for_ttl(stage, call, rule));
+        int64_t for_ttl = fresh_for_ttl(stage, call, rule);
+        since = MIN(since, for_ttl);
         for_task = ANY_TIME;
     }
     if (checked >= since || !entry_follows_origin(stage, entry))

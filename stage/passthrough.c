@@ -64,12 +64,11 @@ void passthrough_open(struct stage *stage, struct entry *entry, const struct rul
             node_body(stage, node, entry) < 0)
             return;
     }
-    if (!node->backing)
-        node->backing = MAX(opening->back(opening->context, node->fd), 0);
-    if (!node->backing)
+    int backing = node->backing ? node->backing : opening->back(opening->context, node->fd);
+    if (backing <= 0)
         return;
     node->passed = true;
-    opening->backing = node->backing;
+    opening->backing = node->backing = backing;
     opening->direct = handle->writer && !silent;
     if (silent) {
         handle->silent = true;

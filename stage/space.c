@@ -254,9 +254,10 @@ int op_statfs(struct stage *stage, struct call *call, struct statvfs *st)
         query_ask(stage, call, QUERY_STATFS, &(struct place){0}, since, true))
         return PARKED;
     passthrough_look_all(stage);
+    uint64_t dirty = dirty_bytes(stage);
     if (stage->origin_space.f_blocks && stage->origin_space.f_frsize) {
         *st = stage->origin_space;
-        uint64_t unflushed = howmany(dirty_bytes(stage), st->f_frsize);
+        uint64_t unflushed = howmany(dirty, st->f_frsize);
         st->f_bfree -= MIN(unflushed, st->f_bfree);
         st->f_bavail -= MIN(unflushed, st->f_bavail);
         st->f_namemax = NAME_MAX;
@@ -264,7 +265,7 @@ int op_statfs(struct stage *stage, struct call *call, struct statvfs *st)
     }
     space_probe(stage);
     body_space(stage->cache, &bodies);
-    uint64_t available = (stage->limit - MIN(dirty_bytes(stage), stage->limit)) / block;
+    uint64_t available = (stage->limit - MIN(dirty, stage->limit)) / block;
     uint64_t files = bodies.f_bavail * bodies.f_frsize / ENTRY_SIZE;
     *st = (struct statvfs){.f_bsize = block,
                            .f_frsize = block,
@@ -307,7 +308,9 @@ static uint64_t most_entries(const struct stage *stage)
 
 void space_note_entry(struct stage *stage)
 {
-    if (cache_totals(stage->cache)->entries > MAX(most_entries(stage), stage->sweep_above))
+    uint64_t most = most_entries(stage);
+
+    if (cache_totals(stage->cache)->entries > MAX(most, stage->sweep_above))
         stage_alarm(stage, clock_now() + 10 * MILLISECOND);
 }
 

@@ -306,3 +306,23 @@ def test_five_gigabytes_in_a_one_gigabyte_cgroup(small_cgroup, work, count):
                     assert hashlib.sha1(data).digest() == hashlib.sha1(piece).digest()
                     pieces += 1
         assert pieces == 500
+
+
+@pytest.mark.parametrize("when", ["unflushed", "in flight"])
+def test_a_removed_file_gives_its_memory_back(mount, meter, work, when):
+    node = small_tmpfs(work / "node", 64 * MIB)
+    m = mount(origin=meter, state=node / "state", flush_delay="1h")
+
+    def free():
+        found = os.statvfs(node)
+        return found.f_bavail * found.f_frsize
+
+    before = free()
+    m.sh("head -c 4M /dev/zero >f; cat f >/dev/null")
+    assert free() <= before - 4 * MIB
+    with meter.hold("rename") as held:
+        if when == "in flight":
+            m.spawn("stagefs sync f")
+            held.wait()
+        m.sh("rm f")
+    wait_until(lambda: free() > before - MIB, "the body's memory")

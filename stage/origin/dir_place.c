@@ -29,7 +29,9 @@ struct fd_path dir_fd_path(int fd)
 
 void place_count_lookup(const struct place *place)
 {
-    traffic_begin(place->dir->origin.traffic, TRAFFIC_getattr);
+    struct traffic *traffic = place->dir->origin.traffic;
+
+    traffic_end(traffic, TRAFFIC_getattr, traffic_begin(traffic, TRAFFIC_getattr), place->path);
 }
 
 static int64_t nanoseconds(struct statx_timestamp t)

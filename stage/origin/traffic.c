@@ -236,7 +236,7 @@ void traffic_bytes(struct traffic *traffic, enum traffic_kind kind, uint64_t siz
 {
     pthread_mutex_lock(&traffic->lock);
     while (size) {
-        uint64_t piece = MIN(size, piece_for(traffic->bytes.rate));
+        uint64_t most = piece_for(traffic->bytes.rate), piece = MIN(size, most);
 
         pacer_take(&traffic->bytes, &traffic->lock, side_of(kind), piece);
         traffic->moved[side_of(kind)] += piece;
