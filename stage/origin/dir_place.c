@@ -52,13 +52,14 @@ static int examine(const struct place *place, int fd, const char *name, enum fre
                    struct origin_stat *st)
 {
     const int flags = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH;
+    const int sync = freshness == FRESH ? AT_STATX_FORCE_SYNC : 0;
     const unsigned mask = STATX_BASIC_STATS | STATX_BTIME;
     struct statx sx;
     int rc;
 
-    if (freshness == FRESH)
-        rc = REQUEST(place, TRAFFIC_getattr,
-                     statx(fd, name, flags | AT_STATX_FORCE_SYNC, mask, &sx));
+    /* Only an NFS client is known to have the attributes from its last answer. */
+    if (freshness == FRESH || !place->dir->nfs)
+        rc = REQUEST(place, TRAFFIC_getattr, statx(fd, name, flags | sync, mask, &sx));
     else
         rc = statx(fd, name, flags, mask, &sx) < 0 ? dir_error(errno) : 0;
     if (rc < 0)
