@@ -1,4 +1,5 @@
 /* Changing attributes, and extended attributes. */
+#include <assert.h>
 #include <string.h>
 #include <sys/xattr.h>
 
@@ -143,8 +144,11 @@ static int load_xattrs(struct stage *stage, struct call *call, const struct entr
 {
     if (!(entry->flags & ENTRY_XATTRS_KNOWN) && stage_can(stage, ORIGIN_XATTRS) &&
         !stage_can(stage, ORIGIN_DISCARD) && (S_ISREG(entry->mode) || S_ISDIR(entry->mode)) &&
-        entry_is_there(stage, entry->ino))
-        return query_ask(stage, call, QUERY_XATTRS, &(struct place){entry->ino}, ANY_TIME, false);
+        entry_is_there(stage, entry->ino)) {
+        int rc = query_ask(stage, call, QUERY_XATTRS, &(struct place){entry->ino}, ANY_TIME, false);
+        assert(rc);
+        return rc;
+    }
     all->bytes = blob_get(stage->cache, BLOB_XATTRS, entry->ino, &all->size);
     if (!all->bytes)
         *all = (struct origin_xattrs){must(strdup("")), 0};

@@ -3,7 +3,6 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 # Each name N stands for unit/test_N.c.
 unit_tests = [
   'cache',
-  'plan',
   'dir_origin',
   'log',
   'packing',
@@ -14,6 +13,10 @@ unit_tests = [
   'traffic',
   'units',
 ]
+# The planner has one thread, and its random histories take minutes under ThreadSanitizer.
+if get_option('b_sanitize') != 'thread'
+  unit_tests += 'plan'
+endif
 
 if cmocka.found()
   foreach name : unit_tests
