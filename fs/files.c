@@ -140,6 +140,7 @@ static int serve_write(struct request *r)
     if (n < 0)
         return (int)n;
     fuse_reply_write(request_end(r), n);
+    op_written(r->stage, r->ino, n);
     return 0;
 }
 

@@ -13,6 +13,8 @@
 #define PAGE (4 * KIB)
 #define MEASURE_EVERY (8 * MIB)
 #define NEARBY (2 * MIB) /* the kernel's read-ahead arrives out of order */
+#define LARGE_WRITE (64 * KIB)
+#define LARGE_FILE (8 * MIB)
 #define MOST_SIZE ((uint64_t)INT64_MAX)
 
 static int prepare_read(struct stage *stage, struct call *call, struct handle *handle,
@@ -167,6 +169,7 @@ ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, 
         stage_unlock(stage);
         return rc ? rc : (ssize_t)size;
     }
+    node->growing = range.end > node->size && range.start <= node->size;
     node->size = MAX(node->size, range.end);
     node->mtime = clock_wall();
     stage_unlock_for(stage, &node->io);
@@ -184,6 +187,27 @@ ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, 
     if (n < 0 && rc == -ENOSPC && !TAKE_AS(call->ino, node->ino))
         return op_write(stage, call, handle, bytes, size, offset);
     return n < 0 ? rc : n;
+}
+
+/* Most of a large write's time goes to allocating pages, first in the kernel's cache and then in
+ * the body. So the body's pages for the next one are allocated while the writer is getting its own.
+ */
+void op_written(struct stage *stage, uint64_t ino, size_t size)
+{
+    if (size < LARGE_WRITE || !stage->config.data_in_memory)
+        return;
+    stage_lock(stage);
+    struct node *node = node_find(stage, ino);
+    if (!node || !node->writers || !node->growing || node->passed || node->size < LARGE_FILE ||
+        space_used(stage) + size > stage->limit / 2) {
+        stage_unlock(stage);
+        return;
+    }
+    off_t end = (off_t)node->size;
+    node->ahead = true;
+    stage_unlock_for(stage, &node->io);
+    fallocate(node->fd, FALLOC_FL_KEEP_SIZE, end, (off_t)size);
+    pthread_rwlock_unlock(&node->io);
 }
 
 int node_truncate(struct stage *stage, struct call *call, struct node *node, struct entry *entry,

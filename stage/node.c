@@ -1,6 +1,7 @@
 #include "stage/node.h"
 
 #include <fcntl.h>
+#include <string.h>
 
 #include "stage/flush.h"
 
@@ -89,12 +90,26 @@ void node_add_writer(struct stage *stage, struct node *node, struct entry *entry
     entry_put(stage->cache, entry);
 }
 
+/* The entry is committed first: recovery takes an open file's mtime from its body. */
+static void trim(struct stage *stage, struct node *node, struct entry *entry)
+{
+    struct stat st;
+
+    entry_put(stage->cache, entry);
+    cache_commit(stage->cache);
+    node_drain(node);
+    if (fstat(node->fd, &st) < 0 || ftruncate(node->fd, st.st_size) < 0)
+        log_debug("cannot trim a body: %s", strerror(errno));
+}
+
 void node_drop_writer(struct stage *stage, struct node *node, struct entry *entry)
 {
     if (--node->writers)
         return;
-    node_measure(stage, node, entry);
     entry->flags &= ~(ENTRY_WRITING | ENTRY_PASSED | ENTRY_MAPPED);
+    if (TAKE_AS(node->ahead, false))
+        trim(stage, node, entry);
+    node_measure(stage, node, entry);
     entry->used = clock_now();
     entry_put(stage->cache, entry);
     pending_closed(stage, entry);
@@ -111,6 +126,10 @@ void node_dirty(struct stage *stage, struct call *call, struct node *node, struc
 
 void node_stamp(struct node *node)
 {
+    /* Allocating ahead would show as a write. */
+    node->growing = false;
+    if (node->ahead)
+        node_drain(node);
     if (node->fd >= 0)
         futimens(node->fd, (struct timespec[2]){{.tv_nsec = UTIME_OMIT}, {0}});
     node->body_mtime = 0;

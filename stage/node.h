@@ -23,6 +23,8 @@ struct node {
     int64_t mtime;
     bool dirty;    /* the pending set has seen the latest write */
     bool complete; /* the body has no gaps */
+    bool growing;  /* the latest write went on from the end */
+    bool ahead;    /* the body may hold space past its end */
     uint64_t stored, unmeasured;
 
     struct snapshot *snapshot;

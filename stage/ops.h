@@ -135,6 +135,8 @@ ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, v
 #define AT_END UINT64_MAX
 ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
                  size_t size, uint64_t offset);
+/* Call it once that write has been answered. */
+void op_written(struct stage *stage, uint64_t ino, size_t size);
 int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, int mode,
                  uint64_t offset, uint64_t size);
 /* SEEK_DATA and SEEK_HOLE. */

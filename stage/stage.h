@@ -27,6 +27,7 @@ struct stage_config {
     uint64_t cache_size;
     int64_t flush_delay, ttl;
     bool fsync_local, xattrs;
+    bool data_in_memory;
 };
 
 struct stage;

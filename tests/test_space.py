@@ -1,5 +1,6 @@
 """A full cache, a full node, and files with holes."""
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -326,3 +327,29 @@ def test_a_removed_file_gives_its_memory_back(mount, meter, work, when):
             held.wait()
         m.sh("rm f")
     wait_until(lambda: free() > before - MIB, "the body's memory")
+
+
+@pytest.mark.parametrize("ending", ["close", "kill"])
+def test_space_taken_ahead_of_a_large_writer_does_not_show(mount, origin, work, ending):
+    node = small_tmpfs(work / "node", 256 * MIB)
+    m = mount(io="daemon", state=node / "state", cache_size=128 * MIB, flush_delay="1h")
+    data, mtime = random_bytes(12 * MIB, 1), 10**18
+
+    def held():
+        return bytes_used(m.state / "bodies")
+
+    with open(m / "f", "wb", buffering=0) as file:
+        for at in range(0, len(data), MIB):
+            file.write(data[at:at + MIB])
+        wait_until(lambda: held() >= len(data) + 64 * KIB, "space past the end")
+        os.utime(file.fileno(), ns=(mtime, mtime))
+        if ending == "kill":
+            m.kill()
+            with contextlib.suppress(OSError):
+                file.close()
+            m.start()
+    if ending == "close":
+        wait_until(lambda: held() < len(data) + 64 * KIB, "the space to be given back")
+    m.sync()
+    assert same(m / "f", data) and same(origin / "f", data)
+    assert (origin / "f").stat().st_mtime_ns == mtime

@@ -334,7 +334,8 @@ static int open_stage(struct daemon *daemon, struct why *why)
         .flush_delay = settings->flush_delay,
         .ttl = settings->ttl,
         .fsync_local = settings->fsync == FSYNC_LOCAL,
-        .xattrs = settings->xattrs};
+        .xattrs = settings->xattrs,
+        .data_in_memory = place_in_memory(state->data)};
 
     umask(0);
     if (chdir("/") < 0)
