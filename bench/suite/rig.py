@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any, Callable
@@ -77,6 +78,12 @@ def wait_for(condition: Callable[[], object], what: str) -> None:
         if time.monotonic() > deadline:
             raise Failure(f"waited a minute for {what}")
         time.sleep(0.01)
+
+
+def warm_memory(tmpfs: Path, size: int) -> None:
+    """A virtual machine gives free memory back to its host, and the next use of it is slow."""
+    with tempfile.TemporaryFile(dir=tmpfs) as file:
+        os.posix_fallocate(file.fileno(), 0, size)
 
 
 def machine() -> str:

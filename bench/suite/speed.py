@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 import time
 from argparse import Namespace
 from dataclasses import dataclass
 
-from suite.rig import SOURCE, Failure, run
+from suite.rig import SOURCE, Failure, run, warm_memory
 from suite.site import Site
 from suite.storms import Sample, Samples, median, ratio, rounds, storm
 
@@ -108,12 +107,6 @@ def barriers(options: Namespace) -> Outcome:
         for name, taken in samples.items() for key in ("total", "changes")]
 
 
-def warm_memory(site: Site, size: int) -> None:
-    """A virtual machine gives free memory back to its host, and the next use of it is slow."""
-    with tempfile.TemporaryFile(dir=site.top) as file:
-        os.posix_fallocate(file.fileno(), 0, size)
-
-
 def bulk(options: Namespace) -> Outcome:
     """2 GiB in blocks of 1 MiB, written and then read."""
     blocks, block, buffer = scaled(options, 2048), os.urandom(BLOCK), bytearray(BLOCK)
@@ -121,7 +114,7 @@ def bulk(options: Namespace) -> Outcome:
     def measure(name: str) -> Sample:
         with Site(options) as site:
             path = site.place(name).path / "bulk"
-            warm_memory(site, 2 * blocks * BLOCK)
+            warm_memory(site.top, 2 * blocks * BLOCK)
             began = time.monotonic()
             with open(path, "wb", buffering=0) as sink:
                 written = sum(sink.write(block) for _ in range(blocks))
