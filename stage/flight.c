@@ -45,7 +45,8 @@ static struct flight *in_the_way(struct stage *stage, const struct flight *fligh
 
     TAILQ_FOREACH (other, &stage->flights, all)
         if (claims(other, flight->from) || claims(other, flight->to) ||
-            claims(flight, other->from) || claims(flight, other->to))
+            claims(flight, other->from) || claims(flight, other->to) ||
+            claims(other, flight->source) || claims(flight, other->source))
             return other;
     return NULL;
 }
@@ -93,6 +94,7 @@ void flight_unload(struct stage *stage, struct flight *flight)
         node_release(stage, TAKE(flight->node));
     }
     snapshot_free(TAKE(flight->snapshot));
+    free(TAKE(flight->source));
     free(TAKE(flight->target));
     free(TAKE(flight->attrs.xattrs.bytes));
 }
@@ -308,6 +310,8 @@ uint64_t flight_start(struct stage *stage, struct pend *pend, const struct step 
         intent.replaced = slot_get(stage->cache, &intent.to).there;
     }
     struct flight *flight = flight_new(stage, &entry, &intent);
+    if (flight && sends_bytes(&intent) && !entry_complete(stage->cache, &entry))
+        flight->source = source_of(stage, &entry).path;
     struct flight *other = flight ? in_the_way(stage, flight) : NULL;
     int rc = !flight ? -EUCLEAN : other ? 1 : 0;
     if (!rc && sends_bytes(&intent))

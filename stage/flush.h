@@ -140,6 +140,8 @@ struct flight {
     uint64_t ino, tick;
     struct intent intent;
     char *from, *to, *temporary;
+    char *
+        source; /* where it reads the body's gaps: other flights may read that, but not change it */
     bool below; /* also claims all that is below its paths */
     bool running;
     bool again; /* an earlier attempt may have happened */

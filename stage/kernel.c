@@ -14,17 +14,20 @@ struct notice {
 
 static uint32_t link_count(struct stage *stage, const struct entry *entry)
 {
-    uint32_t unseen = entry->seen.nlink;
+    int64_t unseen = entry->seen.nlink;
 
     if (!entry->names)
         return 0;
     if (S_ISDIR(entry->mode))
         return entry->flags & ENTRY_LISTED || !unseen ? 2 + entry->subdirs : 1;
-    if (unseen <= 1)
+    if (!unseen || (unseen == 1 && entry->names == 1))
         return entry->names;
-    for (struct link link = {0}; unseen && link_next(stage->cache, entry->ino, &link);)
+    for (struct link link = {0}; link_next(stage->cache, entry->ino, &link);)
         unseen -= link.there;
-    return entry->names + unseen;
+    /* Below 0, another node has removed names that have not been looked up again. */
+    if (unseen < 0 && (entry->checked == LONG_AGO || stage_can(stage, ORIGIN_DISCARD)))
+        return entry->names;
+    return MAX(entry->names + unseen, 1);
 }
 
 void entry_stat(struct stage *stage, const struct entry *entry, struct stat *st)

@@ -176,6 +176,9 @@ static int put_by_rename(const struct place *place, struct origin_put *put,
         rc = create(&temporary, put, link);
     if (rc < 0) {
         put->litter = dir_unsure(rc) == rc || rc == -EEXIST;
+        /* A client may report the refusal of a request that it sent after the creation. */
+        if (origin_lasting(rc))
+            dir_undo(&temporary, S_IFREG, rc);
         return rc;
     }
     rc = complete(&temporary, rc, put, S_ISREG(old_type) ? place : NULL, &made);

@@ -63,15 +63,15 @@ class Meter:
     request is interfered with: the fault would hold the lock that the referee's thread needs.
     """
 
-    def __init__(self, directory, point, log, **options):
-        self.directory, self.point = directory, make_directory(point)
+    def __init__(self, directory, point, log, user=None, **options):
+        self.directory, self.point = directory, make_directory(point, user)
         self.socket_path = f"{point}.referee"
         self.interferences, self.listener = [], None
         options = {"cache": "0s", "referee": self.socket_path, **options}
         with open(log, "a") as output:
-            self.process = spawn("stagefs", "meter", "-f", "-o", "allow_other",
+            self.process = spawn("stagefs", "meter", "-f", *([] if user else ["-o", "allow_other"]),
                                  *option_words(options), directory, point,
-                                 stdout=output, stderr=output)
+                                 stdout=output, stderr=output, user=user)
         wait_until(self.serving, "the meter")
 
     def serving(self):

@@ -49,7 +49,7 @@ class Twin:
         for operation in INPUTS if inputs else []:
             self.apply(self.origin, *operation)
         self.meter = nfs and Meter(self.origin.top, self.top / "nfs", self.top / "nfs.log",
-                                   latency="200us")
+                                   user=user, latency="200us")
         self.xattrs = options.get("xattrs")
         self.mount = mount(origin=self.meter or self.origin.top, at=self.seen.top, start=False,
                            state=self.top / "state", **options)
@@ -86,6 +86,8 @@ class Twin:
     def assert_like_plain(self, side, below="", ignore=()):
         __tracebackhide__ = True
         seen, expected = (snapshot(each.top / below, ignore) for each in (side, self.plain))
+        if side is self.origin and self.holds_unlinked():
+            seen = {name: facts for name, facts in seen.items() if ".stagefs-" not in name}
         for name, path, st in walk(self.plain.top / below):
             if name not in seen:
                 continue
@@ -96,6 +98,10 @@ class Twin:
                 for tree, each in (seen, side), (expected, self.plain):
                     tree[name]["xattrs"] = each.xattrs(Path(below, name))
         assert_same_tree(seen, expected)
+
+    def holds_unlinked(self):
+        """A large file that is open and has no name is kept at the origin, under a hidden one."""
+        return any(not os.fstat(fd).st_nlink for fd in self.plain.handles.values())
 
     def assert_nothing_torn(self):
         """Each file under a real name at the origin holds what some file once held."""
@@ -153,6 +159,7 @@ class Twin:
         self.mount.start()
         if then == "recover":
             self.meet_links()
+            self.own_modes()
 
     def on_remount(self):
         self.close_handles()
@@ -160,6 +167,7 @@ class Twin:
         self.assert_like_plain(self.origin)
         self.mount.start()
         self.meet_links()
+        self.own_modes()
 
     def on_elsewhere(self, *operation):
         """Another node changes the origin, while this one has nothing unflushed. Needs ttl=0."""
@@ -177,6 +185,13 @@ class Twin:
         """A file is flushed under the names that the node last saw it have, and no others."""
         for name in [*former, *self.links()]:
             self.apply(self.seen, "stat", name)
+
+    def own_modes(self):
+        """The flusher opens a read-only directory only if its mode was set through this state."""
+        for name, _, st in list(walk(self.plain.top)):
+            if self.user and stat.S_ISDIR(st.st_mode) and not st.st_mode & stat.S_IWUSR:
+                for mode in st.st_mode | stat.S_IWUSR, st.st_mode:
+                    self.apply(self.seen, "chmod", name, stat.S_IMODE(mode))
 
     def finish(self):
         """The origin is judged first: looking at the mount would fetch everything."""
