@@ -266,6 +266,16 @@ static int load_bytes(struct stage *stage, struct pend *pend, struct flight *fli
     return rc;
 }
 
+/* What was never fetched comes from the origin's copy, which may have another name. */
+static void find_source(struct stage *stage, struct flight *flight, const struct entry *entry)
+{
+    flight->copy_xattrs = stage->config.xattrs && stage_can(stage, ORIGIN_XATTRS) &&
+                          !(entry->flags & (ENTRY_XATTRS_KNOWN | ENTRY_FROM_PACK)) &&
+                          flight->intent.kind == STEP_PUT && flight->intent.replaced != entry->ino;
+    if (flight->copy_xattrs || !entry_complete(stage->cache, entry))
+        flight->source = source_of(stage, entry).path;
+}
+
 static void commit_intent(struct stage *stage, struct flight *flight, struct entry *entry)
 {
     struct intent *intent = &flight->intent;
@@ -310,8 +320,8 @@ uint64_t flight_start(struct stage *stage, struct pend *pend, const struct step 
         intent.replaced = slot_get(stage->cache, &intent.to).there;
     }
     struct flight *flight = flight_new(stage, &entry, &intent);
-    if (flight && sends_bytes(&intent) && !entry_complete(stage->cache, &entry))
-        flight->source = source_of(stage, &entry).path;
+    if (flight && sends_bytes(&intent))
+        find_source(stage, flight, &entry);
     struct flight *other = flight ? in_the_way(stage, flight) : NULL;
     int rc = !flight ? -EUCLEAN : other ? 1 : 0;
     if (!rc && sends_bytes(&intent))

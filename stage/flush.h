@@ -140,16 +140,16 @@ struct flight {
     uint64_t ino, tick;
     struct intent intent;
     char *from, *to, *temporary;
-    char *
-        source; /* where it reads the body's gaps: other flights may read that, but not change it */
-    bool below; /* also claims all that is below its paths */
+    char *source; /* a copy that it reads from: other flights may read that, but not change it */
+    bool below;   /* also claims all that is below its paths */
     bool running;
     bool again; /* an earlier attempt may have happened */
     bool last;  /* no change that the entry had at the start is left for another step */
     struct origin_attrs attrs;
     char *target;
-    bool keep_xattrs;
-    bool shared; /* a log, which is ours to change whoever has appended to it */
+    bool keep_xattrs; /* those of the file that it replaces */
+    bool copy_xattrs; /* those of `source` */
+    bool shared;      /* a log, which is ours to change whoever has appended to it */
     struct node *node;
     struct snapshot *snapshot;
     TAILQ_ENTRY(flight) all;

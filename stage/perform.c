@@ -116,12 +116,21 @@ static enum outcome check_source(struct origin *origin, struct flight *flight)
     return OUTCOME_DONE;
 }
 
+/* The source may be gone or unreadable, and the bytes must not wait for that. */
+static int copy_xattrs(struct origin *origin, struct flight *flight)
+{
+    int rc = origin->ops->xattrs(origin, flight->source, &flight->attrs.xattrs);
+
+    if (!rc && flight->attrs.xattrs.size)
+        flight->attrs.set |= ORIGIN_SET_XATTRS;
+    return rc && !failure_lasts(rc) ? rc : 0;
+}
+
 static enum outcome put(struct origin *origin, struct flight *flight)
 {
     const struct intent *intent = &flight->intent;
     struct origin_put request = {.path = flight->to,
                                  .temporary = flight->temporary,
-                                 .attrs = flight->attrs,
                                  .target = flight->target,
                                  .replaces = intent->replaced ? &intent->replaces : NULL,
                                  .keep_xattrs = flight->keep_xattrs,
@@ -136,9 +145,13 @@ static enum outcome put(struct origin *origin, struct flight *flight)
             return source;
         request.link = flight->from;
     }
+    int rc = flight->copy_xattrs && flight->source ? copy_xattrs(origin, flight) : 0;
+    if (rc)
+        return failed(flight, rc);
+    request.attrs = flight->attrs;
     if (flight->snapshot)
         request.source = snapshot_source(flight->snapshot, &flight->transfer, false, 0);
-    int rc = origin->ops->put(origin, &request, &flight->st);
+    rc = origin->ops->put(origin, &request, &flight->st);
     int own = rc && flight->snapshot ? snapshot_error(flight->snapshot) : 0;
     flight->error = own ? own : rc;
     if (!rc || request.litter) {

@@ -8,6 +8,9 @@ CASES = {
     "a set mtime survives a kill while the file is open": [
         {}, ("write", "c", "replace", 0, 7, 0), ("utime", "c", 123456789),
         ("open", 0, "c", "update"), ("kill",)],
+    "a file that is renamed and changed keeps the attributes that were never fetched": [
+        {"xattrs": True}, ("setxattr", "a/b", "user.a", b"x"), ("remount",),
+        ("rename", "a/b", "c"), ("write", "c", "append", 0, 7, 0)],
     "a link that is removed at the origin no longer counts": [
         {"inputs": False, "flush_delay": "1h", "ttl": "0s"}, ("write", "a", "create", 0, 1, 0),
         ("link", "a", "b"), ("elsewhere", "remove", "b")],

@@ -95,8 +95,8 @@ static int fill(const struct place *place, int created, const struct origin_put 
     return rc < 0 ? rc : finish(place, &fd, st);
 }
 
-/* Takes a free name for what `put` describes. Returns a descriptor if that is a new file. */
-static int create(const struct place *place, const struct origin_put *put, const struct place *link)
+static int ask_to_create(const struct place *place, const struct origin_put *put,
+                         const struct place *link)
 {
     const uint32_t mode = put->attrs.mode & (S_IFMT | ACCESSPERMS);
 
@@ -109,6 +109,16 @@ static int create(const struct place *place, const struct origin_put *put, const
         return place_open(place, O_WRONLY | O_CREAT | O_EXCL, mode & ACCESSPERMS);
     return REQUEST(place, TRAFFIC_create,
                    mknodat(place->parent, place->name, mode, put->attrs.rdev));
+}
+
+/* Takes a free name for what `put` describes. Returns a descriptor if that is a new file. */
+static int create(const struct place *place, const struct origin_put *put, const struct place *link)
+{
+    struct origin_stat st;
+    int rc = ask_to_create(place, put, link);
+
+    /* The refusal may be of a request that the client sent after the creation. */
+    return rc < 0 && origin_lasting(rc) && place_stat(place, FRESH, &st) == 0 ? dir_unsure(rc) : rc;
 }
 
 /* Takes over what create() returned. */
@@ -176,9 +186,6 @@ static int put_by_rename(const struct place *place, struct origin_put *put,
         rc = create(&temporary, put, link);
     if (rc < 0) {
         put->litter = dir_unsure(rc) == rc || rc == -EEXIST;
-        /* A client may report the refusal of a request that it sent after the creation. */
-        if (origin_lasting(rc))
-            dir_undo(&temporary, S_IFREG, rc);
         return rc;
     }
     rc = complete(&temporary, rc, put, S_ISREG(old_type) ? place : NULL, &made);
