@@ -1,23 +1,16 @@
 #include "cli/directory.h"
 
 #include <errno.h>
-#include <limits.h>
-#include <string.h>
+#include <unistd.h>
 
-#include "util/cleanup.h"
+#include "fs/daemon/mounts.h"
 
 /* $PWD is no guide: a launcher that is not a shell leaves it as it was. */
 char *directory_current(void)
 {
-    static const char mark[] = " (deleted)";
-    char *path = getcwd(NULL, 0), link[PATH_MAX];
+    char *path = getcwd(NULL, 0);
 
-    if (path)
-        return path;
-    ssize_t length = readlink("/proc/self/cwd", link, sizeof link) - (ssize_t)strlen(mark);
-    if (length <= 0 || memcmp(link + length, mark, strlen(mark)) != 0)
-        return NULL;
-    return must(strndup(link, length));
+    return path ? path : path_of_link("/proc/self/cwd");
 }
 
 int directory_enter(void *path, struct why *why)

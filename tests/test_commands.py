@@ -41,6 +41,14 @@ def test_sync_covers_its_paths_and_no_others(mount, origin):
     assert result.stdout + result.stderr == ""
 
 
+def test_sync_finds_a_path_that_the_kernel_calls_deleted(mount, origin):
+    mounted = mount(flush_delay="1h")
+    mounted.sh("""top=$PWD; echo 1 >'g (deleted)'; echo 2 >g; stagefs sync 'g (deleted)'
+        mkdir d; cd d; rmdir "$top/d"; mkdir "$top/d"; echo 3 >"$top/d/f"; stagefs sync .""")
+    assert (origin / "d/f").read_text() == "3\n"
+    assert (origin / "g (deleted)").read_text() == "1\n" and not (origin / "g").exists()
+
+
 def test_failed_sync_names_the_file_and_the_way_out(mount, meter, origin):
     mounted = mount(origin=meter, flush_delay="1h")
     mounted.sh("mkdir d; echo x >d/f; echo y >g")

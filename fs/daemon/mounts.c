@@ -127,20 +127,32 @@ unsigned mounts_each(void (*each)(void *context, const struct mount *mount), voi
     return found;
 }
 
+char *path_of_link(const char *link)
+{
+    static const char mark[] = " (deleted)";
+    char target[PATH_MAX];
+    ssize_t length = readlink(link, target, sizeof target);
+
+    if (length < 0)
+        return NULL;
+    char *path = must(strndup(target, length));
+    ssize_t unmarked = length - (ssize_t)strlen(mark);
+    if (unmarked > 0 && !strcmp(path + unmarked, mark) &&
+        faccessat(AT_FDCWD, path, F_OK, AT_SYMLINK_NOFOLLOW) < 0)
+        path[unmarked] = '\0';
+    return path;
+}
+
 /* Unlike realpath(), O_PATH asks nothing of the filesystem that it ends on. */
 static int resolve_existing(const char *path, char **resolved)
 {
-    char target[PATH_MAX];
     auto_close int fd = open(path, O_PATH | O_CLOEXEC);
 
     if (fd < 0)
         return -errno;
     auto_free char *link = text_format("/proc/self/fd/%d", fd);
-    ssize_t length = readlink(link, target, sizeof target);
-    if (length < 0)
-        return -errno;
-    *resolved = must(strndup(target, length));
-    return 0;
+    *resolved = path_of_link(link);
+    return *resolved ? 0 : -errno;
 }
 
 int path_resolve(const char *path, char **resolved)

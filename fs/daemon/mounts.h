@@ -20,6 +20,10 @@ struct mount {
     dev_t device;
 };
 
+/* Where a link in /proc leads, or NULL with errno. The kernel marks a name as deleted once a mount
+ * has had it dropped, even if it exists; the mark is left off. */
+char *path_of_link(const char *link);
+
 /* An absolute path without symlinks, for the caller to free. Its end need not exist. */
 int path_resolve(const char *path, char **resolved);
 
