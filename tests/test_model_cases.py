@@ -14,7 +14,7 @@ CASES = {
     "a link that is removed at the origin no longer counts": [
         {"inputs": False, "flush_delay": "1h", "ttl": "0s"}, ("write", "a", "create", 0, 1, 0),
         ("link", "a", "b"), ("elsewhere", "remove", "b")],
-    "a file is changed in a read-only directory": [
+    "a read-only directory opens for a flush once its mode is set again": [
         {"inputs": True, "user": "nobody", "flush_delay": "1h", "ttl": "1h"},
         ("chmod", "a", 0o444), ("kill", "recover"), ("store", "a/b", 0, 1, 0)],
     "a linked file is swapped, evicted and changed again": [
