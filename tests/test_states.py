@@ -4,11 +4,14 @@ import json
 import os
 import shutil
 import stat
+import subprocess
+import time
 
 import pytest
 
 from harness import (
-    OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, run, snapshot, stagefs,
+    OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, run, snapshot, spawn,
+    stagefs,
 )
 from harness.mount import make_directory
 
@@ -76,6 +79,24 @@ def test_umount_of_a_dead_mount_recovers_it(dead, origin, user):
     gone = dead(user=user)
     stagefs("umount", gone)
     assert contents(origin) == FILES and not gone.mounted()
+
+
+def test_a_state_mounted_elsewhere_leaves_no_dead_mount_that_passes_for_it(mount, dead):
+    gone = dead()
+    moved = mount(state=gone.state)
+    assert contents(moved) == FILES and not gone.mounted()
+
+
+def test_a_recovery_that_waited_for_the_daemon_to_die_clears_its_mount(mount, origin):
+    mounted = mount(flush_delay="1h")
+    mounted.sh("echo x >f")
+    recovery = spawn("stagefs", "recover", "--state", mounted.state, stderr=subprocess.PIPE)
+    time.sleep(1.5)
+    mounted.kill()
+    # On a busy machine its patience may end before the kill.
+    if "is in use" in recovery.communicate()[1]:
+        stagefs("recover", "--state", mounted.state)
+    assert contents(origin) == {"f": "x\n"} and not mounted.mounted()
 
 
 def test_state_of_another_origin_is_refused_and_kept(dead, origin, work):

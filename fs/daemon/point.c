@@ -39,6 +39,19 @@ int point_detach(const char *mountpoint, const char *state, bool lazy, struct wh
     return shows(mountpoint, state, &mount) ? device_unmount(mountpoint, lazy, why) : 0;
 }
 
+static void disown(void *state, const struct mount *mount)
+{
+    struct why why;
+
+    if (!strcmp(mount->state, state) && point_detach(mount->mountpoint, state, true, &why) < 0)
+        log_warning("%s", why.text);
+}
+
+void point_disown(const char *state)
+{
+    mounts_each(disown, (void *)state);
+}
+
 bool point_dead(const struct mount *mount)
 {
     pid_t holder = state_holder(mount->state);

@@ -10,6 +10,10 @@
 /* Unmounts the mount of `state`, if that is what a resolved `mountpoint` shows. */
 int point_detach(const char *mountpoint, const char *state, bool lazy, struct why *why);
 
+/* Takes away the mounts of a state whose lock the caller has just taken. They are dead, but would
+ * pass for the caller's. */
+void point_disown(const char *state);
+
 bool point_dead(const struct mount *mount);
 
 /* Takes away the dead mounts that hold a resolved path. */

@@ -158,6 +158,15 @@ static int choose_state(struct daemon *daemon, struct why *why)
     return 0;
 }
 
+static int open_state(struct daemon *daemon, bool create, struct why *why)
+{
+    int rc = state_open(daemon->settings.state, create, &daemon->state, why);
+
+    if (!rc)
+        point_disown(daemon->state->path);
+    return rc;
+}
+
 static int take_over(struct daemon *daemon, struct why *why)
 {
     if (!state_used(daemon->state))
@@ -177,7 +186,7 @@ static int prepare_mount(struct daemon *daemon, struct why *why)
     if (!rc)
         rc = choose_state(daemon, why);
     if (!rc)
-        rc = state_open(settings->state, true, &daemon->state, why);
+        rc = open_state(daemon, true, why);
     if (!rc)
         rc = take_over(daemon, why);
     if (!rc)
@@ -221,7 +230,7 @@ static int prepare_recovery(struct daemon *daemon, struct why *why)
         clear_remains(settings->state);
     rc = account_become_owner(settings->state, why);
     if (!rc)
-        rc = state_open(settings->state, false, &daemon->state, why);
+        rc = open_state(daemon, false, why);
     if (rc < 0)
         return rc;
     home_open(settings->state_root, &daemon->home, NULL);
