@@ -10,9 +10,11 @@
 #include <fuse.h>
 #include <fuse_lowlevel.h>
 #include <linux/fuse.h>
+#include <pthread.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/queue.h>
 #include <sys/resource.h>
 
 #include "bench/gate.h"
@@ -31,9 +33,13 @@ static struct {
     struct gate *gate;
     struct fuse *fuse;
     int root;
-} meter;
+    pthread_mutex_t lock;
+    /* The kernel drops the releases that it has not yet sent when the mount ends. */
+    LIST_HEAD(, handle) handles;
+} meter = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 struct handle {
+    LIST_ENTRY(handle) link;
     int fd;
     bool counts; /* it holds METER_COUNTS */
     bool writes;
@@ -197,6 +203,9 @@ static int hand_out(int fd, bool counts, struct fuse_file_info *file)
     handle->counts = counts;
     handle->writes = (file->flags & O_ACCMODE) != O_RDONLY;
     file->fh = (uintptr_t)handle;
+    pthread_mutex_lock(&meter.lock);
+    LIST_INSERT_HEAD(&meter.handles, handle, link);
+    pthread_mutex_unlock(&meter.lock);
     return 0;
 }
 
@@ -282,6 +291,9 @@ static int on_release(const char *path, struct fuse_file_info *file)
 {
     auto_free struct handle *handle = handle_of(file);
 
+    pthread_mutex_lock(&meter.lock);
+    LIST_REMOVE(handle, link);
+    pthread_mutex_unlock(&meter.lock);
     return result(close(handle->fd));
 }
 
@@ -500,6 +512,11 @@ json_t *meter_serve(bool foreground)
     }
     fuse_unmount(meter.fuse);
     fuse_destroy(meter.fuse);
+    for (struct handle *handle = LIST_FIRST(&meter.handles), *next; handle; handle = next) {
+        next = LIST_NEXT(handle, link);
+        close(handle->fd);
+        free(handle);
+    }
     close(meter.root);
 
     json_t *counts = gate_json(meter.gate);

@@ -1,5 +1,6 @@
 """`stagefs meter`, and the trace file that it shares with mounts."""
 
+import contextlib
 import errno
 import fcntl
 import json
@@ -68,6 +69,16 @@ def test_the_counts_cost_nothing_and_cannot_be_written(start, origin):
     with pytest.raises(PermissionError):
         (meter.point / ".meter").write_text("x")
     assert contents(origin) == {}
+
+
+def test_a_meter_ends_cleanly_with_a_file_still_open(start, origin):
+    meter = start()
+    held = os.open(meter.point / "f", os.O_CREAT | os.O_RDWR)
+    os.write(held, b"x")
+    meter.process.terminate()
+    assert meter.process.wait() == 0 and contents(origin) == {"f": "x"}
+    with contextlib.suppress(OSError):
+        os.close(held)
 
 
 def test_asking_for_the_birth_time_is_answered(start):
