@@ -9,6 +9,7 @@ import errno
 import hashlib
 import os
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import pytest
 
 from harness import Meter, assert_same_tree, spawn
 from harness.faults import published
+from harness.sandbox import children
 
 DEAD = errno.ENOTCONN, errno.ECONNABORTED, errno.EIO
 NAMES = [f"f{i}" for i in range(6)]
@@ -135,6 +137,20 @@ class Writer:
         assert [line for line in self.lines if counts[line] != 1] == []
 
 
+def kill_a_recovery(sandbox, state, after):
+    """Kills the command and its daemon, which as an orphan becomes our child."""
+    before = children(sandbox.runner)
+    # A leak check that is killed complains of that.
+    command = spawn("stagefs", "recover", "--state", state, env={"LSAN_OPTIONS": "detect_leaks=0"})
+    time.sleep(after)
+    command.kill()
+    command.wait()
+    while orphans := children(sandbox.runner) - before:
+        for pid in orphans:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
 def kill_at_random(work, origin, sandbox, mount, kills, seed, cache=None):
     chance = random.Random(seed)
     meter = Meter(origin, work / "meter", sandbox.logs / "meter", latency="200us", cache="1s")
@@ -152,10 +168,7 @@ def kill_at_random(work, origin, sandbox, mount, kills, seed, cache=None):
         at_the_kill = published(origin)
 
         if chance.random() < 0.25:
-            recovery = spawn("stagefs", "recover", "--state", m.state)
-            time.sleep(chance.uniform(0, 0.05))
-            recovery.kill()
-            recovery.wait()
+            kill_a_recovery(sandbox, m.state, after=chance.uniform(0, 0.05))
         m.start()
         for writer in writers:
             writer.check()

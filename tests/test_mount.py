@@ -401,7 +401,7 @@ def test_idle_daemon_never_wakes(mount):
 def test_timeouts_hold_when_the_daemon_is_stopped(mount, origin):
     mounted = mount(flush_delay="1h")
     mounted.sh("echo x >f")
-    os.kill(mounted.pid, signal.SIGSTOP)
+    mounted.freeze()
     assert "stopped or stuck" in mounted.sync(timeout="1ms", status=1).stderr
     assert "unknown" in stagefs("list").stdout
     mounted.umount("--force", "--timeout=1ms", status=1)

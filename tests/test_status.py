@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import re
-import signal
 import subprocess
 
 import pytest
@@ -111,8 +110,7 @@ def test_a_dead_mount_gets_the_command_that_recovers_it(mount):
 @pytest.mark.slow
 def test_a_stopped_daemon_does_not_hold_up_the_other_mounts_metrics(mount):
     stopped, live = mount(), mount()
-    os.kill(stopped.pid, signal.SIGSTOP)
-    os.waitpid(stopped.pid, os.WUNTRACED)
+    stopped.freeze()
     found = samples(stagefs("status", "--prometheus").stdout)
     assert (found[series("up", stopped)], found[series("up", live)]) == (0, 1)
 

@@ -62,14 +62,15 @@ class Mount:
         with open(self.log_file, "a") as log:
             self.process = spawn("stagefs", "mount", "-f", *option_words(self.options), self.origin,
                                  self.point, stdout=log, stderr=log, **self.where(env=self.env))
-        self.pid = wait_until(self.serving_pid, "the mount")
+        self.pid = self.process.pid
+        wait_until(self.serving, "the mount")
         return self
 
-    def serving_pid(self):
+    def serving(self):
         assert self.process.poll() is None, f"mount exited {self.process.returncode}: {self.log()}"
         if self.mounted():
             answer = self.stagefs("status", "--json", self.point, status=None)
-            return answer.returncode == 0 and json.loads(answer.stdout)["pid"]
+            return answer.returncode == 0 and json.loads(answer.stdout)["pid"] == self.process.pid
 
     def mounted(self):
         return is_mounted(self.point, self.node)
@@ -132,6 +133,11 @@ class Mount:
         os.kill(self.pid, signal.SIGKILL)
         wait_until(lambda: not alive(self.pid), "the daemon's death")
         self.process.wait()
+
+    def freeze(self):
+        """SIGSTOP, and a wait until every thread has obeyed."""
+        os.kill(self.pid, signal.SIGSTOP)
+        os.waitpid(self.pid, os.WUNTRACED)
 
     def umount(self, *arguments, **options):
         __tracebackhide__ = True

@@ -25,9 +25,13 @@ FUSE_CONNECTIONS = "/sys/fs/fuse/connections"
 TOOLS = Path("/opt/stagefs-tools")
 SANITIZERS = {
     "ASAN": "",
+    "LSAN": ":print_suppressions=0:suppressions={top}/leaks",
     "UBSAN": ":print_stacktrace=1",
     "TSAN": ":second_deadlock_stack=1:atexit_sleep_ms=0",
 }
+
+# libfuse never frees what belongs to a handle whose release the unmount has cut off.
+FOREIGN_LEAKS = "leak:fuse_lib_opendir\nleak:locks_insert\n"
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -122,9 +126,11 @@ class Sandbox:
                                                 *sorted(TOOLS.glob("*/bin"))]))
         os.environ["HOME"] = str(self.work)
         os.environ["LC_ALL"] = "C.UTF-8"
+        (self.top / "leaks").write_text(FOREIGN_LEAKS)
         for name, options in SANITIZERS.items():
-            os.environ[f"{name}_OPTIONS"] = (f"log_path={self.logs}/sanitizer{options}:"
-                                             + os.environ.get(f"{name}_OPTIONS", ""))
+            os.environ[f"{name}_OPTIONS"] = (
+                f"log_path={self.logs}/sanitizer{options.format(top=self.top)}:"
+                + os.environ.get(f"{name}_OPTIONS", ""))
 
     def start_watchdog(self):
         self.alarm = signal.signal(signal.SIGALRM, self.out_of_time)
@@ -195,13 +201,14 @@ class Sandbox:
     def close(self):
         """Ends what the test left running, leaves the namespace, and returns the logs."""
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        # Read first: a process that is killed during its leak check complains of that.
+        logs = self.read_logs()
         os.write(self.leash, b".")
         os.close(self.leash)
         os.waitpid(self.watchdog, 0)
         for pid in children(self.runner) - self.older_children:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
-        logs = self.read_logs()
 
         # setns refuses a thread that shares its directories with one that the test left behind.
         check(libc.unshare(CLONE_FS), "unshare")
