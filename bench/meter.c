@@ -11,6 +11,7 @@
 #include <fuse_lowlevel.h>
 #include <linux/fuse.h>
 #include <pthread.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -497,6 +498,26 @@ static void loop(void)
 #endif
 }
 
+/* Before 3.18, libfuse's loop sleeps through a signal that comes just before it waits. The alarm
+ * wakes it again. */
+static void on_signal(int number)
+{
+    fuse_exit(meter.fuse);
+    alarm(1);
+}
+
+/* What the caller has ignored, as nohup does, stays ignored. */
+static void handle_signals(void (*handler)(int))
+{
+    static const int ending[] = {SIGHUP, SIGINT, SIGTERM, SIGALRM};
+    struct sigaction before;
+
+    signal(SIGPIPE, SIG_IGN);
+    for (size_t i = 0; i < COUNT(ending); i++)
+        if (!sigaction(ending[i], NULL, &before) && before.sa_handler != SIG_IGN)
+            sigaction(ending[i], &(struct sigaction){.sa_handler = handler}, NULL);
+}
+
 json_t *meter_serve(bool foreground)
 {
     struct fuse_session *session = fuse_get_session(meter.fuse);
@@ -506,10 +527,10 @@ json_t *meter_serve(bool foreground)
     refuse_statx(session);
     if (!getrlimit(RLIMIT_NOFILE, &files))
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
-    if (!fuse_daemonize(foreground) && !fuse_set_signal_handlers(session)) {
+    handle_signals(on_signal);
+    if (!fuse_daemonize(foreground))
         loop();
-        fuse_remove_signal_handlers(session);
-    }
+    handle_signals(SIG_IGN);
     fuse_unmount(meter.fuse);
     fuse_destroy(meter.fuse);
     for (struct handle *handle = LIST_FIRST(&meter.handles), *next; handle; handle = next) {

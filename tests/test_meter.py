@@ -81,6 +81,27 @@ def test_a_meter_ends_cleanly_with_a_file_still_open(start, origin):
         os.close(held)
 
 
+@pytest.mark.once
+@pytest.mark.unsanitized
+def test_a_signal_just_before_libfuse_waits_is_not_slept_through(start, work, monkeypatch):
+    run("cc", "-shared", "-fPIC", "-o", "late.so", "-x", "c", "-", input=f"""
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <fcntl.h>
+        #include <unistd.h>
+        int sem_wait(void *semaphore) {{
+            if (open("{work}/waiting", O_CREAT | O_EXCL, 0600) >= 0)
+                sleep(5);
+            return ((int (*)(void *))dlsym(RTLD_NEXT, "sem_wait"))(semaphore);
+        }}""")
+    monkeypatch.setenv("LD_PRELOAD", str(work / "late.so"))
+    meter = start()
+    wait_until((work / "waiting").exists, "libfuse's wait")
+    time.sleep(0.5)  # A worker that is still busy with the handshake would end the loop.
+    meter.process.terminate()
+    assert meter.process.wait(30) == 0
+
+
 def test_asking_for_the_birth_time_is_answered(start):
     assert run("stat", "-c", "%F %w", start().point).stdout == "directory -\n"
 
