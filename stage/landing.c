@@ -20,6 +20,11 @@ void intent_withdraw(struct stage *stage, struct entry *entry, const struct inte
     end_intent(stage, entry);
     entry->flags |= intent->taken;
     entry->sent = MIN(entry->sent, intent->sent);
+    /* A link that was removed again, or some of the extended attributes, may have moved the ctime
+     * and left no other trace. */
+    if (intent->kind == STEP_LINK ||
+        (intent->kind == STEP_SETATTR && intent->taken & ENTRY_NEW_XATTRS))
+        entry->seen.stamp = 0;
     entry_put(stage->cache, entry);
 }
 

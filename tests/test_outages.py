@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import contents, fails_with, populate, random_bytes, spawn, wait_until
-from harness.faults import MIB, AtCalls
+from harness import contents, fails_with, populate, random_bytes, run, spawn, wait_until
+from harness.faults import MIB, AtCalls, small_tmpfs
 
 
 @pytest.fixture
@@ -206,3 +206,37 @@ def test_a_dead_origin_is_recovered_from_once_it_is_back(m, meter, origin, work)
     assert spawn("mount", "--bind", origin, meter.point).wait() == 0
     m.stagefs("recover", "--state", m.state)
     assert contents(origin) == {"d": None, "d/f": "data"}
+
+
+@pytest.mark.parametrize("kill", [False, True])
+def test_a_link_that_was_undone_is_not_taken_for_a_change_by_another_node(m, meter, kill):
+    daemon = m.process
+    m.sh("echo 1 >a; ln a b")
+    m.sync()
+    m.sh("echo 2 >a")
+    # The first rename brings the new file; the second, a link to it in place of the other name.
+    with meter.interfere(AtCalls("rename", range(1, 1000), errno.EACCES,
+                                 lambda: kill and daemon.kill())) as fault:
+        m.sync(status=1)
+        assert fault.seen
+        if kill:
+            daemon.wait()
+            m.start().sync(status=1)
+        m.sh("echo 3 >a")
+    m.sync()
+    assert contents(meter.directory) == {"a": "3\n", "b": "3\n"}
+    assert (meter.directory / "a").samefile(meter.directory / "b")
+
+
+def test_attributes_that_were_set_in_part_are_not_taken_for_such_a_change(mount, work):
+    # On tmpfs, extended attributes count against the inodes, at 1 KiB each.
+    origin = small_tmpfs(work / "small", "1M,nr_inodes=8")
+    populate(origin, {"f": "x"})
+    m = mount(origin=origin, flush_delay="1h", xattrs=True)
+    for name in "user.a", "user.b":
+        os.setxattr(m / "f", name, b"x" * 4000)
+    m.sync(status=1)
+    assert len(os.listxattr(origin / "f")) == 1
+    run("mount", "-o", "remount,nr_inodes=100", origin)
+    m.sync()
+    assert sorted(os.listxattr(origin / "f")) == ["user.a", "user.b"]
