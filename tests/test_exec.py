@@ -12,6 +12,7 @@ import pytest
 from harness import (
     USER, alive, contents, is_mounted, populate, run, sh, spawn, stagefs, wait_until,
 )
+from harness.faults import late
 from harness.mount import make_directory
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -21,6 +22,13 @@ once = pytest.mark.once
 @pytest.fixture
 def mounted(mount):
     return mount(flush_delay="1h", ttl="1h")
+
+
+@pytest.fixture
+def late_outcomes(work):
+    """The environment of a daemon that is slow to send the outcome of a barrier."""
+    return {"LD_PRELOAD": late(work, "send", "int fd, void *line, size_t size, int flags",
+                               'memmem(line, size, "failures", 8)', 1)}
 
 
 def states():
@@ -169,6 +177,41 @@ def test_tasks_race_a_mount_that_keeps_leaving(origin):
     assert [each.communicate() for each in workers] == [("", "")] * 2
     wait_until(lambda: not is_mounted(origin) and not states(), "the mount to leave")
     assert [text[:4] for text in contents(origin).values()] == ["fuse"] * 24
+
+
+@once
+@pytest.mark.unsanitized
+def test_mount_on_demand_answers_its_last_task_before_it_leaves(origin, late_outcomes):
+    env = {"STAGEFS_ORIGIN": origin, "STAGEFS_LINGER": "0s", **late_outcomes}
+    assert run("stagefs-bash", "-c", f"echo x >{origin}/f", env=env).stderr == ""
+    wait_until(lambda: not is_mounted(origin) and not states(), "the mount to leave")
+    assert contents(origin) == {"f": "x\n"}
+
+
+@once
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("task", [True, False])
+def test_an_ending_daemon_answers_a_barrier_that_succeeds(mount, meter, late_outcomes, task):
+    mounted = mount(origin=meter, flush_delay="1h", env=late_outcomes)
+    with meter.hold("create") as held:
+        waiter = mounted.spawn("echo x >f" + "; stagefs sync ." * (not task), task=task, **PIPES)
+        wait_until(lambda: held.seen, "the flush")
+        mounted.process.terminate()
+        wait_until(lambda: mounted.status()["ending"], "the last flush")
+    assert (waiter.communicate()[1], waiter.returncode) == ("", 0)
+    assert mounted.process.wait() == 0
+
+
+@once
+@pytest.mark.parametrize("task", [True, False])
+def test_an_ending_daemon_tells_a_barrier_what_it_gave_up_on(mount, meter, task):
+    mounted = mount(origin=meter, flush_delay="1h")
+    with meter.hold("create") as held:
+        waiter = mounted.spawn("echo x >f" + "; stagefs sync ." * (not task), task=task, **PIPES)
+        wait_until(lambda: held.seen, "the flush")
+        mounted.umount("--force", "--timeout", "1ms", status=1)
+        assert "cannot flush f: " in waiter.communicate()[1]
+    assert waiter.returncode == (75 if task else 1)
 
 
 @once

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import USER, contents, is_mounted, populate, run, stagefs, wait_until
+from harness.faults import late
 from harness.meter import Meter
 from harness.mount import make_directory
 
@@ -84,17 +85,8 @@ def test_a_meter_ends_cleanly_with_a_file_still_open(start, origin):
 @pytest.mark.once
 @pytest.mark.unsanitized
 def test_a_signal_just_before_libfuse_waits_is_not_slept_through(start, work, monkeypatch):
-    run("cc", "-shared", "-fPIC", "-o", "late.so", "-x", "c", "-", input=f"""
-        #define _GNU_SOURCE
-        #include <dlfcn.h>
-        #include <fcntl.h>
-        #include <unistd.h>
-        int sem_wait(void *semaphore) {{
-            if (open("{work}/waiting", O_CREAT | O_EXCL, 0600) >= 0)
-                sleep(5);
-            return ((int (*)(void *))dlsym(RTLD_NEXT, "sem_wait"))(semaphore);
-        }}""")
-    monkeypatch.setenv("LD_PRELOAD", str(work / "late.so"))
+    first = f'open("{work}/waiting", O_CREAT | O_EXCL, 0600) >= 0'
+    monkeypatch.setenv("LD_PRELOAD", str(late(work, "sem_wait", "void *semaphore", first, 5)))
     meter = start()
     wait_until((work / "waiting").exists, "libfuse's wait")
     time.sleep(0.5)  # A worker that is still busy with the handshake would end the loop.

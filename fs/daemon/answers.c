@@ -45,6 +45,22 @@ static bool tell_progress(const struct connection *connection, struct stage_amou
     return !(peer.revents & ~POLLOUT);
 }
 
+static void owe_reply(struct connection *connection)
+{
+    pthread_mutex_lock(&connection->daemon->lock);
+    connection->daemon->owed++;
+    connection->owed = true;
+    pthread_mutex_unlock(&connection->daemon->lock);
+}
+
+static bool closing(struct daemon *daemon)
+{
+    pthread_mutex_lock(&daemon->lock);
+    bool result = daemon->closing;
+    pthread_mutex_unlock(&daemon->lock);
+    return result;
+}
+
 static json_t *await_barrier(const struct connection *connection, struct barrier *barrier,
                              int64_t timeout)
 {
@@ -55,7 +71,7 @@ static json_t *await_barrier(const struct connection *connection, struct barrier
         if (barrier_wait(barrier, span < DAEMON_TICK ? span : DAEMON_TICK, &left, &total))
             break;
         span = deadline - clock_now();
-        if (span <= 0 || !tell_progress(connection, left, total))
+        if (span <= 0 || closing(connection->daemon) || !tell_progress(connection, left, total))
             break;
     }
     return daemon_sign(connection->daemon, barrier_finish(barrier));
@@ -126,8 +142,9 @@ static json_t *answer_set(struct connection *connection, const json_t *request)
 static json_t *answer_sync(struct connection *connection, const json_t *request)
 {
     auto_free char *path = path_of(request);
-    struct barrier *barrier = stage_sync(connection->daemon->stage, path, BARRIER_ALL);
 
+    owe_reply(connection);
+    struct barrier *barrier = stage_sync(connection->daemon->stage, path, BARRIER_ALL);
     return await_barrier(connection, barrier, timeout_of(request));
 }
 
@@ -206,6 +223,7 @@ static json_t *answer_end(struct connection *connection, const json_t *request)
 
     if (!connection->task)
         return refuse("this connection has no task");
+    owe_reply(connection);
     json_t *outcome =
         await_barrier(connection, stage_task_end(TAKE(connection->task)), timeout_of(request));
     pthread_mutex_lock(&daemon->lock);
@@ -261,6 +279,19 @@ json_t *answer(struct connection *connection, const json_t *request)
                   "stagefs that started it");
 }
 
+void answer_sent(struct connection *connection)
+{
+    struct daemon *daemon = connection->daemon;
+
+    if (!connection->owed)
+        return;
+    pthread_mutex_lock(&daemon->lock);
+    connection->owed = false;
+    daemon->owed--;
+    pthread_cond_broadcast(&daemon->changed);
+    pthread_mutex_unlock(&daemon->lock);
+}
+
 void answer_hangup(struct connection *connection)
 {
     struct daemon *daemon = connection->daemon;
@@ -268,6 +299,7 @@ void answer_hangup(struct connection *connection)
     /* The flushes of a task whose `exec` was killed go on with nobody waiting. */
     if (connection->task)
         json_decref(answer_end(connection, NULL));
+    answer_sent(connection);
     pthread_mutex_lock(&daemon->lock);
     daemon->waiters -= connection->waiter;
     pthread_cond_broadcast(&daemon->changed);

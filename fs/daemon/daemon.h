@@ -41,6 +41,8 @@ struct daemon {
     int64_t last_task; /* when it ended */
     bool stop;         /* asked to, or the kernel has ended the session */
     bool ending;       /* the last flush has begun; no task may */
+    bool closing;      /* it is over; a barrier that has not ended gives up */
+    unsigned owed;     /* barriers whose outcome is not sent yet */
     int64_t deadline;  /* of the last flush */
     struct stage_amount left, total;
     json_t *unreported; /* an outcome: the conflicts that no client has been told of */
@@ -76,10 +78,12 @@ struct connection {
     int fd;
     pid_t pid;
     struct task *task;
-    bool waiter;
+    bool waiter, owed;
 };
 
 /* Returns the reply to one request. */
 json_t *answer(struct connection *connection, const json_t *request);
+/* Until this follows a barrier's reply, the daemon does not exit. */
+void answer_sent(struct connection *connection);
 /* Lets go of what a closed connection held. */
 void answer_hangup(struct connection *connection);

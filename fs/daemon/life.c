@@ -244,6 +244,18 @@ static bool writer_stays(struct daemon *daemon)
     return false;
 }
 
+/* A client that is left without its barrier's outcome has to assume a crash. */
+static void settle_barriers(struct daemon *daemon)
+{
+    int64_t deadline = clock_now() + WAITER_PATIENCE;
+
+    pthread_mutex_lock(&daemon->lock);
+    daemon->closing = true;
+    while (daemon->owed && clock_now() < deadline)
+        condition_wait(&daemon->changed, &daemon->lock, deadline);
+    pthread_mutex_unlock(&daemon->lock);
+}
+
 static json_t *last_flush(struct daemon *daemon)
 {
     /* The first round comes before the unmount, which may uncover the origin itself. */
@@ -260,6 +272,7 @@ static json_t *last_flush(struct daemon *daemon)
         json_decref(outcome);
         outcome = flush_all(daemon);
     }
+    settle_barriers(daemon);
     json_object_set_new(outcome, "outlived",
                         json_boolean(outlived || stage_outlived(daemon->stage)));
     pthread_mutex_lock(&daemon->lock);

@@ -27,6 +27,7 @@ static void converse(struct job *job)
         rc = control_read(connection->fd, CONTROL_REQUEST_LIMIT, &request);
         if (!rc)
             rc = control_write(connection->fd, answer(connection, request));
+        answer_sent(connection);
     }
     if (rc == -EBADMSG || rc == -EMSGSIZE)
         control_write(connection->fd,

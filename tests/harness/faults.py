@@ -38,6 +38,25 @@ def small_tmpfs(path, size):
     return path
 
 
+def late(directory, function, parameters, condition, seconds):
+    """Builds a library for LD_PRELOAD that sleeps before the calls of a C function for which
+    `condition` holds, so that a narrow race is lost every time."""
+    names = ", ".join(each.split()[-1].lstrip("*") for each in parameters.split(","))
+    library = directory / f"late-{function}.so"
+    run("cc", "-w", "-shared", "-fPIC", "-o", library, "-x", "c", "-", input=f"""
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <fcntl.h>
+        #include <string.h>
+        #include <unistd.h>
+        long {function}({parameters}) {{
+            if ({condition})
+                sleep({seconds});
+            return ((long (*)({parameters}))dlsym(RTLD_NEXT, "{function}"))({names});
+        }}""")
+    return library
+
+
 def bytes_used(top):
     """What the files below a directory occupy, while they come and go."""
     total = 0
