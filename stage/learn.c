@@ -133,6 +133,7 @@ static void lose_directory(struct stage *stage, uint64_t ino)
     settle(stage, &dir);
 }
 
+/* Takes a name there from a file. Its other names are judged when they are looked up. */
 static void lose_file(struct stage *stage, struct entry *entry, const struct place *place)
 {
     bool unflushed = entry->flags & (ENTRY_DIRTY | ENTRY_WRITING | ENTRY_INTENT | ENTRY_SPILLED);
@@ -142,8 +143,10 @@ static void lose_file(struct stage *stage, struct entry *entry, const struct pla
         detach(stage, entry, place);
     slot_set(stage->cache, place, THERE, 0);
     if (entry_is_there(stage, entry->ino) || !entry->names) {
-        entry->seen.stamp = 0;
-    } else if (unflushed || entry_complete(stage->cache, entry)) {
+        settle(stage, entry);
+        return;
+    }
+    if (unflushed || entry_complete(stage->cache, entry)) {
         entry->seen = (struct version){0};
         entry->flags &= ~(ENTRY_SPILLED | ENTRY_APPENDED | ENTRY_DIVERGED);
         /* A log goes on with its new lines; anything else is written anew. */
@@ -167,10 +170,12 @@ void learn_gone(struct stage *stage, const struct place *place)
     map_remove(&stage->asked, place_hash(place));
     if (!entry_load(stage, slot_get(stage->cache, place).there, &entry))
         return;
-    if (S_ISDIR(entry.mode))
+    if (S_ISDIR(entry.mode)) {
         lose_directory(stage, entry.ino);
-    else
+    } else {
+        entry.seen.stamp = 0; /* losing a link moves the ctime */
         lose_file(stage, &entry, place);
+    }
 }
 
 void learn_all_gone(struct stage *stage, uint64_t ino)
@@ -212,6 +217,17 @@ static bool find_twin(struct stage *stage, const struct version *version, struct
            entry_load(stage, entry_with_id(stage->cache, version->id), twin) &&
            version_same(&twin->seen, version) && !(twin->flags & (ENTRY_INTENT | ENTRY_DETACHED)) &&
            entry_is_there(stage, twin->ino) && twin->names;
+}
+
+/* Whether another entry stands for this one's object, as when a link that another node has made or
+ * moved was met under its new name first. An open entry stays, for its readers. */
+static bool yields_to_twin(struct stage *stage, const struct entry *entry,
+                           const struct version *version)
+{
+    struct entry twin;
+
+    return find_twin(stage, version, &twin) && twin.ino != entry->ino &&
+           !node_find(stage, entry->ino);
 }
 
 static void confirm(struct stage *stage, struct entry *entry, const struct origin_stat *st,
@@ -313,7 +329,6 @@ static bool learn_known(struct stage *stage, const struct place *place, struct e
                         const struct origin_stat *st, const char *target, int64_t time)
 {
     bool same_type = st && !((entry->mode ^ st->version.mode) & S_IFMT);
-    struct entry twin;
 
     if (entry->names > 1)
         note_asked(stage, place, time);
@@ -325,10 +340,9 @@ static bool learn_known(struct stage *stage, const struct place *place, struct e
     }
     if (same_type && S_ISDIR(entry->mode))
         confirm_directory(stage, entry->ino, st, time);
-    else if (same_type &&
-             (entry->flags & ENTRY_UNSTATED
-                  ? !find_twin(stage, &st->version, &twin)
-                  : version_same(&entry->seen, &st->version) && !(entry->flags & ENTRY_DIVERGED)))
+    else if (same_type && !yields_to_twin(stage, entry, &st->version) &&
+             (entry->flags & ENTRY_UNSTATED ||
+              (version_same(&entry->seen, &st->version) && !(entry->flags & ENTRY_DIVERGED))))
         confirm(stage, entry, st, target, time);
     else
         return false;
@@ -348,7 +362,11 @@ void learn_stat(struct stage *stage, const struct place *place, const struct ori
     if (slot.here == slot.there && entry_load(stage, slot.here, &entry)) {
         if (learn_known(stage, place, &entry, st, target, time))
             return;
-        learn_gone(stage, place);
+        /* If the name still leads to the object, no lost link explains a new ctime. */
+        if (st && S_ISREG(entry.mode) && entry.names > 1 && st->version.id == entry.seen.id)
+            lose_file(stage, &entry, place);
+        else
+            learn_gone(stage, place);
         slot = slot_get(stage->cache, place);
     }
     if (slot.there)

@@ -186,7 +186,8 @@ class Model(RuleBasedStateMachine):
 
     @precondition(lambda self: self.setting("ttl") == "0s")
     @rule(step=st.tuples(st.just("write"), paths, one("replace", "append"), offsets, sizes, seeds)
-          | st.tuples(one("mkdir", "remove"), paths) | st.tuples(st.just("rename"), paths, paths))
+          | st.tuples(one("mkdir", "remove"), paths)
+          | st.tuples(one("rename", "link"), paths, paths))
     def elsewhere(self, step):
         self.step("elsewhere", *step)
 

@@ -14,6 +14,11 @@ CASES = {
     "a link that is removed at the origin no longer counts": [
         {"inputs": False, "flush_delay": "1h", "ttl": "0s"}, ("write", "a", "create", 0, 1, 0),
         ("link", "a", "b"), ("elsewhere", "remove", "b")],
+    "a link that is renamed at the origin is still the same file": [
+        {"inputs": False, "nfs": True, "ttl": "0s"}, ("mkdir", "d"),
+        ("write", "c", "create", 0, 7, 1), ("link", "c", "d/d"),
+        ("write", "d/a", "create", 0, 1, 0), ("link", "d/a", "d/c"), ("sync", ""), ("pause", 20),
+        ("elsewhere", "rename", "d/a", "c")],
     "a read-only directory opens for a flush once its mode is set again": [
         {"inputs": True, "user": "nobody", "flush_delay": "1h", "ttl": "1h"},
         ("chmod", "a", 0o444), ("kill", "recover"), ("store", "a/b", 0, 1, 0)],
