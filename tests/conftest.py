@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import SOURCE, Meter, Mount, assert_same_tree  # noqa: E402
+from harness import SOURCE, Meter, Mount, assert_same_tree, stalls  # noqa: E402
 from harness.mount import make_directory  # noqa: E402
 from harness.sandbox import Sandbox  # noqa: E402
 
@@ -20,7 +20,10 @@ def pytest_addoption(parser):
     parser.addoption("--io", default="daemon", choices=["daemon", "passthrough", "auto"],
                      help="the I/O mode of every mount that does not name one")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--seed", type=int, default=0, help="changes the model test's examples")
+    parser.addoption("--seed", type=int, default=0,
+                     help="changes the model test's examples, and the pauses of --stall")
+    parser.addoption("--stall", type=float, default=0, metavar="SECONDS",
+                     help="pause the tests at random for up to this long, as a busy machine would")
 
 
 def pytest_configure(config):
@@ -49,6 +52,7 @@ def pytest_runtest_makereport(item, call):
 def sandbox(request):
     marker = request.node.get_closest_marker("timeout")
     box = Sandbox(request.config.option.build, marker.args[0] if marker else TIME_LIMIT)
+    stalls.begin(request.config.option.stall, f"{request.config.option.seed} {request.node.nodeid}")
     yield box
     reports = [text for name, text in box.close().items()
                if name.startswith("sanitizer") or "runtime error:" in text]

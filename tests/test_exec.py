@@ -124,6 +124,7 @@ def test_unflushed_task_exits_75_unless_it_failed(mount, meter):
     with meter.refuse("create", "*", errno.ENOSPC):
         assert "cannot flush f: No space" in mounted.exec("echo x >f", status=75).stderr
         mounted.exec("echo x >g; exit 4", status=4)
+    mounted.sync()  # or a retry could be held, and the lookup of h would queue behind it
     with meter.hold("create"):
         stagefs("exec", "--timeout=100ms", "touch", "h", cwd=mounted.point, status=75)
 

@@ -242,10 +242,12 @@ def test_a_sparse_file_stays_sparse(mount, origin):
         assert os.lseek(file.fileno(), hole, os.SEEK_DATA) == far
         with fails_with(errno.ENXIO):
             os.lseek(file.fileno(), far + 2 * MIB, os.SEEK_DATA)
+        assert os.fstat(file.fileno()).st_blocks * 512 <= 4 * MIB
     mounted.sync()
     mounted.evict()
+    assert (origin / "sparse").stat().st_blocks * 512 <= 4 * MIB
     for path in origin / "sparse", mounted / "sparse":
-        assert path.stat().st_size == 2 * far and path.stat().st_blocks * 512 <= 4 * MIB
+        assert path.stat().st_size == 2 * far
         with opened("rb", path) as file:
             assert os.pread(file.fileno(), 5, far - 1) == b"\0far\0"
 

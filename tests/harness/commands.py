@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.stalls import stall
+
 SOURCE = Path(__file__).resolve().parents[2]
 
 # Two ordinary accounts that every system has.
@@ -36,6 +38,7 @@ def spawn(*command, user=None, node=None, cwd=None, env=None, **popen):
     if popen.setdefault("text", True):
         popen.setdefault("errors", "surrogateescape")
     words = [word if isinstance(word, bytes) else str(word) for word in (*prefix, *command)]
+    stall()
     return subprocess.Popen(
         words, env={name: str(value) for name, value in merged.items() if value is not None},
         **popen)

@@ -10,6 +10,7 @@ import threading
 from harness.commands import spawn, wait_until
 from harness.mount import make_directory, option_words
 from harness.sandbox import mount_table
+from harness.stalls import stall
 
 
 class Interference:
@@ -35,6 +36,7 @@ class Interference:
     def wait(self, count=1):
         __tracebackhide__ = True
         wait_until(lambda: len(self.seen) >= count, f"{count} of {self.kinds} on {self.pattern}")
+        stall()
 
     def end(self):
         with self.lock:
@@ -46,6 +48,7 @@ class Interference:
         return self
 
     def __exit__(self, *_):
+        stall()
         self.end()
 
 
