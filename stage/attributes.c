@@ -79,6 +79,17 @@ static int finish(struct stage *stage, struct call *call, struct entry *entry,
     return call_flush(stage, call, entry->ino, 0, 0);
 }
 
+/* Whether `mode` lets the owner read what the origin's copy keeps, or is about to keep, from the
+ * daemon. Until the origin has that mode too, its lookups and fetches would be refused. */
+static bool unlocks(const struct entry *entry, uint32_t mode)
+{
+    uint32_t needed = S_ISDIR(entry->mode) ? S_IRUSR | S_IXUSR : S_IRUSR;
+    uint32_t gained = mode & ~entry->mode & needed;
+
+    return gained && !(entry->flags & ENTRY_DIRTY) &&
+           (entry->flags & ENTRY_INTENT || (entry->seen.mode && gained & ~entry->seen.mode));
+}
+
 static int change_attributes(struct stage *stage, struct call *call, uint64_t ino,
                              const struct change *change)
 {
@@ -90,7 +101,13 @@ static int change_attributes(struct stage *stage, struct call *call, uint64_t in
     rc = rc ? rc : fresh_entry(stage, call, &entry, &rule, fresh_for_task(stage, call, &rule));
     if (!rc && change->set & CHANGE_SIZE)
         rc = S_ISREG(entry.mode) ? resize(stage, call, &entry, change->size) : -EINVAL;
-    return rc ? rc : finish(stage, call, &entry, &rule, apply(stage, &entry, change));
+    if (rc)
+        return rc;
+    bool at_once = change->set & CHANGE_MODE && unlocks(&entry, change->mode);
+    rc = finish(stage, call, &entry, &rule, apply(stage, &entry, change));
+    if (at_once && rule.kind != RULE_THROUGH)
+        return call_hasten(stage, call, ino);
+    return rc;
 }
 
 int op_setattr(struct stage *stage, struct call *call, uint64_t ino, const struct change *change,

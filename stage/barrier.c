@@ -19,7 +19,7 @@ struct barrier {
     uint64_t bytes_left, failed;
     json_t *failures;
     int error;
-    bool passing;
+    bool passing, lenient;
     struct call_list waiters;
     LIST_ENTRY(barrier) all;
 };
@@ -204,12 +204,20 @@ int call_flush(struct stage *stage, struct call *call, uint64_t a, uint64_t b, u
     return call_flushed(stage, call);
 }
 
+int call_hasten(struct stage *stage, struct call *call, uint64_t ino)
+{
+    call->barrier = barrier_new(stage, URGENT_TASK);
+    call->barrier->lenient = true;
+    barrier_add(call->barrier, ino);
+    return call_flushed(stage, call);
+}
+
 /* A call can only give an errno, so its conflicts stay stored for a barrier that can name them. */
 int call_flushed(struct stage *stage, struct call *call)
 {
     if (call->barrier->members.count)
         return call_park(stage, call, &call->barrier->waiters, FOREVER);
-    int error = call->barrier->error;
+    int error = call->barrier->lenient ? 0 : call->barrier->error;
     barrier_free(TAKE(call->barrier));
     return error;
 }

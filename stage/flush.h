@@ -204,6 +204,8 @@ struct barrier *barrier_new(struct stage *stage, enum urgency urgency);
 void barrier_add(struct barrier *barrier, uint64_t ino);
 /* Covers up to three entries (0: none), then goes on as call_flushed(). */
 int call_flush(struct stage *stage, struct call *call, uint64_t a, uint64_t b, uint64_t c);
+/* The same for a call that succeeds whatever the origin says: a failure is for later barriers. */
+int call_hasten(struct stage *stage, struct call *call, uint64_t ino);
 /* Returns PARKED until the call's barrier has ended, and then 0 or its first error. */
 int call_flushed(struct stage *stage, struct call *call);
 /* Ends the barriers' wait for the pend as far as its tick allows; with `all`, wholly. */

@@ -198,3 +198,35 @@ def test_read_only_directories_arrive_right_without_root(mount, origin, work, fl
         if flushes == "each-step" or script in READ_ONLY_STEPS[-2:]:
             m.sync()
             assert_same_tree(origin, plain, ignore=["mtime"])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("script, output", [
+    ("chmod 700 d; cat d/f", "in d\n"),
+    ("chmod 700 d; ls d", "f\n"),
+    ("chmod 700 d; echo new >d/g; chmod 0 d; chmod 100 d; cat d/g", "new\n"),
+    ("chmod 400 f; cat f", "on top\n"),
+    ("chmod -R u+rwx .; rm -r d f; ls", ""),
+], ids=["search", "list", "create", "read", "remove"])
+def test_access_that_the_owner_gives_back_works_at_once(mount, origin, script, output):
+    sh(f"mkdir d; echo in d >d/f; echo on top >f; chown -R {USER}: .; chmod 0 d f", cwd=origin)
+    assert mount(user=USER, flush_delay="1h", ttl="0s").sh(script).stdout == output
+
+
+@pytest.mark.once
+def test_giving_access_back_succeeds_even_if_the_origin_refuses(mount, meter, origin):
+    (origin / "f").touch(mode=0)
+    m = mount(origin=meter, flush_delay="1h")
+    with meter.refuse("setattr", "f", errno.EROFS):
+        assert m.sh("chmod 600 f; stat -c %a f").stdout == "600\n"
+        assert "Read-only" in m.sync(status=1).stderr
+    m.sync()
+    assert (origin / "f").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.once
+def test_other_changes_of_mode_wait_for_their_delay(mount, meter, origin):
+    sh("mkdir d; touch f; chmod 500 d; chmod 400 f", cwd=origin)
+    m = mount(origin=meter, flush_delay="1h")
+    m.sh("mkdir new; chmod 0 d f new; chmod 777 d f new")
+    assert (meter.counts()["setattr"], meter.counts()["mkdir"]) == (0, 0)
