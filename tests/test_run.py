@@ -90,8 +90,9 @@ def test_64_staggered_runs_share_one_path_and_survive_the_first(origin):
                   f"echo done >>out/{n}", "--cache-size=1M", user=USER) for n in range(64)]
     first, shell = jobs.pop(0)
     first.kill()
+    # Before communicate(), whose end of input would let the shell go on.
+    wait_until(lambda: not alive(int(shell)), "the end of the first job's shell")
     first.communicate()
-    assert not alive(int(shell))
     for n, (job, _) in enumerate(jobs, 1):
         seen, errors = job.communicate("\n")
         assert (job.returncode, errors) == (0, "") and str(n) in seen.split()
