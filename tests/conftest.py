@@ -8,6 +8,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import SOURCE, Meter, Mount, assert_same_tree, stalls  # noqa: E402
+from harness.faults import lagging  # noqa: E402
 from harness.mount import make_directory  # noqa: E402
 from harness.sandbox import Sandbox  # noqa: E402
 
@@ -24,6 +25,8 @@ def pytest_addoption(parser):
                      help="changes the model test's examples, and the pauses of --stall")
     parser.addoption("--stall", type=float, default=0, metavar="SECONDS",
                      help="pause the tests at random for up to this long, as a busy machine would")
+    parser.addoption("--lag", type=float, default=0, metavar="SECONDS",
+                     help="pause the threads of stagefs at random for up to this long")
 
 
 def pytest_configure(config):
@@ -52,6 +55,9 @@ def pytest_runtest_makereport(item, call):
 def sandbox(request):
     marker = request.node.get_closest_marker("timeout")
     box = Sandbox(request.config.option.build, marker.args[0] if marker else TIME_LIMIT)
+    if request.config.option.lag:
+        os.environ["LD_PRELOAD"] = str(lagging(box.top, request.config.option.lag))
+        os.environ["ASAN_OPTIONS"] += ":verify_asan_link_order=0"
     stalls.begin(request.config.option.stall, f"{request.config.option.seed} {request.node.nodeid}")
     yield box
     reports = [text for name, text in box.close().items()

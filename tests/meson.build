@@ -26,3 +26,6 @@ if cmocka.found()
 endif
 
 executable('origin_driver', 'origin_driver.c', dependencies: origin)
+
+# The tests compile this themselves, with their own pauses; it is here for clang-tidy.
+shared_module('lag', 'harness/lag.c', build_by_default: false)

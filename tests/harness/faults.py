@@ -57,6 +57,14 @@ def late(directory, function, parameters, condition, seconds):
     return library
 
 
+def lagging(directory, seconds):
+    """Builds lag.c, with pauses of up to `seconds`, and returns the library."""
+    library = directory / "lag.so"
+    run("cc", "-shared", "-fPIC", "-D_GNU_SOURCE", f"-DLONGEST={round(seconds * 1e6)}",
+        "-o", library, Path(__file__).with_name("lag.c"))
+    return library
+
+
 def bytes_used(top):
     """What the files below a directory occupy, while they come and go."""
     total = 0
