@@ -239,10 +239,12 @@ struct barrier *stage_sync(struct stage *stage, const char *path, enum barrier_s
     struct barrier *barrier = barrier_new(stage, URGENT_SYNC);
     map_each (slot, &stage->pends) {
         const struct node *node = node_find(stage, slot->key);
-        if ((scope == BARRIER_CLOSED && node && node->writers) ||
-            !named_within(stage, slot->key, path))
+        if (!named_within(stage, slot->key, path))
             continue;
-        if (*path)
+        /* It may be closed already: the kernel tells us only after close() has returned. */
+        if (scope == BARRIER_CLOSED && node && node->writers)
+            ((struct pend *)slot->pointer)->hurried = true;
+        else if (*path)
             barrier_add(barrier, slot->key);
         else
             join(barrier, slot->pointer);

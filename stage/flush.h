@@ -47,6 +47,7 @@ struct pend {
     bool spill;
 
     bool released;                      /* a barrier has left it unflushed, so it stays urgent */
+    bool hurried;                       /* it becomes urgent when its last writer closes it */
     uint8_t bounces;                    /* steps in a row that came to nothing */
     uint64_t cause;                     /* the latest request that changed it, for the trace */
     uint64_t urged;                     /* the tick of the latest barrier that wants it */

@@ -323,7 +323,7 @@ static void land_step(struct stage *stage, struct pend *pend, struct flight *fli
             plan_names_agree(&stage->planner, entry) && !(entry->flags & ENTRY_SPILLED)) {
             pend->tick = flight->tick;
             pend->since = flight->transfer.began;
-            pend->released = false;
+            pend->released &= pend->urged > flight->tick;
         }
         return;
     }

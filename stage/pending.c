@@ -190,6 +190,10 @@ void pending_closed(struct stage *stage, const struct entry *entry)
     if (!pend)
         return;
     pend->not_before = 0;
+    if (TAKE_AS(pend->hurried, false)) {
+        pend->released = true;
+        pend->urged = ++stage->tick;
+    }
     restart_delay(stage, pend, entry, false);
 }
 

@@ -71,7 +71,7 @@ struct barrier;
 
 enum barrier_scope {
     BARRIER_ALL,
-    BARRIER_CLOSED /* leaves out files that are open for writing */
+    BARRIER_CLOSED /* leaves out files that are open for writing, which go when they are closed */
 };
 
 /* Covers `path` and everything below it, `hold` files too. */

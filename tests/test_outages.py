@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import contents, fails_with, populate, random_bytes, run, spawn, wait_until
+from harness import (
+    contents, fails_with, populate, random_bytes, run, spawn, wait_for_contents, wait_until,
+)
 from harness.faults import MIB, AtCalls, small_tmpfs
 
 
@@ -52,7 +54,7 @@ def test_a_lasting_error_fails_one_file_by_name(m, meter, origin, call, error):
         message = m.sync(status=1).stderr
         assert "bad/f" in message and os.strerror(error) in message and "good" not in message
         assert os.strerror(error) in listed(m, "failed")["bad/f"]["error"]
-        assert contents(origin) == {"bad": None, "bad/f": "old", "good": None, "good/f": "fine"}
+        wait_for_contents(origin, {"bad": None, "bad/f": "old", "good": None, "good/f": "fine"})
         m.sync("good")
         m.umount(status=1)
         assert (m / "bad/f").read_text() == "new"
@@ -65,9 +67,10 @@ def test_a_lasting_error_fails_one_file_by_name(m, meter, origin, call, error):
 def test_fsync_reports_what_the_origin_said(m, meter, origin, call):
     with open(m / "f", "wb", buffering=0) as file:
         file.write(b"data")
-        with meter.refuse(call, "*", errno.EDQUOT), fails_with(errno.EDQUOT):
-            os.fsync(file.fileno())
-        assert contents(origin) == {}
+        with meter.refuse(call, "*", errno.EDQUOT):
+            with fails_with(errno.EDQUOT):
+                os.fsync(file.fileno())
+            wait_for_contents(origin, {})
         os.fsync(file.fileno())
         assert contents(origin) == {"f": "data"}
 
@@ -87,8 +90,8 @@ def test_a_temporary_that_could_not_be_removed_goes_later(m, meter, origin):
     (m / "f").write_text("data")
     with meter.refuse("write unlink", "*", errno.EROFS):
         m.sync(status=1)
-    assert len(os.listdir(origin)) == 1
-    (m / "f").unlink()
+        assert len(os.listdir(origin)) == 1
+        (m / "f").unlink()
     m.sync()
     assert contents(origin) == {}
 
@@ -100,6 +103,18 @@ def test_an_error_that_never_passes_ends_a_barrier_with_a_time_limit(m, meter, o
         assert m.status()["pending"]["entries"] == 1
     m.sync()
     assert contents(origin) == {"f": "data"}
+
+
+@pytest.mark.parametrize("rules", ["", "f log"])
+def test_a_barrier_that_gave_up_leaves_its_changes_urgent(mount, meter, origin, rules):
+    m = mount(origin=meter, flush_delay="1h", rules=rules)
+    m.sh("echo one >>f")
+    with meter.hold("fsync") as held:
+        m.sync(timeout="10ms", status=1)
+        held.wait()
+        m.sh("echo two >>f")
+        m.sync(timeout="10ms", status=1)
+    wait_for_contents(origin, {"f": "one\ntwo\n"})
 
 
 def test_a_failed_fetch_is_an_error_and_never_zeros(m, meter, origin):

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import USER, alive, contents, is_mounted, populate, run, spawn, stagefs, wait_until
+from harness import (
+    USER, alive, contents, is_mounted, populate, run, spawn, stagefs, wait_for_contents, wait_until,
+)
 from harness.mount import make_directory
 
 pytestmark = pytest.mark.once
@@ -131,6 +133,17 @@ def test_sigterm_to_every_process_flushes_closed_files_and_allows_a_checkpoint(o
     wait_until((origin / "first").exists, "the closed file")
     assert job.communicate("\n")[1] == "" and job.returncode == 0
     assert contents(origin) == {"first": "early\n", "last": "late\n"}
+
+
+@pytest.mark.parametrize("rules", ["", "f hold", "f log"])
+def test_a_file_that_is_open_at_sigterm_is_flushed_once_it_is_closed(origin, work, rules):
+    populate(work, {"rules": rules})
+    job, _ = begin(origin, "trap 'echo b >&3; exec 3>&-; read -r; exit 0' TERM; exec 3>>f; "
+                   "echo a >&3; echo ready; while :; do sleep 0.05; done",
+                   "--grace=1h", "--rules", work / "rules")
+    job.terminate()
+    wait_for_contents(origin, {"f": "a\nb\n"})
+    assert job.communicate("\n")[1] == "" and job.returncode == 0
 
 
 def test_grace_covers_a_program_whose_shell_has_died(origin):

@@ -7,10 +7,12 @@ from harness.commands import (
 from harness.meter import Meter
 from harness.mount import Mount, is_mounted
 from harness.node import Node
-from harness.tree import assert_same_tree, contents, populate, random_bytes, snapshot
+from harness.tree import (
+    assert_same_tree, contents, populate, random_bytes, snapshot, wait_for_contents,
+)
 
 __all__ = [
     "OTHER_USER", "SOURCE", "USER", "Meter", "Mount", "Node", "alive", "as_user",
     "assert_same_tree", "contents", "fails_with", "is_mounted", "missing", "need", "populate",
-    "random_bytes", "run", "sh", "snapshot", "spawn", "stagefs", "wait_until",
+    "random_bytes", "run", "sh", "snapshot", "spawn", "stagefs", "wait_for_contents", "wait_until",
 ]

@@ -1,10 +1,13 @@
 """Making directory trees and comparing them."""
 
+import contextlib
 import hashlib
 import os
 import random
 import stat
 from pathlib import Path
+
+from harness.commands import wait_until
 
 
 def random_bytes(size, seed=0):
@@ -39,6 +42,19 @@ def contents(top):
         return None if stat.S_ISDIR(mode) else stat.filemode(mode)
 
     return {name: content(path, st.st_mode) for name, path, st in walk(top)}
+
+
+def wait_for_contents(top, expected):
+    """For an origin where temporaries come and go, as they do while a refused flush is retried."""
+    def arrived():
+        with contextlib.suppress(FileNotFoundError):
+            return contents(top) == expected
+
+    __tracebackhide__ = True
+    try:
+        wait_until(arrived)
+    except AssertionError:
+        assert contents(top) == expected
 
 
 def snapshot(top, ignore=()):
