@@ -54,9 +54,9 @@ def test_failed_sync_names_the_file_and_the_way_out(mount, meter, origin):
     mounted.sh("mkdir d; echo x >d/f; echo y >g")
     with meter.refuse("create", "d/*", errno.EDQUOT):
         lines = mounted.sync(status=1).stderr.splitlines()
+        assert contents(origin) == {"d": None, "g": "y\n"}
     assert lines[0] == "stagefs: cannot flush d/f: Disk quota exceeded"
     assert str(mounted.state) in lines[1] and f"stagefs sync {mounted}" in lines[2]
-    assert contents(origin) == {"d": None, "g": "y\n"}
     mounted.sync()
     assert (origin / "d/f").read_text() == "x\n"
 

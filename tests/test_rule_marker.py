@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from harness import contents, populate, wait_until
+from harness import contents, populate, wait_for_contents, wait_until
 
 RULES = "*.done marker"
 
@@ -78,7 +78,7 @@ def test_a_failed_output_withholds_the_marker_until_it_arrives(mount, meter, tas
     with meter.refuse("write", "r/*", errno.EDQUOT):
         fs.sh("mkdir r; echo x >r/out; touch r/t.done", task=task, status=75 if task else 0)
         fs.sync(status=1)
-        assert contents(meter.directory) == {"r": None}
+        wait_for_contents(meter.directory, {"r": None})
         assert "r/out" in withheld(fs)["r/t.done"]
     fs.sync()
     assert contents(meter.directory) == {"r": None, "r/out": "x\n", "r/t.done": ""}

@@ -6,7 +6,8 @@ import os
 import pytest
 
 from harness import (
-    assert_same_tree, contents, populate, random_bytes, run, snapshot, stagefs, wait_until,
+    assert_same_tree, contents, populate, random_bytes, run, snapshot, stagefs, wait_for_contents,
+    wait_until,
 )
 
 RULES = "out/** pack"
@@ -122,7 +123,7 @@ def test_a_refused_pack_keeps_its_files(mount, meter):
     fs.sh("mkdir out; echo x >out/f")
     with meter.refuse("write", "out/*", errno.EDQUOT):
         assert "Disk quota exceeded" in fs.sync(status=1).stderr
-        assert contents(meter.directory) == {"out": None}
+        wait_for_contents(meter.directory, {"out": None})
     fs.kill()
     fs.start().sync()
     stagefs("unpack", "--remove", meter.directory)

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from harness import (
-    USER, assert_same_tree, contents, fails_with, populate, random_bytes, sh, spawn, wait_until,
+    USER, assert_same_tree, contents, fails_with, populate, random_bytes, sh, spawn,
+    wait_for_contents, wait_until,
 )
 
 MIB = 1 << 20
@@ -123,7 +124,7 @@ def test_a_refused_file_is_named_and_kept_while_others_leave(mount, meter, origi
     with meter.refuse(step, "bad/*", error):
         message = mounted.sync(status=1).stderr
         assert "bad/f" in message and os.strerror(error) in message
-        assert contents(origin) == {"bad": None, "good": None, "good/g": "flushed"}
+        wait_for_contents(origin, {"bad": None, "good": None, "good/g": "flushed"})
         mounted.evict()
         assert (mounted / "bad/f").read_text() == "kept"
     mounted.sync()
