@@ -143,8 +143,9 @@ void barriers_fail(struct stage *stage, struct pend *pend, const struct failure 
 {
     struct barrier *barrier;
 
+    /* An attempt from before the barrier does not count: the cause may have been mended since. */
     barriers_with (barrier, stage, pend->ino)
-        if (failure_lasts(failure->error) ||
+        if ((failure_lasts(failure->error) && failure->tick > barrier->tick) ||
             failure->last - MAX(failure->first, barrier->began) > PATIENCE)
             give_up(barrier, pend, failure->error, failure->text);
 }

@@ -147,6 +147,7 @@ static void launch(struct stage *stage, struct pend *pend, struct flight *flight
         TAILQ_INSERT_TAIL(&stage->flights, flight, all);
     pend->flight = flight;
     flight->running = true;
+    flight->attempt = ++stage->tick;
     flight->transfer.job.run = run;
     transfer_begin(stage, &flight->transfer, operations[flight->intent.kind], path, pend->cause);
     if (flight->from)
@@ -330,7 +331,7 @@ uint64_t flight_start(struct stage *stage, struct pend *pend, const struct step 
         if (flight)
             flight_free(stage, flight);
         if (rc < 0)
-            pend_fail(stage, pend, rc, strerror(-rc), false);
+            pend_refuse(stage, pend, rc);
         else if (!other && (!lines || !(entry.flags & ENTRY_DIRTY)))
             pend_queue(stage, pend);
         else if (!other)
@@ -361,7 +362,7 @@ void flight_retry(struct stage *stage, struct pend *pend)
     }
     if (rc) {
         flight_unload(stage, flight);
-        pend_fail(stage, pend, rc, strerror(-rc), false);
+        pend_refuse(stage, pend, rc);
         return;
     }
     load_attrs(stage, flight, &entry, pend->kind);

@@ -31,7 +31,7 @@ struct failure {
     int error;
     unsigned attempts;
     int64_t first, last;
-    uint64_t tick;
+    uint64_t tick;  /* at which the attempt began */
     bool inherited; /* from what it waits for */
     char *text;
 };
@@ -84,8 +84,11 @@ void pend_unqueue(struct stage *stage, struct pend *pend);
 void pend_wait(struct stage *stage, struct pend *pend, struct pend *other);
 void pend_queue(struct stage *stage, struct pend *pend);
 void pend_wake_waiters(struct stage *stage, struct pend *pend);
-/* Its step has failed, and will be tried again. */
-void pend_fail(struct stage *stage, struct pend *pend, int error, const char *text, bool inherited);
+/* Its step, begun at the tick `attempt`, has failed, and will be tried again. */
+void pend_fail(struct stage *stage, struct pend *pend, uint64_t attempt, int error,
+               const char *text, bool inherited);
+/* The same for a step that could not begin. */
+void pend_refuse(struct stage *stage, struct pend *pend, int error);
 /* Whether an error will come again until a person acts. */
 bool failure_lasts(int error);
 void pend_recover(struct pend *pend);
@@ -139,6 +142,7 @@ enum outcome {
 struct flight {
     struct transfer transfer;
     uint64_t ino, tick;
+    uint64_t attempt; /* the tick of its latest launch */
     struct intent intent;
     char *from, *to, *temporary;
     char *source; /* a copy that it reads from: other flights may read that, but not change it */

@@ -67,7 +67,8 @@ bool failure_lasts(int error)
     return origin_lasting(error) || error == -ESTALE || error == -ENOENT;
 }
 
-void pend_fail(struct stage *stage, struct pend *pend, int error, const char *text, bool inherited)
+void pend_fail(struct stage *stage, struct pend *pend, uint64_t attempt, int error,
+               const char *text, bool inherited)
 {
     struct failure *failure = pend->failure ? pend->failure : (pend->failure = NEW(struct failure));
     int64_t now = clock_now();
@@ -78,23 +79,26 @@ void pend_fail(struct stage *stage, struct pend *pend, int error, const char *te
                "cannot flush %s: %s; it is kept on this node, and will be tried again", path, text);
     }
     free(failure->text);
-    *failure = (struct failure){error,
-                                failure->attempts + 1,
-                                failure->attempts ? failure->first : now,
-                                now,
-                                ++stage->tick,
-                                inherited,
-                                must(strdup(text))};
+    *failure = (struct failure){
+        error,     failure->attempts + 1, failure->attempts ? failure->first : now, now, attempt,
+        inherited, must(strdup(text))};
     barriers_fail(stage, pend, failure);
     int64_t backoff = (failure_lasts(error) ? SECOND : FIRST_BACKOFF)
                       << MIN(failure->attempts - 1, 10U);
     backoff = MIN(backoff, pend->barriers[0] ? MOST_URGENT_BACKOFF : MOST_BACKOFF);
+    if (pend->barriers[0] && pend->urged > attempt)
+        backoff = 0;
     pend_unqueue(stage, pend);
     pend->state = PEND_RETRY;
     pend->item.due = now + backoff / 2 + random_below(backoff / 2);
     heap_add(&stage->retries, &pend->item);
     stage_alarm(stage, pend->item.due);
     pend_wake_waiters(stage, pend);
+}
+
+void pend_refuse(struct stage *stage, struct pend *pend, int error)
+{
+    pend_fail(stage, pend, ++stage->tick, error, strerror(-error), false);
 }
 
 void pend_recover(struct pend *pend)

@@ -27,7 +27,7 @@ static void wait_for(struct stage *stage, struct pend *pend, struct pend *other)
     auto_free char *text = other->failure->inherited
                                ? must(strdup(other->failure->text))
                                : text_format("waits for %s: %s", path, other->failure->text);
-    pend_fail(stage, pend, other->failure->error, text, true);
+    pend_fail(stage, pend, ++stage->tick, other->failure->error, text, true);
 }
 
 static void rest(struct stage *stage, struct pend *pend)
@@ -53,7 +53,8 @@ static bool marker_may_go(struct stage *stage, struct pend *pend)
     }
     auto_free char *why = blob_get(stage->cache, BLOB_WITHHELD, pend->ino, NULL);
     if (why)
-        barriers_fail(stage, pend, &(struct failure){.error = -ESTALE, .text = why});
+        barriers_fail(stage, pend,
+                      &(struct failure){.error = -ESTALE, .tick = ++stage->tick, .text = why});
     pend->released &= pend->state == PEND_QUEUED;
     return false;
 }
@@ -74,7 +75,7 @@ static void take_step(struct stage *stage, struct pend *pend, const struct step 
         pend_queue(stage, pend);
         int rc = pack_gather(stage, actor, &step->to);
         if (rc)
-            pend_fail(stage, pend, rc, strerror(-rc), false);
+            pend_refuse(stage, pend, rc);
         return;
     }
     /* Whoever waits for the step also waits for the directory to be closed again. */

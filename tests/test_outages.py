@@ -117,6 +117,21 @@ def test_a_barrier_that_gave_up_leaves_its_changes_urgent(mount, meter, origin, 
     wait_for_contents(origin, {"f": "one\ntwo\n"})
 
 
+@pytest.mark.parametrize("call", ["mkdir", "create", "fsync", "rename"])
+def test_a_barrier_outlives_the_error_of_an_earlier_attempt(mount, meter, origin, call):
+    m = mount(origin=meter, flush_delay="1h")
+    m.sh("mkdir a b; sync .; mkdir a/d; echo x >a/d/f")
+    with meter.hold(call, "a/*") as held:
+        m.sync(timeout="10ms", status=1)
+        held.wait()
+        m.sh("echo y >b/witness")
+        later = spawn("stagefs", "sync", m)
+        wait_until((origin / "b/witness").exists, "the later barrier")
+        held.end(errno.EDQUOT)
+    assert later.wait() == 0
+    assert contents(origin / "a") == {"d": None, "d/f": "x\n"}
+
+
 def test_a_failed_fetch_is_an_error_and_never_zeros(m, meter, origin):
     data = random_bytes(3 * MIB)
     populate(origin, {"f": data})

@@ -38,11 +38,12 @@ class Interference:
         wait_until(lambda: len(self.seen) >= count, f"{count} of {self.kinds} on {self.pattern}")
         stall()
 
-    def end(self):
+    def end(self, error=0):
+        """Serves the held requests, or fails them with an errno."""
         with self.lock:
             self.active = False
             while self.held:
-                answer(self.held.pop(), 0)
+                answer(self.held.pop(), error)
 
     def __enter__(self):
         return self
