@@ -97,6 +97,8 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
 
     LOCKED(stage);
     struct node *node = node_find(stage, ino);
+    if (passthrough_await(stage, call, node, opening->flags) == PARKED)
+        return PARKED;
     passthrough_look(stage, node);
     if (!entry_load(stage, ino, &entry) || entry.flags & ENTRY_DETACHED ||
         (!entry.names && !(node && node->opens)))

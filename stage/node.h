@@ -41,6 +41,7 @@ struct node {
         mapped; /* a writable mapping may exist; counts as a user, a writer and one of each above */
     int64_t body_mtime, look_at, look_every;
     LIST_ENTRY(node) watched;
+    struct call_list reopeners; /* wait for `passed` to end */
 };
 
 struct handle {
@@ -87,6 +88,8 @@ int file_open(struct stage *stage, struct call *call, struct entry *entry, const
 /* passthrough.c */
 
 /* Chooses the I/O path for a new handle. Puts the entry. */
+/* Returns PARKED while an open should wait for the file to leave passthrough, or 0. */
+int passthrough_await(struct stage *stage, struct call *call, struct node *node, int flags);
 void passthrough_open(struct stage *stage, struct entry *entry, const struct rule *rule,
                       struct opening *opening);
 /* Returns an id that is no longer needed, or 0. */

@@ -11,6 +11,8 @@
 
 /* The page cache serves a smaller file better, and leaves it free to grow past the cache's size. */
 #define LEAST_READ MIB
+/* Short, since an open waits all of it where the file is really still open. */
+#define REOPEN_GRACE (50 * MILLISECOND)
 
 static bool suits(struct stage *stage, const struct node *node, const struct rule *rule,
                   const struct opening *opening)
@@ -47,6 +49,18 @@ static void look_later(struct stage *stage, struct node *node, int64_t span)
     node->look_every = span;
     node->look_at = clock_after(clock_now(), span);
     stage_alarm(stage, node->look_at);
+}
+
+/* An msync through passthrough never reaches the daemon. So a handle that may be mapped for writing
+ * does not follow one that is closed already, which the kernel tells only later. */
+int passthrough_await(struct stage *stage, struct call *call, struct node *node, int flags)
+{
+    int64_t deadline = call->began + REOPEN_GRACE;
+
+    if (!node || !node->passed || node->mapped || (flags & O_ACCMODE) != O_RDWR ||
+        clock_now() >= deadline)
+        return 0;
+    return call_park(stage, call, &node->reopeners, deadline);
 }
 
 void passthrough_open(struct stage *stage, struct entry *entry, const struct rule *rule,
@@ -101,6 +115,7 @@ int passthrough_release(struct stage *stage, struct handle *handle)
     if (node->opens)
         return 0;
     node->passed = node->mapped;
+    calls_wake(stage, &node->reopeners, 0);
     if (node->mapped)
         look_later(stage, node, 5 * MILLISECOND);
     return TAKE_AS(node->backing, 0);

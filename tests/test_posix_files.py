@@ -2,15 +2,17 @@
 
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from harness import USER, fails_with, populate, random_bytes, run, sh
+from harness import USER, fails_with, populate, random_bytes, run, sh, wait_until
 from harness.calls import KEEP_SIZE, PUNCH_HOLE, fallocate
 
 MIB = 1 << 20
@@ -142,6 +144,25 @@ def test_msync_reaches_the_origin(mounted, origin):
             shared[100:105] = word
             shared.flush()
             assert_holds(patched(DATA, 100, word), origin / FILE)
+
+
+def test_msync_reaches_the_origin_when_an_earlier_close_comes_late(inside, origin):
+    def arrives():
+        path = Path(f"file{next(attempts)}")
+        with opened("wb", path) as earlier:
+            earlier.write(b"old")
+            closer = threading.Timer(0.01, earlier.close)
+            closer.start()
+            with opened(path=path) as file, mmap.mmap(file.fileno(), 0) as shared:
+                closer.join()
+                shared[:] = b"new"
+                shared.flush()
+                return (origin / path).exists() and (origin / path).read_bytes() == b"new"
+
+    inside()
+    attempts = itertools.count()
+    # On a busy machine one close may come before the open, or after the grace.
+    wait_until(lambda: all(arrives() for _ in range(4)), "four arrivals in a row")
 
 
 def test_stores_after_the_last_close_are_kept(mounted, origin):
