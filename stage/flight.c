@@ -147,7 +147,7 @@ static void launch(struct stage *stage, struct pend *pend, struct flight *flight
         TAILQ_INSERT_TAIL(&stage->flights, flight, all);
     pend->flight = flight;
     flight->running = true;
-    flight->attempt = ++stage->tick;
+    flight->tick = ++stage->tick;
     flight->transfer.job.run = run;
     transfer_begin(stage, &flight->transfer, operations[flight->intent.kind], path, pend->cause);
     if (flight->from)
@@ -302,7 +302,6 @@ static void commit_intent(struct stage *stage, struct flight *flight, struct ent
         entry->sent = intent->bytes.end;
     entry->flags = (entry->flags & ~intent->taken) | ENTRY_INTENT;
     flight->last = !(entry->flags & ENTRY_CHANGES);
-    flight->tick = ++stage->tick;
     entry_put(stage->cache, entry);
     blob_put(stage->cache, BLOB_INTENT, entry->ino, intent, sizeof *intent);
 }

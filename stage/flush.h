@@ -141,8 +141,8 @@ enum outcome {
 /* While it runs, its thread owns all but the list and the paths, which do not change. */
 struct flight {
     struct transfer transfer;
-    uint64_t ino, tick;
-    uint64_t attempt; /* the tick of its latest launch */
+    uint64_t ino;
+    uint64_t tick; /* of its latest launch */
     struct intent intent;
     char *from, *to, *temporary;
     char *source; /* a copy that it reads from: other flights may read that, but not change it */

@@ -357,7 +357,7 @@ void flight_land(struct stage *stage, struct flight *flight, const char *detail)
     }
     pend->state = PEND_IDLE;
     if (flight->outcome >= OUTCOME_FAILED) {
-        pend_fail(stage, pend, flight->attempt, flight->error, explain(flight, detail), false);
+        pend_fail(stage, pend, flight->tick, flight->error, explain(flight, detail), false);
     } else {
         if (flight->outcome != OUTCOME_UNDONE)
             pend_recover(pend);

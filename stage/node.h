@@ -87,9 +87,9 @@ int file_open(struct stage *stage, struct call *call, struct entry *entry, const
 
 /* passthrough.c */
 
-/* Chooses the I/O path for a new handle. Puts the entry. */
 /* Returns PARKED while an open should wait for the file to leave passthrough, or 0. */
 int passthrough_await(struct stage *stage, struct call *call, struct node *node, int flags);
+/* Chooses the I/O path for a new handle. Puts the entry. */
 void passthrough_open(struct stage *stage, struct entry *entry, const struct rule *rule,
                       struct opening *opening);
 /* Returns an id that is no longer needed, or 0. */
