@@ -12,6 +12,7 @@ add_project_arguments(
 
 config = configuration_data()
 config.set_quoted('STAGEFS_VERSION', meson.project_version())
+config.set10('STAGEFS_CHECKS', get_option('checks'))
 
 top = include_directories('.')
 threads = dependency('threads')
@@ -21,11 +22,14 @@ lmdb = dependency('lmdb')
 fuse = dependency('fuse3', version: '>= 3.10')
 config.set10('HAVE_PASSTHROUGH', fuse.version().version_compare('>= 3.17'))
 
-# Includes point one way: cli -> fs -> stage -> cache -> util.
+# Each of these uses only those before it.
 subdir('util')
 subdir('cache')
+subdir('rules')
+subdir('origin')
 subdir('stage')
 subdir('fs')
+subdir('daemon')
 subdir('bench')
 subdir('cli')
 

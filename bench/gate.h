@@ -9,7 +9,7 @@
 #include <jansson.h>
 #include <stdint.h>
 
-#include "stage/origin/traffic.h"
+#include "origin/origin.h"
 #include "util/log.h"
 
 struct gate;

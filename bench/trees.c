@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "stage/rules/pattern.h"
+#include "rules/pattern.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/text.h"

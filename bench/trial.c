@@ -10,7 +10,7 @@
 #include "bench/nfs.h"
 #include "bench/storm.h"
 #include "bench/trees.h"
-#include "fs/daemon/device.h"
+#include "daemon/device.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/file.h"

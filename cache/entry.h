@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "cache/version.h"
+#include "util/version.h"
 
 #define CACHE_FORMAT 1
 #define ROOT 1

@@ -6,9 +6,9 @@
 #include <sys/file.h>
 
 #include "cli/settings.h"
-#include "fs/daemon/home.h"
-#include "fs/daemon/launch.h"
-#include "fs/daemon/point.h"
+#include "daemon/home.h"
+#include "daemon/launch.h"
+#include "daemon/point.h"
 #include "util/cleanup.h"
 #include "util/units.h"
 

@@ -12,9 +12,9 @@
 
 #include "cli/commands.h"
 #include "cli/settings.h"
-#include "fs/daemon/device.h"
-#include "fs/daemon/mounts.h"
-#include "fs/daemon/place.h"
+#include "daemon/device.h"
+#include "daemon/mounts.h"
+#include "daemon/place.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/site.h"

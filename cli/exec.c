@@ -14,8 +14,8 @@
 #include "cli/flush.h"
 #include "cli/keeper.h"
 #include "cli/options.h"
-#include "fs/daemon/control.h"
-#include "fs/daemon/launch.h"
+#include "daemon/control.h"
+#include "daemon/launch.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 

@@ -6,9 +6,9 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-#include "fs/daemon/advice.h"
-#include "fs/daemon/control.h"
-#include "fs/daemon/outcome.h"
+#include "daemon/advice.h"
+#include "daemon/control.h"
+#include "daemon/outcome.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/units.h"

@@ -6,10 +6,10 @@
 #include <sys/socket.h>
 
 #include "cli/settings.h"
-#include "fs/daemon/control.h"
-#include "fs/daemon/home.h"
-#include "fs/daemon/mounts.h"
-#include "fs/daemon/state.h"
+#include "daemon/control.h"
+#include "daemon/home.h"
+#include "daemon/mounts.h"
+#include "daemon/state.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/text.h"

@@ -5,10 +5,10 @@
 
 #include "cli/commands.h"
 #include "cli/settings.h"
-#include "fs/daemon/control.h"
-#include "fs/daemon/home.h"
-#include "fs/daemon/inspect.h"
-#include "fs/daemon/outcome.h"
+#include "daemon/control.h"
+#include "daemon/home.h"
+#include "daemon/inspect.h"
+#include "daemon/outcome.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 

@@ -9,8 +9,8 @@
 
 #include "cli/commands.h"
 #include "cli/options.h"
-#include "fs/daemon/control.h"
-#include "fs/daemon/mounts.h"
+#include "daemon/control.h"
+#include "daemon/mounts.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
 #include "util/text.h"

@@ -6,10 +6,10 @@
 #include "cli/commands.h"
 #include "cli/flush.h"
 #include "cli/settings.h"
-#include "fs/daemon/control.h"
-#include "fs/daemon/home.h"
-#include "fs/daemon/launch.h"
-#include "fs/daemon/state.h"
+#include "daemon/control.h"
+#include "daemon/home.h"
+#include "daemon/launch.h"
+#include "daemon/state.h"
 #include "util/cleanup.h"
 
 bool recover_state(const struct settings *given, bool trust, int64_t timeout)

@@ -1,5 +1,5 @@
 /* stagefs rules: says what applies to a path, and from which line. */
-#include "stage/rules/rules.h"
+#include "rules/rules.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -8,9 +8,9 @@
 
 #include "cli/commands.h"
 #include "cli/options.h"
-#include "fs/daemon/control.h"
-#include "fs/daemon/mounts.h"
-#include "stage/rules/pattern.h"
+#include "daemon/control.h"
+#include "daemon/mounts.h"
+#include "rules/pattern.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 

@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "fs/daemon/control.h"
-#include "fs/daemon/inspect.h"
+#include "daemon/control.h"
+#include "daemon/inspect.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/tar.h"

@@ -5,9 +5,9 @@
 #include "cli/flush.h"
 #include "cli/recover.h"
 #include "cli/settings.h"
-#include "fs/daemon/advice.h"
-#include "fs/daemon/control.h"
-#include "fs/daemon/point.h"
+#include "daemon/advice.h"
+#include "daemon/control.h"
+#include "daemon/point.h"
 #include "util/cleanup.h"
 
 #define FORCE_TIMEOUT (10 * SECOND)

@@ -1,5 +1,5 @@
 /* stagefs unpack: restores packed files to their paths. */
-#include "stage/rules/unpack.h"
+#include "origin/pack/unpack.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -9,7 +9,7 @@
 
 #include "cli/commands.h"
 #include "cli/options.h"
-#include "fs/daemon/mounts.h"
+#include "daemon/mounts.h"
 #include "util/tar.h"
 
 /* A mount's rules would only pack the files again. */

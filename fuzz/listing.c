@@ -2,9 +2,9 @@
 #include <limits.h>
 
 #include "fuzz/fuzz.h"
-#include "stage/origin/remote/libraries.h"
-#include "stage/origin/remote/listing.h"
-#include "stage/origin/remote/reply.h"
+#include "origin/remote/libraries.h"
+#include "origin/remote/listing.h"
+#include "origin/remote/reply.h"
 #include "util/map.h"
 
 static int check_name(void *context, const char *name, uint32_t type, const struct origin_stat *st)

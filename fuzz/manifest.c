@@ -2,8 +2,8 @@
 #include <limits.h>
 
 #include "fuzz/fuzz.h"
-#include "stage/origin/inputs/manifest.h"
-#include "stage/origin/remote/remote.h"
+#include "origin/inputs/manifest.h"
+#include "origin/remote/remote.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
 {

@@ -1,5 +1,5 @@
 /* The first line is a path, and the rest a rules file to match it against. */
-#include "stage/rules/rules.h"
+#include "rules/rules.h"
 #include "fuzz/fuzz.h"
 
 /* The core matches only paths without empty names. */

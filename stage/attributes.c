@@ -125,37 +125,6 @@ int op_setattr(struct stage *stage, struct call *call, uint64_t ino, const struc
     return 0;
 }
 
-/* One record of struct origin_xattrs. */
-struct xattr {
-    const char *name, *value;
-    uint32_t size;
-    size_t start, end;
-};
-
-static bool xattr_next(const struct origin_xattrs *all, struct xattr *xattr)
-{
-    xattr->start = xattr->end;
-    if (xattr->start >= all->size)
-        return false;
-    xattr->name = all->bytes + xattr->start;
-    size_t head = xattr->start + strlen(xattr->name) + 1 + sizeof xattr->size;
-    if (head > all->size)
-        return false;
-    xattr->value = all->bytes + head;
-    memcpy(&xattr->size, xattr->value - sizeof xattr->size, sizeof xattr->size);
-    xattr->end = head + xattr->size;
-    return xattr->end <= all->size;
-}
-
-static bool xattr_find(const struct origin_xattrs *all, const char *name, struct xattr *xattr)
-{
-    for (*xattr = (struct xattr){0}; xattr_next(all, xattr);)
-        if (!strcmp(xattr->name, name))
-            return true;
-    *xattr = (struct xattr){.value = "", .start = all->size, .end = all->size};
-    return false;
-}
-
 static int load_xattrs(struct stage *stage, struct call *call, const struct entry *entry,
                        struct origin_xattrs *all)
 {
@@ -211,16 +180,16 @@ static int replace_xattr(struct stage *stage, uint64_t ino, const struct origin_
 
     if (exists ? flags & XATTR_CREATE : !value || flags & XATTR_REPLACE)
         return exists ? -EEXIST : -ENODATA;
-    auto_free char *bytes = must(malloc(all->size + strlen(name) + 1 + sizeof size + size));
-    char *end = mempcpy(bytes, all->bytes, old.start);
-    end = mempcpy(end, all->bytes + old.end, all->size - old.end);
-    if (value) {
-        end = mempcpy(end, name, strlen(name) + 1);
-        end = mempcpy(mempcpy(end, &size, sizeof size), value, size);
-    }
-    if ((size_t)(end - bytes) > MOST_XATTRS || (value && cache_full(stage->cache)))
+    struct origin_xattrs next = {0};
+    for (struct xattr each = {0}; xattr_next(all, &each);)
+        if (strcmp(each.name, name))
+            xattr_append(&next, &each);
+    if (value)
+        xattr_append(&next, &(struct xattr){name, value, size});
+    auto_free char *bytes = next.bytes;
+    if (next.size > MOST_XATTRS || (value && cache_full(stage->cache)))
         return -ENOSPC;
-    blob_put(stage->cache, BLOB_XATTRS, ino, bytes, end - bytes);
+    blob_put(stage->cache, BLOB_XATTRS, ino, bytes ?: "", next.size);
     return 0;
 }
 

@@ -7,9 +7,9 @@
 #include <stdatomic.h>
 
 #include "cache/cache.h"
+#include "origin/origin.h"
 #include "stage/heap.h"
 #include "stage/ops.h"
-#include "stage/origin/traffic.h"
 #include "stage/plan.h"
 #include "util/cleanup.h"
 #include "util/clock.h"

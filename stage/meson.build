@@ -1,6 +1,3 @@
-subdir('origin')
-subdir('rules')
-
 stage_sources = files(
   'attributes.c',
   'barrier.c',

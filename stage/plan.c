@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "stage/origin/origin.h"
+#include "origin/origin.h"
 #include "util/cleanup.h"
 
 /* How long a chain of entries, each in the next one's way, is followed. */

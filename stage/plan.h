@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cache/cache.h"
-#include "stage/rules/rules.h"
+#include "rules/rules.h"
 
 /* Steps up to STEP_OPEN_UP are stored in intents: keep their numbers. */
 enum step_kind {

@@ -12,8 +12,8 @@
 #include <sys/stat.h>
 #include <sys/types.h>
 
-#include "stage/origin/origin.h"
-#include "stage/rules/rules.h"
+#include "origin/origin.h"
+#include "rules/rules.h"
 #include "util/log.h"
 
 struct stage_config {

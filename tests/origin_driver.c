@@ -8,8 +8,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "stage/origin/origin.h"
-#include "stage/origin/traffic.h"
+#include "origin/origin.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/text.h"

@@ -57,8 +57,8 @@ def test_the_manual_has_every_variable():
 
 def test_the_rules_page_has_every_word_and_profile_and_a_valid_example(work):
     page = (PAGES / "stagefs-rules.5.scd").read_text()
-    words = re.findall(r'\{"([a-z=-]+)", PART_', (SOURCE / "stage/rules/line.c").read_text())
-    profiles = [path.stem for path in (SOURCE / "stage/rules/profiles").iterdir()]
+    words = re.findall(r'\{"([a-z=-]+)", PART_', (SOURCE / "rules/line.c").read_text())
+    profiles = [path.stem for path in (SOURCE / "rules/profiles").iterdir()]
     assert "hold" in words and "swift" in profiles
     assert [name for name in words + profiles if f"*{name}*" not in page] == []
     (work / "rules").write_text(page.split("```")[1])

@@ -44,7 +44,7 @@ def test_each_word_is_shown_with_its_line(work):
     (work / "mine").write_text("# keep\n*.keep\tflush ttl=2m\n")
     shown = stagefs("rules", "--profile", "swift", "--rules", "mine", "r/jobs/a.keep", "x").stdout
     profile = stagefs("rules", "--profile", "swift").stdout
-    assert profile == (SOURCE / "stage/rules/profiles/swift.rules").read_text()
+    assert profile == (SOURCE / "rules/profiles/swift.rules").read_text()
     number, line = next((n, text) for n, text in enumerate(profile.splitlines(), 1)
                         if text.startswith("*/jobs/**"))
     assert shown.splitlines() == [
@@ -72,5 +72,5 @@ def test_mistakes_are_explained(work, arguments, status, message):
 
 
 def test_every_profile_is_valid():
-    for name in os.listdir(SOURCE / "stage/rules/profiles"):
+    for name in os.listdir(SOURCE / "rules/profiles"):
         assert stagefs("rules", "--profile", name.removesuffix(".rules")).stdout.startswith("#")

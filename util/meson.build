@@ -1,6 +1,7 @@
 config.set_quoted('STAGEFS_SYSCONFDIR', get_option('prefix') / get_option('sysconfdir'))
 
 util_sources = files(
+  'check.c',
   'file.c',
   'log.c',
   'map.c',

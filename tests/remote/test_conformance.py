@@ -1,4 +1,4 @@
-"""The contract of stage/origin/origin.h, over every kind of origin and real servers."""
+"""The contract of origin/origin.h, over every kind of origin and real servers."""
 
 import errno
 from stat import S_IFDIR, S_IFIFO, S_IFLNK, S_IFMT, S_IFREG, S_IMODE

@@ -5,8 +5,7 @@
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
-#include "stage/origin/origin.h"
-#include "stage/origin/traffic.h"
+#include "origin/origin.h"
 #include "tests/unit/unit.h"
 #include "util/cleanup.h"
 #include "util/clock.h"

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "stage/origin/origin.h"
+#include "origin/origin.h"
 #include "stage/plan.h"
 #include "tests/unit/scratch_cache.h"
 

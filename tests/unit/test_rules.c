@@ -1,8 +1,8 @@
 #include <errno.h>
 #include <string.h>
 
-#include "stage/rules/pattern.h"
-#include "stage/rules/rules.h"
+#include "rules/pattern.h"
+#include "rules/rules.h"
 #include "tests/unit/unit.h"
 #include "util/cleanup.h"
 #include "util/clock.h"

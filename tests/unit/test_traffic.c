@@ -2,7 +2,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "stage/origin/traffic.h"
+#include "origin/origin.h"
 #include "tests/unit/unit.h"
 #include "util/cleanup.h"
 #include "util/clock.h"

@@ -1,0 +1,444 @@
+/* Sets a daemon up. All that can be refused is checked before anything is mounted. */
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+
+#include "daemon/account.h"
+#include "daemon/advice.h"
+#include "daemon/control.h"
+#include "daemon/daemon.h"
+#include "daemon/device.h"
+#include "daemon/home.h"
+#include "daemon/inspect.h"
+#include "daemon/outcome.h"
+#include "daemon/place.h"
+#include "daemon/point.h"
+#include "util/cleanup.h"
+#include "util/pool.h"
+#include "util/text.h"
+#include "util/trace.h"
+
+/* A daemon that was just killed looks alive a moment longer. */
+#define DEATH_PATIENCE SECOND
+#define DEATH_PAUSE_US 5000
+
+static int make_absolute(const char **path, struct why *why)
+{
+    char *resolved;
+
+    if (!*path)
+        return 0;
+    int rc = path_resolve(*path, &resolved);
+    if (rc < 0)
+        return why_set(why, rc, "cannot find '%s': %s; check the path", *path, strerror(-rc));
+    *path = resolved;
+    return 0;
+}
+
+static bool below(const char *path, const char *top)
+{
+    return *path == '/' && *top == '/' && path_within(path + 1, top + 1);
+}
+
+/* The daemon must never wait for itself. */
+static int keep_outside(const char *option, const char **path, const char *mountpoint,
+                        struct why *why)
+{
+    int rc = make_absolute(path, why);
+
+    if (!rc && *path && below(*path, mountpoint))
+        return why_set(why, -EDEADLK, "%s %s lies in the mount point; put it elsewhere", option,
+                       *path);
+    return rc;
+}
+
+static int free_mountpoint(const char *mountpoint, struct why *why)
+{
+    int64_t deadline = clock_now() + DEATH_PATIENCE;
+    auto_free char *quoted = advice_quote(mountpoint);
+    struct mount mount;
+
+    for (;; usleep(DEATH_PAUSE_US)) {
+        int rc = point_clear(mountpoint, why);
+        if (rc < 0 || !mounts_holding(mountpoint, &mount) || !mount.top)
+            return rc;
+        if (clock_now() > deadline)
+            return why_set(why, -EBUSY,
+                           "%s is already a stagefs mount; use it as it is, or first run "
+                           "'stagefs umount %s'",
+                           mountpoint, quoted);
+    }
+}
+
+static int check_mountpoint(struct daemon *daemon, struct why *why)
+{
+    struct settings *settings = &daemon->settings;
+    struct stat st;
+    int rc = make_absolute(&settings->mountpoint, why);
+    const char *mountpoint = settings->mountpoint;
+
+    if (!rc)
+        rc = free_mountpoint(mountpoint, why);
+    if (rc < 0)
+        return rc;
+    rc = stat(mountpoint, &st) < 0 ? -errno : S_ISDIR(st.st_mode) ? 0 : -ENOTDIR;
+    if (rc < 0)
+        return why_set(why, rc, "cannot mount on %s: %s; make that directory, or choose another",
+                       mountpoint, strerror(-rc));
+    rc = daemon->launch.apart ? 0 : device_may_cover(mountpoint);
+    if (rc < 0)
+        return why_set(why, rc, "cannot mount on %s: %s; choose a directory of your own",
+                       mountpoint, strerror(-rc));
+    rc = keep_outside("--state", &settings->state, mountpoint, why);
+    if (!rc)
+        rc = keep_outside("--data", &settings->data, mountpoint, why);
+    if (!rc)
+        rc = keep_outside("--ca-file", &settings->remote.ca_file, mountpoint, why);
+    if (!rc)
+        rc = keep_outside("--token-file", &settings->remote.token_file, mountpoint, why);
+    return rc ? rc : make_absolute(&settings->remote.inputs, why);
+}
+
+static int open_origin(struct daemon *daemon, struct why *why)
+{
+    const struct settings *settings = &daemon->settings;
+    int rc = origin_open(settings->origin, &settings->remote, &daemon->origin, why);
+
+    if (rc < 0)
+        return rc;
+    const char *name = daemon->origin->name;
+    if (daemon->launch.role != ROLE_RECOVER && below(settings->mountpoint, name) &&
+        strcmp(settings->mountpoint, name) != 0)
+        return why_set(why, -EDEADLK,
+                       "the mount point %s lies inside the origin, so it would hold itself; mount "
+                       "on the origin itself, or outside it",
+                       settings->mountpoint);
+    return 0;
+}
+
+static ino_t mount_namespace(pid_t pid)
+{
+    auto_free char *path = text_format("/proc/%d/ns/mnt", pid);
+    struct stat st;
+
+    return stat(path, &st) < 0 ? 0 : st.st_ino;
+}
+
+/* Whether a state is in use by a daemon whose mount cannot be seen from here, as in another job. */
+static bool serves_elsewhere(const char *state)
+{
+    pid_t holder = state_holder(state);
+    ino_t theirs = holder > 0 ? mount_namespace(holder) : 0;
+
+    return !holder || (theirs && theirs != mount_namespace(getpid()));
+}
+
+static int choose_state(struct daemon *daemon, struct why *why)
+{
+    struct settings *settings = &daemon->settings;
+    int rc = home_open(settings->state_root, &daemon->home, why);
+
+    if (settings->state || rc < 0)
+        return settings->state ? 0 : rc;
+    auto_free char *path = home_path(daemon->home, daemon->origin->name, settings->mountpoint);
+    enum role role = daemon->launch.role;
+    bool apart = role == ROLE_RUN || (role == ROLE_DEMAND && serves_elsewhere(path));
+    char *own = apart ? text_format("%s-XXXXXX", path) : NULL;
+    settings->state = own ? own : TAKE(path);
+    if (below(settings->state, settings->mountpoint))
+        return why_set(why, -EDEADLK, "the state %s would lie in the mount point; give --state",
+                       settings->state);
+    if (own && (!mkdtemp(own) || rmdir(own) < 0))
+        return why_set(why, -errno, "cannot make a state in %s: %m; give --state", daemon->home);
+    return 0;
+}
+
+static int open_state(struct daemon *daemon, bool create, struct why *why)
+{
+    int rc = state_open(daemon->settings.state, create, &daemon->state, why);
+
+    if (!rc)
+        point_disown(daemon->state->path);
+    return rc;
+}
+
+static int take_over(struct daemon *daemon, struct why *why)
+{
+    if (!state_used(daemon->state))
+        return 0;
+    int rc = inspect_sound(daemon->state, why);
+    return rc || daemon->launch.trust ? rc : state_check_boot(daemon->state, why);
+}
+
+static int prepare_mount(struct daemon *daemon, struct why *why)
+{
+    struct settings *settings = &daemon->settings;
+    int rc = check_mountpoint(daemon, why);
+
+    settings->remote.mountpoint = settings->mountpoint;
+    if (!rc)
+        rc = open_origin(daemon, why);
+    if (!rc)
+        rc = choose_state(daemon, why);
+    if (!rc)
+        rc = open_state(daemon, true, why);
+    if (!rc)
+        rc = take_over(daemon, why);
+    if (!rc)
+        rc = state_claim(daemon->state, settings, daemon->origin->name, why);
+    if (!rc)
+        rc = state_keep_rules(daemon->state, settings, &daemon->rules, why);
+    if (!rc && daemon->home)
+        home_remember(daemon->home, daemon->state->path);
+    return rc;
+}
+
+/* Dead mounts stand in the way of the origin, and of whoever comes next. */
+static void clear_remains(const char *state)
+{
+    auto_free char *door = path_join(state, LAUNCH_DOOR);
+    json_auto_t *identity = NULL;
+    struct why why;
+
+    point_clear(door, NULL);
+    rmdir(door);
+    if (state_identity(state, &identity, NULL) < 0)
+        return;
+    auto_free char *mountpoint = message_text(identity, "mountpoint");
+    auto_free char *origin = message_text(identity, "origin");
+    if ((*mountpoint == '/' && point_clear(mountpoint, &why) < 0) ||
+        (*origin == '/' && point_clear(origin, &why) < 0))
+        log_warning("%s", why.text);
+}
+
+static int prepare_recovery(struct daemon *daemon, struct why *why)
+{
+    struct settings *settings = &daemon->settings;
+    int64_t deadline = clock_now() + DEATH_PATIENCE;
+    int rc = make_absolute(&settings->state, why);
+
+    if (rc < 0)
+        return rc;
+    while (state_holder(settings->state) >= 0 && clock_now() < deadline)
+        usleep(DEATH_PAUSE_US);
+    if (state_holder(settings->state) == -ESRCH)
+        clear_remains(settings->state);
+    rc = account_become_owner(settings->state, why);
+    if (!rc)
+        rc = open_state(daemon, false, why);
+    if (rc < 0)
+        return rc;
+    home_open(settings->state_root, &daemon->home, NULL);
+    if (!state_used(daemon->state))
+        return why_set(why, -EALREADY, "the state %s holds nothing", settings->state);
+    rc = take_over(daemon, why);
+    if (rc < 0)
+        return rc;
+    state_recall(daemon->state, settings);
+    rc = state_rules(daemon->state, &daemon->rules, why);
+    if (!rc)
+        rc = open_origin(daemon, why);
+    if (rc < 0) {
+        auto_free char *quoted = advice_quote(settings->state);
+        return why_set(why, rc,
+                       "%s; if it is gone for good, run 'stagefs check --state %s "
+                       "--copy-to DIR'",
+                       why->text, quoted);
+    }
+    return state_claim(daemon->state, settings, daemon->origin->name, why);
+}
+
+/* %h is the host, %p the daemon's pid and %% a percent sign. */
+static const char *expand(const char *name)
+{
+    char *expanded;
+    size_t size;
+
+    if (!name)
+        return NULL;
+    FILE *out = must(open_memstream(&expanded, &size));
+    for (; *name; name++) {
+        int word = *name == '%' && name[1] && strchr("hp%", name[1]) ? *++name : 0;
+        if (word == 'h')
+            fputs(advice_host(), out);
+        else if (word == 'p')
+            fprintf(out, "%d", getpid());
+        else
+            fputc(*name, out);
+    }
+    fclose(out);
+    return expanded;
+}
+
+/* Opened before the mount, so that none of them is reached through it. */
+static int open_outputs(struct daemon *daemon, struct why *why)
+{
+    struct settings *settings = &daemon->settings;
+    int rc = 0;
+
+    settings->log = expand(settings->log);
+    settings->stats = expand(settings->stats);
+    settings->trace = expand(settings->trace);
+    if (settings->log && log_sink_is_file(settings->log))
+        rc = make_absolute(&settings->log, why);
+    if (!rc && settings->log)
+        rc = log_set_sink(settings->log, why);
+    if (!rc && settings->trace)
+        rc = trace_open(settings->trace, why);
+    if (rc || !settings->stats)
+        return rc;
+    daemon->stats = open(settings->stats, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (daemon->stats < 0)
+        return why_set(why, -errno, "cannot write %s: %m; choose another --stats", settings->stats);
+    return 0;
+}
+
+static int open_events(struct daemon *daemon, struct why *why)
+{
+    struct rlimit files;
+    sigset_t taken;
+
+    /* A batch system signals every process of a job, whatever it means the signal for. */
+    static const int ignored[] = {SIGPIPE, SIGUSR1, SIGUSR2, SIGXFSZ};
+    for (size_t i = 0; i < COUNT(ignored); i++)
+        signal(ignored[i], SIG_IGN);
+    sigemptyset(&taken);
+    sigaddset(&taken, SIGTERM);
+    sigaddset(&taken, SIGINT);
+    if (signal(SIGHUP, SIG_DFL) == SIG_IGN) /* nohup */
+        signal(SIGHUP, SIG_IGN);
+    else
+        sigaddset(&taken, SIGHUP);
+    sigprocmask(SIG_SETMASK, &taken, NULL);
+    if (!getrlimit(RLIMIT_NOFILE, &files))
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    daemon->signals = signalfd(-1, &taken, SFD_CLOEXEC | SFD_NONBLOCK);
+    daemon->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (daemon->signals < 0 || daemon->wake < 0)
+        return why_set(why, -errno, "cannot set the daemon up: %m; raise 'ulimit -n'");
+    daemon->listener = control_listen(daemon->state->path);
+    if (daemon->listener < 0)
+        return why_set(why, daemon->listener,
+                       "cannot make the control socket in %s: %s; put --state on a local "
+                       "filesystem",
+                       daemon->state->path, strerror(-daemon->listener));
+    return 0;
+}
+
+static int open_stage(struct daemon *daemon, struct why *why)
+{
+    const struct settings *settings = &daemon->settings;
+    const struct state *state = daemon->state;
+    struct stage_config config = {
+        .state = state->path,
+        .data = state->data,
+        .origin = daemon->origin,
+        .rules = daemon->rules,
+        .cache_size = settings->cache_size ? settings->cache_size : place_cache_size(state->data),
+        .flush_delay = settings->flush_delay,
+        .ttl = settings->ttl,
+        .fsync_local = settings->fsync == FSYNC_LOCAL,
+        .xattrs = settings->xattrs,
+        .data_in_memory = place_in_memory(state->data)};
+
+    umask(0);
+    if (chdir("/") < 0)
+        return why_set(why, -errno, "cannot enter /: %m");
+    return stage_open(&config, &daemon->stage, why);
+}
+
+static void session_ended(void *context)
+{
+    struct daemon *daemon = context;
+
+    /* A run's launcher comes to stop it, and wants the outcome. */
+    if (daemon->launch.role != ROLE_RUN)
+        daemon_stop(daemon, FOREVER);
+}
+
+/* `device` is -1 where fusermount3 has to mount. */
+static int serve(struct daemon *daemon, int device, struct why *why)
+{
+    const struct settings *settings = &daemon->settings;
+    const char *state = daemon->state->path;
+    int rc = 0;
+
+    daemon->door =
+        daemon->launch.apart ? path_join(state, LAUNCH_DOOR) : must(strdup(settings->mountpoint));
+    if (daemon->launch.apart && mkdir(daemon->door, 0700) < 0 && errno != EEXIST)
+        return why_set(why, -errno, "cannot make %s: %m", daemon->door);
+    if (device >= 0)
+        rc = device_mount(device, state, daemon->door, settings->allow_other, why);
+    /* Where a dead mount hides only an empty directory it stays, so that no job writes there. */
+    if (!rc && below(daemon->origin->name, daemon->door))
+        point_watch(daemon->door);
+    if (!rc && settings->user && settings->io != IO_PASSTHROUGH)
+        rc = account_drop_admin(why);
+    if (!rc)
+        rc = open_stage(daemon, why);
+    struct session_config config = {.mountpoint = daemon->door,
+                                    .source = state,
+                                    .data = daemon->state->data,
+                                    .io = settings->io,
+                                    .allow_other = settings->allow_other,
+                                    .device = device,
+                                    .ended = session_ended,
+                                    .context = daemon};
+    return rc ? rc : session_start(&config, daemon->stage, &daemon->session, why);
+}
+
+static int start(struct daemon *daemon, bool *fresh, struct why *why)
+{
+    const struct settings *settings = &daemon->settings;
+    bool recovery = daemon->launch.role == ROLE_RECOVER;
+    auto_close int device = recovery ? -1 : device_open(why);
+    int rc = recovery || device >= 0 ? 0 : device;
+
+    if (!rc && settings->user)
+        rc = account_become(settings->user, device_privileged(), why);
+    if (!rc)
+        rc = recovery ? prepare_recovery(daemon, why) : prepare_mount(daemon, why);
+    *fresh = daemon->state && !state_used(daemon->state);
+    if (!rc)
+        rc = open_outputs(daemon, why);
+    if (!rc)
+        rc = open_events(daemon, why);
+    if (!rc && recovery)
+        rc = open_stage(daemon, why);
+    else if (!rc)
+        rc = serve(daemon, device_privileged() ? TAKE_FD(device) : -1, why);
+    return rc ? rc : server_start(daemon, why);
+}
+
+int daemon_start(struct daemon *daemon, struct why *why)
+{
+    bool fresh;
+
+    daemon->stats = -1;
+    daemon->started = daemon->last_task = clock_now();
+    daemon->deadline = FOREVER;
+    daemon->unreported = outcome_new();
+    pthread_mutex_init(&daemon->lock, NULL);
+    condition_init(&daemon->changed);
+    log_set_level(daemon->settings.log_level);
+    signal(SIGCHLD, SIG_DFL);
+    /* A prolog has no PATH, and one that is there may not hold fusermount3. */
+    auto_free char *path = text_format("%s:/usr/bin:/bin", getenv("PATH") ?: "/usr/local/bin");
+    setenv("PATH", path, 1);
+
+    int rc = start(daemon, &fresh, why);
+    if (!rc) {
+        log_info("serving %s on %s", daemon->origin->name, daemon->settings.mountpoint);
+        return 0;
+    }
+    if (daemon->door)
+        point_detach(daemon->door, daemon->state->path, true, NULL);
+    if (fresh)
+        daemon_remove_state(daemon);
+    return rc;
+}

@@ -1,0 +1,245 @@
+/* The origin: the one authority, behind one interface for every kind.
+ *
+ * Calls block, come from many threads at once with no lock held, and return a negative errno.
+ * Paths are relative to the origin's root, which is "". No call follows a symlink: a path through
+ * one, or through a file, gives -ENOENT. -ENOENT always means that the origin said so, never that
+ * it could not be reached. -ESTALE always means "not the version that you expected".
+ * A change that returns 0 is durable. A change that fails with a lasting error (origin_lasting),
+ * -ENOENT, -EEXIST, -ENOTEMPTY or -ESTALE did not happen; after any other the caller finds out.
+ */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/statvfs.h>
+#include <sys/types.h>
+
+#include "util/log.h"
+#include "util/version.h"
+
+/* What a kind of origin can hold or do. */
+enum origin_can {
+    ORIGIN_WRITE = 1 << 0,
+    ORIGIN_SYMLINKS = 1 << 1,
+    ORIGIN_HARD_LINKS = 1 << 2,
+    ORIGIN_SPECIAL_FILES = 1 << 3,
+    ORIGIN_MODES = 1 << 4,    /* keeps modes */
+    ORIGIN_MTIMES = 1 << 5,   /* keeps the mtime that it is given */
+    ORIGIN_OWNERS = 1 << 6,   /* keeps owners and groups */
+    ORIGIN_XATTRS = 1 << 7,   /* has `xattrs` */
+    ORIGIN_APPEND = 1 << 8,   /* has `append` */
+    ORIGIN_PATCH = 1 << 9,    /* has `patch` */
+    ORIGIN_DISCARD = 1 << 10, /* holds nothing: changes succeed unchecked, and nobody asks it */
+    ORIGIN_PARTIAL_LISTS = 1 << 11, /* a name that a listing lacks may still be there */
+    ORIGIN_INPUTS = 1 << 12 /* has a manifest's files, so it is asked even with ORIGIN_DISCARD */
+};
+
+struct origin_stat {
+    struct version version; /* an origin without owners gives the daemon's own ids */
+    int64_t ctime;
+    uint64_t rdev;
+    bool fixed; /* an input, or a directory on the way to one: cannot be moved or removed */
+    bool whole; /* read in one call, and good only if that succeeds: a checksum, or no ranges */
+};
+
+/* Extended attributes of the user namespace, packed: for each, the name, a NUL, the value's size
+ * as a native uint32_t, and the value. */
+struct origin_xattrs {
+    char *bytes;
+    size_t size;
+};
+
+struct xattr {
+    const char *name, *value;
+    uint32_t size;
+};
+
+/* Start with a zeroed `xattr`. A record that is cut short ends the list. */
+bool xattr_next(const struct origin_xattrs *all, struct xattr *xattr);
+bool xattr_find(const struct origin_xattrs *all, const char *name, struct xattr *xattr);
+void xattr_append(struct origin_xattrs *all, const struct xattr *xattr);
+
+enum origin_set {
+    ORIGIN_SET_MODE = 1 << 0,
+    ORIGIN_SET_OWNER = 1 << 1,
+    ORIGIN_SET_MTIME = 1 << 2,
+    ORIGIN_SET_XATTRS = 1 << 3 /* replaces all of them */
+};
+
+/* An owner that cannot be kept (no privilege, a squashed root) is no error, but drops the set-id
+ * bits of a file. */
+struct origin_attrs {
+    unsigned set;
+    uint32_t mode; /* always holds the type */
+    uint32_t uid, gid;
+    int64_t mtime;
+    uint64_t rdev;
+    struct origin_xattrs xattrs;
+};
+
+/* Bytes on their way to the origin. Both calls may be repeated, in any order, and from several
+ * threads. `read` may itself read from this origin, and its error ends the transfer unchanged. */
+struct origin_source {
+    uint64_t size;
+    int (*read)(void *context, void *buffer, size_t size, uint64_t offset);
+    /* The first stretch of data that ends after `offset`; false if there is none. */
+    bool (*data)(void *context, uint64_t offset, uint64_t *start, uint64_t *end);
+    void *context;
+};
+
+/* Makes a file, symlink, special file or hard link appear at `path`, whole or not at all. */
+struct origin_put {
+    const char *path;
+    const char *temporary; /* a free hidden path beside it, for origins that need one */
+    struct origin_attrs attrs;
+    struct origin_source source; /* of a regular file; holes stay holes where they can */
+    const char *target;          /* of a symlink */
+    const char *link;            /* if set: make a hard link to this path instead; no attrs */
+
+    /* What may be replaced; NULL: nothing. If `path` holds anything else the result is -ESTALE; if
+     * it holds nothing, the put goes ahead. The replaced file's ACL is kept. With nothing to
+     * replace, what has no content (all but a non-empty file) is made in place, exclusively. */
+    const struct version *replaces;
+    bool keep_xattrs; /* copy those of the replaced file */
+
+    /* Called once, just before the call that makes `path` appear, with the id, size and mtime that
+     * a stat of it will then give; with NULL where those cannot be known yet. An error ends it. */
+    int (*publishing)(void *context, const struct version *version);
+    void *context;
+
+    bool litter; /* out: it failed, and `temporary` may still be there */
+};
+
+/* Appends source bytes [from, source.size) under a lock that all nodes respect, creating the file
+ * with `attrs` if need be. */
+struct origin_append {
+    const char *path;
+    struct origin_attrs attrs;
+    struct origin_source source;
+    uint64_t from;
+    /* Called under the lock before the first byte, with the file as it is. An error ends it. After
+     * this call any failure, lasting or not, may have left part of the batch. */
+    int (*starting)(void *context, const struct version *before);
+    void *context;
+};
+
+/* `st` is NULL where a listing gives less than `stat` would; `type` is S_IFREG and so on, or 0
+ * where that is not known either. */
+typedef int origin_name_fn(void *context, const char *name, uint32_t type,
+                           const struct origin_stat *st);
+/* Takes fetched bytes. May be given a range again after a retry. */
+typedef int origin_sink_fn(void *context, const void *bytes, size_t size, uint64_t offset);
+
+struct origin;
+
+/* A change fills `st` with what `stat` would give afterwards. */
+struct origin_ops {
+    /* Fresh, past any cache of the origin's client. */
+    int (*stat)(struct origin *, const char *path, struct origin_stat *st);
+    int (*readlink)(struct origin *, const char *path, char **target);
+    /* -EOPNOTSUPP where names can be opened but not listed. */
+    int (*list)(struct origin *, const char *path, origin_name_fn *each, void *context);
+    /* Returns 0 only if all `size` bytes were given and belong to `version` (version_same). With
+     * no version, any file that is long enough will do. Holes may be given as zeros. */
+    int (*read)(struct origin *, const char *path, const struct version *version, uint64_t offset,
+                uint64_t size, origin_sink_fn *sink, void *context);
+    int (*xattrs)(struct origin *, const char *path, struct origin_xattrs *xattrs);
+    /* -EOPNOTSUPP where there is no such figure. */
+    int (*statfs)(struct origin *, struct statvfs *st);
+
+    /* -EEXIST if the name is taken; -ENOENT, as for every change, if the parent is missing. */
+    int (*mkdir)(struct origin *, const char *path, const struct origin_attrs *attrs,
+                 struct origin_stat *st);
+    int (*put)(struct origin *, struct origin_put *put, struct origin_stat *st);
+    int (*append)(struct origin *, struct origin_append *append, struct origin_stat *st);
+    /* Writes the source's stretches of data into an existing hidden file, sets its size to the
+     * source's, and applies `attrs`. It first cuts the file to `keep` bytes if it is longer. */
+    int (*patch)(struct origin *, const char *path, uint64_t keep,
+                 const struct origin_source *source, const struct origin_attrs *attrs,
+                 struct origin_stat *st);
+    /* Replaces a file at `to`; the caller has checked it. Where moving a directory takes many
+     * steps, a repeated call finishes what an interrupted one began. */
+    int (*rename)(struct origin *, const char *from, const char *to, uint32_t type,
+                  struct origin_stat *st);
+    /* Never removes a directory that holds something: -ENOTEMPTY. */
+    int (*remove)(struct origin *, const char *path, uint32_t type);
+    int (*setattr)(struct origin *, const char *path, const struct origin_attrs *attrs,
+                   struct origin_stat *st);
+    /* Optional. Removes what a put to `path` left, other than its temporary, when the daemon was
+     * killed in it (the parts of an upload). */
+    int (*abandon)(struct origin *, const char *path, const char *temporary);
+    void (*close)(struct origin *);
+};
+
+/* Each kind embeds this first. */
+struct origin {
+    const struct origin_ops *ops;
+    unsigned can;
+    char *name; /* canonical, and free of credentials: it is shown and stored */
+    struct traffic *traffic;
+};
+
+struct origin_options {
+    const char *inputs; /* a manifest */
+    const char *ca_file, *token_file;
+    uint64_t max_ops, max_bandwidth; /* per second; 0 is unlimited */
+    const char *mountpoint;          /* if known: inputs are not read through it */
+};
+
+/* Opens a directory (and holds it, so that it may be mounted over), a URL or "null:", and checks
+ * that it can be read. Starts no thread, so it may precede a fork. */
+int origin_open(const char *location, const struct origin_options *options, struct origin **origin,
+                struct why *why);
+void origin_close(struct origin *origin);
+
+/* Whether an error will come again until a person acts: quota, permission, read-only and so on. */
+bool origin_lasting(int error);
+
+/* What the origin said about this thread's last failed call beyond its errno ("HTTP 403:
+ * AccessDenied"), or "". Kinds set it with why_set(origin_detail(), ...); callers clear it. */
+struct why *origin_detail(void);
+
+/* Traffic: counts, paces and traces the requests that reach an origin. The origin owns it; it has a
+ * lock of its own. Every kind reports each real request (a system call, an HTTP request) here. */
+
+/* clang-format off */
+#define TRAFFIC_KINDS(X) \
+    X(mkdir) X(rmdir) X(create) X(symlink) X(link) X(rename) X(unlink) X(setattr) \
+    X(write) X(fsync) X(getattr) X(readlink) X(open) X(readdir) X(read) X(statfs)
+/* clang-format on */
+
+#define TRAFFIC_ENUM(name) TRAFFIC_##name,
+enum traffic_kind {
+    TRAFFIC_KINDS(TRAFFIC_ENUM) TRAFFIC_KIND_COUNT
+};
+
+struct traffic;
+
+struct traffic *traffic_new(void);
+void traffic_free(struct traffic *traffic);
+
+/* Per second; 0 is unlimited. Takes effect at once, also for those who wait. */
+void traffic_limit(struct traffic *traffic, uint64_t max_ops, uint64_t max_bandwidth);
+
+/* Waits for the request's turn under --max-ops. Pass the result to traffic_end(), which keeps
+ * errno. While both wait, fetches and flushes each get half of a limit. */
+int64_t traffic_begin(struct traffic *traffic, enum traffic_kind kind);
+void traffic_end(struct traffic *traffic, enum traffic_kind kind, int64_t began, const char *path);
+
+/* Waits for the turn of `size` bytes under --max-bandwidth; `kind` is read or write. */
+void traffic_bytes(struct traffic *traffic, enum traffic_kind kind, uint64_t size);
+
+/* The most that one request should carry now, so that --max-bandwidth holds over short spans. */
+#define TRAFFIC_PIECE_MAX (1U << 20)
+size_t traffic_piece(struct traffic *traffic);
+
+/* How many flushes the origin should get at once, from 1 to `most`: fewer while it answers more
+ * slowly than it used to. */
+unsigned traffic_width(struct traffic *traffic, unsigned most);
+
+uint64_t traffic_total(struct traffic *traffic);
+/* {"total", "changes", "bytes_read", "bytes_written", "by_kind": {"mkdir": N, ...},
+ *  "max_ops", "max_bandwidth"} */
+json_t *traffic_json(struct traffic *traffic);

@@ -1,0 +1,372 @@
+#include "origin/pack/unpack.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <fts.h>
+#include <libgen.h>
+#include <search.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+
+#include "rules/pattern.h"
+#include "util/cleanup.h"
+#include "util/file.h"
+#include "util/tar.h"
+#include "util/text.h"
+
+#define PACK_NAMES "stagefs-*-*.tar"
+
+struct pack {
+    char *path;
+    char *target; /* the directory that the user named */
+    char *below;  /* the pack's directory, relative to that */
+    struct stat st;
+};
+
+struct job {
+    const struct unpack_options *options;
+    struct unpack_counts counts;
+    struct pack *packs;
+    void *claims; /* a tsearch tree */
+
+    const struct pack *pack; /* the one being read */
+    char *parent;            /* of the last member, relative to the pack's target */
+    int target_fd, parent_fd;
+};
+
+/* Packs are read latest first, and a name belongs to the first that holds it. */
+struct claim {
+    const struct pack *pack;
+    char path[];
+};
+
+static void refuse(struct job *job, const char *path, const char *cause)
+{
+    log_error("cannot unpack %s: %s", path, cause);
+    job->counts.failed++;
+}
+
+static void add_pack(struct job *job, const FTSENT *found, const char *top)
+{
+    auto_free char *copy = must(strdup(found->fts_path));
+    const char *directory = dirname(copy);
+    const char *below = found->fts_level > 1 ? directory + strlen(top) : "";
+    const char *target = job->options->into ?: found->fts_level ? top : directory;
+
+    job->packs = must(reallocarray(job->packs, job->counts.packs + 1, sizeof *job->packs));
+    job->packs[job->counts.packs++] = (struct pack){
+        .path = must(strdup(found->fts_path)),
+        .target = must(strdup(target)),
+        .below = must(strdup(below + (*below == '/'))),
+        .st = *found->fts_statp,
+    };
+}
+
+static void find_packs(struct job *job, const char *path)
+{
+    auto_free char *top = realpath(path, NULL);
+
+    if (!top) {
+        refuse(job, path, strerror(errno));
+        return;
+    }
+    FTS *tree = must(fts_open((char *[]){top, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL));
+    for (const FTSENT *found; (found = fts_read(tree));) {
+        if (found->fts_info == FTS_DNR || found->fts_info == FTS_ERR || found->fts_info == FTS_NS)
+            refuse(job, found->fts_path, strerror(found->fts_errno));
+        else if (found->fts_info == FTS_DEFAULT && !found->fts_level)
+            refuse(job, path, "it is neither a file nor a directory");
+        else if (found->fts_info == FTS_F &&
+                 (!found->fts_level || !fnmatch(PACK_NAMES, found->fts_name, 0)))
+            add_pack(job, found, top);
+    }
+    fts_close(tree);
+}
+
+/* The time stamp follows the name's last dash; the host's name may have dashes too. */
+static int latest_first(const void *left, const void *right)
+{
+    const char *a = ((const struct pack *)left)->path, *b = ((const struct pack *)right)->path;
+
+    return strcmp(strrchr(path_name(b), '-') ?: "", strrchr(path_name(a), '-') ?: "")
+               ?: strcmp(b, a);
+}
+
+static int compare_claims(const void *left, const void *right)
+{
+    return strcmp(((const struct claim *)left)->path, ((const struct claim *)right)->path);
+}
+
+/* Returns the pack that had claimed `path` before, or NULL. */
+static const struct pack *claim(struct job *job, const char *path)
+{
+    struct claim *made = must(malloc(sizeof *made + strlen(path) + 1));
+
+    made->pack = job->pack;
+    memcpy(made->path, path, strlen(path) + 1);
+    const struct claim *first = *(struct claim **)must(tsearch(made, &job->claims, compare_claims));
+    if (first == made)
+        return NULL;
+    free(made);
+    return first->pack;
+}
+
+/* The member's path from the target; NULL if it leads outside. */
+static char *member_path(const struct pack *pack, const char *stored)
+{
+    auto_free char *path = path_join(pack->below, stored);
+
+    return *stored == '/' ? NULL : path_clean(path);
+}
+
+/* Anyone can write any owner into a pack, so root believes only root's packs. Others keep the group
+ * where they may. */
+static int give_owner(const struct pack *pack, int fd, const char *name, const struct stat *st)
+{
+    const struct stat *owner = geteuid() == 0 && pack->st.st_uid != 0 ? &pack->st : st;
+    uid_t uid = geteuid() == 0 ? owner->st_uid : (uid_t)-1;
+
+    if (fchownat(fd, name, uid, owner->st_gid, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) == 0)
+        return 0;
+    return errno == EPERM || errno == EINVAL ? 0 : -errno;
+}
+
+static int open_directory(const struct pack *pack, int at, const char *name)
+{
+    const int flags = O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
+    auto_close int fd = openat(at, name, flags);
+
+    if (fd >= 0 || errno != ENOENT)
+        return fd < 0 ? -errno : TAKE_FD(fd);
+    if (mkdirat(at, name, 0777) < 0 && errno != EEXIST)
+        return -errno;
+    fd = openat(at, name, flags);
+    int rc = fd < 0 ? -errno : give_owner(pack, fd, "", &pack->st);
+    return rc < 0 ? rc : TAKE_FD(fd);
+}
+
+static void leave_parent(struct job *job)
+{
+    if (job->parent)
+        close(job->parent_fd);
+    free(TAKE(job->parent));
+}
+
+/* Makes job->parent_fd the directory that the first `length` bytes of `path` name. */
+static int enter_parent(struct job *job, const char *path, size_t length)
+{
+    auto_free char *parent = must(strndup(path, length)), *copy = must(strdup(parent));
+    char *rest = copy;
+
+    if (job->parent && !strcmp(job->parent, parent))
+        return 0;
+    int fd = open_directory(job->pack, job->target_fd, ".");
+    for (const char *name; fd >= 0 && (name = strsep(&rest, "/")) && *name;) {
+        auto_close int above = fd;
+        fd = open_directory(job->pack, above, name);
+    }
+    if (fd < 0)
+        return fd;
+    leave_parent(job);
+    job->parent = TAKE(parent);
+    job->parent_fd = fd;
+    return 0;
+}
+
+static int write_file(struct job *job, struct tar *tar, const struct stat *st, const char *name)
+{
+    auto_close int fd = openat(job->parent_fd, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    const struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, st->st_mtim};
+    char buffer[256 * 1024];
+    uint64_t offset = 0;
+
+    if (fd < 0)
+        return -errno;
+    for (ssize_t n; (n = tar_read(tar, buffer, sizeof buffer)); offset += n) {
+        int rc = n < 0 ? (int)n : file_write_at(fd, buffer, n, offset);
+        if (rc < 0)
+            return rc;
+    }
+    int rc = give_owner(job->pack, fd, "", st);
+    if (rc < 0)
+        return rc;
+    if (fchmod(fd, st->st_mode & 0777) < 0 || futimens(fd, times) < 0 ||
+        (job->options->remove && fsync(fd) < 0) || close(TAKE_FD(fd)) < 0)
+        return -errno;
+    return 0;
+}
+
+static int write_symlink(struct job *job, const struct tar_member *member, const char *name)
+{
+    const struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, member->st.st_mtim};
+
+    if (symlinkat(member->target, job->parent_fd, name) < 0 ||
+        utimensat(job->parent_fd, name, times, AT_SYMLINK_NOFOLLOW) < 0)
+        return -errno;
+    return give_owner(job->pack, job->parent_fd, name, &member->st);
+}
+
+/* A file appears under its name whole or not at all. */
+static int write_member(struct job *job, struct tar *tar, const struct tar_member *member,
+                        const char *name)
+{
+    unsigned long long number = 0;
+
+    if (getrandom(&number, sizeof number, 0) < 0)
+        return -errno;
+    auto_free char *temporary = text_format(".stagefs-unpack-%016llx", number);
+    int rc = S_ISLNK(member->st.st_mode) ? write_symlink(job, member, temporary)
+                                         : write_file(job, tar, &member->st, temporary);
+    if (rc == 0 && renameat(job->parent_fd, temporary, job->parent_fd, name) < 0)
+        rc = -errno;
+    if (rc < 0)
+        unlinkat(job->parent_fd, temporary, 0);
+    job->counts.restored += rc == 0;
+    return rc;
+}
+
+/* Its owner keeps every permission, so that other packs can add to it. */
+static int restore_directory(struct job *job, const struct stat *st, const char *path)
+{
+    const mode_t bits = S_ISVTX | 0777, mode = (st->st_mode & bits) | S_IRWXU;
+    int rc = enter_parent(job, path, strlen(path));
+    struct stat there;
+
+    if (rc < 0)
+        return rc;
+    if (fstat(job->parent_fd, &there) < 0)
+        return -errno;
+    if ((there.st_mode & bits) == mode || there.st_uid != (geteuid() ?: job->pack->st.st_uid))
+        return 0;
+    if (fchmodat(job->parent_fd, ".", mode | (there.st_mode & S_ISGID), 0) < 0)
+        return -errno;
+    return give_owner(job->pack, job->parent_fd, "", st);
+}
+
+/* Above 0 if `there` is newer than the member. A filesystem may have dropped the nanoseconds. */
+static int compare_mtimes(const struct stat *there, const struct stat *member)
+{
+    struct timespec a = there->st_mtim, b = member->st_mtim;
+
+    if (a.tv_sec != b.tv_sec)
+        return a.tv_sec > b.tv_sec ? 1 : -1;
+    return a.tv_nsec ? (int)(a.tv_nsec - b.tv_nsec) : 0;
+}
+
+static int restore(struct job *job, struct tar *tar, const struct tar_member *member,
+                   const char *path)
+{
+    auto_free char *whole = path_join(job->pack->target, path);
+    const char *name = path_name(path);
+    struct stat there;
+
+    const struct pack *first = claim(job, whole);
+    if (first && first != job->pack)
+        return 0;
+    if (S_ISDIR(member->st.st_mode))
+        return strcmp(path, job->pack->below) ? restore_directory(job, &member->st, path) : 0;
+    int rc = enter_parent(job, path, name - path);
+    if (rc < 0)
+        return rc;
+    if (first)
+        return write_member(job, tar, member, name);
+    if (fstatat(job->parent_fd, name, &there, AT_SYMLINK_NOFOLLOW) < 0)
+        return errno == ENOENT ? write_member(job, tar, member, name) : -errno;
+    if (S_ISDIR(there.st_mode))
+        return -EISDIR;
+
+    int order = compare_mtimes(&there, &member->st);
+    if (order > 0) {
+        log_warning("%s is newer than its copy in %s, and stays", whole, job->pack->path);
+        job->counts.newer++;
+        return 0;
+    }
+    /* Time and size do not prove the bytes, so a pack that is to go is written out again. */
+    if (order == 0 && !job->options->remove && S_ISREG(there.st_mode) &&
+        there.st_size == member->st.st_size) {
+        job->counts.present++;
+        return 0;
+    }
+    return write_member(job, tar, member, name);
+}
+
+static int take_member(void *context, struct tar *tar, const struct tar_member *member)
+{
+    struct job *job = context;
+    auto_free char *path = member_path(job->pack, member->path);
+    mode_t mode = member->st.st_mode;
+    const char *cause = NULL;
+    int rc = 0;
+
+    if (!path)
+        cause = "its path leads out of the target";
+    else if (member->hard_link || !(S_ISREG(mode) || S_ISLNK(mode) || S_ISDIR(mode)))
+        cause = "packs hold only files, directories and symlinks; use tar for other archives";
+    else if ((rc = restore(job, tar, member, path)) == -ENOTDIR)
+        cause = "a file or symlink stands where it needs a directory; move that away";
+    else if (rc < 0)
+        cause = strerror(-rc);
+    if (cause) {
+        auto_free char *what = text_format("%s from %s", member->path, job->pack->path);
+        refuse(job, what, cause);
+    }
+    return 0;
+}
+
+static void read_pack(struct job *job, const struct pack *pack)
+{
+    auto_close int target = open(pack->target, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    auto_close int fd = target < 0 ? -1 : open(pack->path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
+    struct why why;
+
+    if (fd < 0) {
+        why_set(&why, 0, "%s%s", target < 0 ? "its target: " : "", strerror(errno));
+        refuse(job, pack->path, why.text);
+        return;
+    }
+    job->pack = pack;
+    job->target_fd = target;
+    if (!pack->st.st_size)
+        refuse(job, pack->path, "the file is empty");
+    else if (tar_each(fd, take_member, job, &why) < 0)
+        refuse(job, pack->path, why.text);
+    else if (job->options->remove && syncfs(target) < 0)
+        refuse(job, pack->path, strerror(errno));
+    leave_parent(job);
+}
+
+/* Earliest first, so that no pack outlasts one that overrides it. */
+static void remove_packs(struct job *job)
+{
+    for (size_t i = job->counts.packs; i-- && !job->counts.failed;)
+        if (unlink(job->packs[i].path) < 0 && errno != ENOENT) {
+            log_error("cannot remove %s: %m", job->packs[i].path);
+            job->counts.failed++;
+        }
+}
+
+struct unpack_counts unpack(char **paths, const struct unpack_options *options)
+{
+    struct job job = {.options = options};
+
+    for (; *paths; paths++)
+        find_packs(&job, *paths);
+    if (!job.packs)
+        return job.counts;
+    qsort(job.packs, job.counts.packs, sizeof *job.packs, latest_first);
+    for (size_t i = 0; i < job.counts.packs; i++)
+        read_pack(&job, &job.packs[i]);
+    if (options->remove && !job.counts.newer)
+        remove_packs(&job);
+
+    for (size_t i = 0; i < job.counts.packs; i++) {
+        free(job.packs[i].path);
+        free(job.packs[i].target);
+        free(job.packs[i].below);
+    }
+    free(job.packs);
+    tdestroy(job.claims, free);
+    return job.counts;
+}

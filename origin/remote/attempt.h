@@ -1,0 +1,22 @@
+/* One exchange on a libcurl handle. Only client.c uses it. */
+#pragma once
+
+#include "origin/remote/client.h"
+#include "origin/remote/libraries.h"
+
+struct attempt {
+    const struct request *request;
+    const char *url; /* the request's, or where it was redirected */
+    struct reply *reply;
+    struct traffic *traffic;
+    int64_t timeout; /* for a connection that carries nothing */
+
+    /* Results. */
+    bool transient; /* another attempt may work */
+    unsigned sent;  /* how often it may have reached the server: libcurl repeats it on its own when
+                     * a reused connection is dead */
+    char *redirect; /* the caller's to free */
+};
+
+/* `handle` has its credentials and CA file set. Returns 0 if an answer arrived, of any status. */
+int attempt_run(struct attempt *attempt, CURL *handle);

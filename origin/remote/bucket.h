@@ -1,0 +1,70 @@
+/* An S3 bucket: where it is, and the requests on its objects. Keys are whole, with any prefix. A
+ * bucket is safe from any thread once its region is settled.
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "origin/remote/client.h"
+#include "origin/remote/listing.h"
+
+struct bucket {
+    struct client *client; /* not its own */
+    struct traffic *traffic;
+    char *name, *region;
+    char *endpoint; /* NULL for AWS */
+    struct signing signing;
+    atomic_bool unconditional; /* the server has no conditional writes */
+};
+
+/* Reads the AWS_* variables; `endpoint`, if not NULL, overrides theirs. `name` ends at its first
+ * slash. Clear the bucket even on failure. */
+int bucket_init(struct bucket *bucket, const char *name, const char *endpoint,
+                struct client *client, struct traffic *traffic, struct why *why);
+void bucket_clear(struct bucket *bucket);
+/* Makes a first request, and moves to the region that the server names. */
+int bucket_find(struct bucket *bucket, const char *prefix);
+
+/* Sends `request` with request.path as the key. `query` is sorted and encoded, or NULL. */
+int bucket_send(struct bucket *bucket, struct request request, const char *query,
+                struct reply *reply);
+
+/* What a HEAD gives. A zeroed object is empty. */
+struct object {
+    struct origin_stat st;
+    struct reply reply;
+};
+
+void object_clear(struct object *object);
+#define auto_object __attribute__((cleanup(object_clear)))
+
+/* A key that ends in a slash is a directory's marker. */
+int bucket_head(struct bucket *bucket, const char *key, struct object *object);
+int bucket_read(struct bucket *bucket, const char *key, const struct version *version,
+                uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context);
+int bucket_delete(struct bucket *bucket, const char *key);
+
+enum bucket_depth {
+    BUCKET_FIRST,    /* the first key only */
+    BUCKET_CHILDREN, /* one level */
+    BUCKET_ALL
+};
+
+/* Calls `each` with every page of the keys that start with `prefix`, until it returns non-zero. */
+int bucket_list(struct bucket *bucket, const char *prefix, enum bucket_depth depth,
+                int (*each)(void *context, const struct listing *page), void *context);
+
+/* Header lines, ending with NULL. A zeroed list is empty. */
+struct headers {
+    const char **lines;
+    size_t count;
+};
+
+void headers_add(struct headers *headers, const char *format, ...) PRINTF(2, 3);
+void headers_clear(struct headers *headers);
+#define auto_headers __attribute__((cleanup(headers_clear)))
+
+/* The metadata that make a HEAD give this mode and mtime. With `old`, they are for a copy of it:
+ * its other metadata are kept, and so is its stamp, though a copy may get a new ETag. */
+void headers_describe(struct headers *headers, const struct version *version,
+                      const struct object *old);

@@ -1,0 +1,291 @@
+#include "origin/remote/client.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <string.h>
+
+#include "origin/remote/attempt.h"
+#include "origin/remote/login.h"
+#include "origin/remote/url.h"
+#include "util/cleanup.h"
+#include "util/clock.h"
+#include "util/text.h"
+#include "util/units.h"
+
+#define MOST_IDLE 64
+#define MOST_REDIRECTS 8
+#define FIRST_PAUSE (200 * MILLISECOND)
+#define LONGEST_PAUSE (300 * SECOND)
+
+struct client {
+    struct traffic *traffic;
+    struct login *login;
+    char *ca_file;
+    int64_t timeout;
+    uint64_t retries;
+
+    pthread_mutex_t lock;
+    CURL *idle[MOST_IDLE]; /* each keeps its connections open */
+    unsigned idle_count;
+};
+
+static int read_settings(struct client *client, const char *ca_file, struct why *why)
+{
+    const char *timeout = getenv("STAGEFS_HTTP_TIMEOUT"), *retries = getenv("STAGEFS_HTTP_RETRIES");
+
+    client->timeout = 30 * SECOND;
+    client->retries = 4;
+    if (timeout && (units_parse_duration(timeout, &client->timeout) || !client->timeout))
+        return why_set(why, -EINVAL, "STAGEFS_HTTP_TIMEOUT is '%s'; give a duration such as 30s",
+                       timeout);
+    const char *rest = retries ? web_number(retries, &client->retries) : "";
+    if (!rest || *rest || client->retries > 20)
+        return why_set(why, -EINVAL, "STAGEFS_HTTP_RETRIES is '%s'; give a number from 0 to 20",
+                       retries);
+    if (ca_file && !(client->ca_file = realpath(ca_file, NULL)))
+        return why_set(why, -errno, "cannot read the CA file %s: %m", ca_file);
+    return 0;
+}
+
+int client_open(const char *home, const struct origin_options *options, struct traffic *traffic,
+                struct client **client, struct why *why)
+{
+    struct client *made = NEW(struct client);
+
+    made->traffic = traffic;
+    pthread_mutex_init(&made->lock, NULL);
+    int rc = libraries_load_web(why) ?: read_settings(made, options->ca_file, why);
+    if (!rc)
+        rc = login_open(home, options->token_file, &made->login, why);
+    if (rc)
+        client_close(made);
+    else
+        *client = made;
+    return rc;
+}
+
+void client_disconnect(struct client *client)
+{
+    pthread_mutex_lock(&client->lock);
+    while (client->idle_count)
+        libcurl.curl_easy_cleanup(client->idle[--client->idle_count]);
+    pthread_mutex_unlock(&client->lock);
+}
+
+void client_close(struct client *client)
+{
+    if (!client)
+        return;
+    client_disconnect(client);
+    login_close(client->login);
+    pthread_mutex_destroy(&client->lock);
+    free(client->ca_file);
+    free(client);
+}
+
+static CURL *take_handle(struct client *client)
+{
+    pthread_mutex_lock(&client->lock);
+    CURL *handle = client->idle_count ? client->idle[--client->idle_count] : NULL;
+    pthread_mutex_unlock(&client->lock);
+    return handle ?: must(libcurl.curl_easy_init());
+}
+
+static void return_handle(struct client *client, CURL *handle)
+{
+    libcurl.curl_easy_reset(handle);
+    pthread_mutex_lock(&client->lock);
+    if (client->idle_count < MOST_IDLE)
+        client->idle[client->idle_count++] = TAKE(handle);
+    pthread_mutex_unlock(&client->lock);
+    if (handle)
+        libcurl.curl_easy_cleanup(handle);
+}
+
+static void add_header(struct curl_slist **headers, const char *line)
+{
+    *headers = must(libcurl.curl_slist_append(*headers, line));
+}
+
+static void sign(const struct signing *signing, CURL *handle, struct curl_slist **headers)
+{
+#if HAVE_S3
+    if (!signing->key)
+        return;
+    auto_free char *scope = text_format("aws:amz:%s:s3", signing->region);
+    libcurl.curl_easy_setopt(handle, CURLOPT_AWS_SIGV4, scope);
+    libcurl.curl_easy_setopt(handle, CURLOPT_USERNAME, signing->key);
+    libcurl.curl_easy_setopt(handle, CURLOPT_PASSWORD, signing->secret);
+    add_header(headers, "x-amz-content-sha256: UNSIGNED-PAYLOAD");
+    if (signing->token) {
+        auto_free char *line = text_format("x-amz-security-token: %s", signing->token);
+        add_header(headers, line);
+    }
+#endif
+}
+
+/* `site` is NULL where a redirect has left the request's own site: nothing secret goes there. */
+static int run_attempt(struct client *client, struct attempt *attempt, const char *site)
+{
+    const struct request *request = attempt->request;
+    struct curl_slist *headers = NULL;
+    CURL *handle = take_handle(client);
+    int rc = 0;
+
+    for (const char *const *line = request->headers; line && *line; line++)
+        add_header(&headers, *line);
+    if (site && request->signing)
+        sign(request->signing, handle, &headers);
+    else if (site)
+        rc = login_apply(client->login, site, handle, origin_detail());
+    if (client->ca_file)
+        libcurl.curl_easy_setopt(handle, CURLOPT_CAINFO, client->ca_file);
+    libcurl.curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers);
+    reply_clear(attempt->reply);
+    rc = rc ?: attempt_run(attempt, handle);
+    return_handle(client, handle);
+    libcurl.curl_slist_free_all(headers);
+    return rc;
+}
+
+static bool adds_a_slash(const char *from, const char *to)
+{
+    auto_free char *before = url_path(from), *after = url_path(to);
+    size_t end = strcspn(to, "?#");
+
+    return before && after && !strcmp(before, after) && end && to[end - 1] == '/';
+}
+
+static int check_redirect(const struct attempt *attempt, const char *home, const char *site)
+{
+    const struct request *request = attempt->request;
+    bool reads = !strcmp(request->method, "GET") || !strcmp(request->method, "HEAD");
+    bool at_home = site && !strcmp(site, home);
+    auto_free char *shown = url_shown(attempt->redirect);
+
+    if (request->stops_at_directory && adds_a_slash(attempt->url, attempt->redirect))
+        return -EISDIR;
+    if (!site || (strncmp(site, "https:", 6) && strncmp(site, "http:", 5)))
+        return why_set(origin_detail(), -EPROTO, "the server redirects to %s, which is not HTTP",
+                       shown);
+    if (!strncmp(site, "http:", 5) && !strncasecmp(attempt->url, "https:", 6))
+        return why_set(origin_detail(), -EPROTO, "the server redirects to %s, without TLS", shown);
+    /* A 303 asks for a GET in place of the method. */
+    if (!reads && (!at_home || attempt->reply->status == 303))
+        return why_set(origin_detail(), -EPROTO, "the server redirects to %s; mount that URL",
+                       shown);
+    return 0;
+}
+
+/* Follows redirects here, not in libcurl, which would send netrc's `default` login and the headers
+ * of a signature to any host. */
+static int run_with_redirects(struct client *client, struct attempt *attempt)
+{
+    auto_free char *home = url_site(attempt->request->url), *url = NULL;
+    bool at_home = true;
+
+    if (!home)
+        return why_set(origin_detail(), -EINVAL, "the URL is malformed");
+    for (int hops = 0; hops <= MOST_REDIRECTS; hops++) {
+        attempt->url = url ?: attempt->request->url;
+        attempt->sent = 0;
+        int rc = run_attempt(client, attempt, at_home ? home : NULL);
+        if (rc || !attempt->redirect)
+            return rc;
+        auto_free char *site = url_site(attempt->redirect);
+        rc = check_redirect(attempt, home, site);
+        free(url);
+        url = TAKE(attempt->redirect);
+        if (rc)
+            return rc;
+        at_home = !strcmp(site, home);
+    }
+    return why_set(origin_detail(), -EPROTO, "the server redirects more than %d times",
+                   MOST_REDIRECTS);
+}
+
+static const char *remedy(const struct request *request, const struct reply *reply)
+{
+    if (reply->status == 401 && !request->signing)
+        return "; give credentials in ~/.netrc, --token-file or STAGEFS_HTTP_USER";
+    if (reply->status == 403 && request->signing)
+        return "; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and what they may do";
+    return "";
+}
+
+static int judge_status(struct attempt *attempt)
+{
+    struct reply *reply = attempt->reply;
+    long status = reply->status;
+
+    if (status / 100 == 2 && !(attempt->request->checks_body && reply_read_code(reply)))
+        return 0;
+    if (attempt->request->signing)
+        reply_read_code(reply);
+    int rc = reply_error(reply);
+    attempt->transient =
+        status / 100 == 2 || rc == -EAGAIN || rc == -ETIMEDOUT || (status / 100 == 5 && rc == -EIO);
+    return why_set(origin_detail(), rc, "HTTP %ld%s%s%s", status, *reply->code ? ": " : "",
+                   reply->code, remedy(attempt->request, reply));
+}
+
+static int64_t retry_after(const struct reply *reply)
+{
+    const char *text = reply_header(reply, "retry-after");
+    uint64_t seconds;
+
+    if (web_number(text, &seconds))
+        return seconds > LONGEST_PAUSE / SECOND ? FOREVER : (int64_t)seconds * SECOND;
+    int64_t until = web_time(text), now = web_time(reply_header(reply, "date"));
+    now = now > 0 ? now : clock_wall();
+    return until > now ? until - now : 0;
+}
+
+/* Returns false if the server wants a longer pause than a request may take. */
+static bool pause_before_retry(const struct reply *reply, unsigned failures)
+{
+    int64_t backoff = FIRST_PAUSE << (failures < 8 ? failures - 1 : 7), asked = retry_after(reply);
+
+    if (asked > LONGEST_PAUSE) {
+        why_set(origin_detail(), 0, "%s; the server asks for a pause of more than %s",
+                origin_detail()->text, units_duration(LONGEST_PAUSE).text);
+        return false;
+    }
+    /* The clock's low digits keep many nodes from returning at one moment. */
+    backoff += backoff / 2000 * (clock_now() / MICROSECOND % 1000);
+    struct timespec pause = clock_to_timespec(asked > backoff ? asked : backoff);
+    while (nanosleep(&pause, &pause) && errno == EINTR)
+        continue;
+    return true;
+}
+
+int client_send(struct client *client, const struct request *request, struct reply *reply)
+{
+    auto_reply struct reply unwanted = {0};
+    bool unsure = false;
+    int rc;
+
+    reply = reply ?: &unwanted;
+    for (unsigned failures = 0;;) {
+        struct attempt attempt = {request, .reply = reply, .traffic = client->traffic,
+                                  .timeout = client->timeout};
+        rc = run_with_redirects(client, &attempt) ?: judge_status(&attempt);
+        if (!rc) {
+            *origin_detail()->text = 0;
+            return 0;
+        }
+        unsure |= attempt.sent > 1;
+        if (!attempt.transient)
+            break;
+        unsure |= attempt.sent && reply->status / 100 != 4;
+        if (request->receiver && TAKE_AS(request->receiver->progressed, false))
+            failures = 0;
+        if (++failures > client->retries || !pause_before_retry(reply, failures))
+            return rc;
+        log_info("retrying %s of '%s': %s", request->method, request->path, origin_detail()->text);
+    }
+    if (request->changes && unsure)
+        return why_set(origin_detail(), -EIO, "%s, after an attempt that may have worked",
+                       origin_detail()->text);
+    return rc;
+}

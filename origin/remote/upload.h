@@ -1,0 +1,30 @@
+/* Writes S3 objects: in one request, in parallel parts, or as a copy on the server. An object
+ * appears whole or not at all, and a failed upload's parts are removed.
+ */
+#pragma once
+
+#include "origin/remote/bucket.h"
+
+struct upload {
+    const char *key;
+    struct version version; /* its mode and mtime; a success fills in the stamp */
+    const struct origin_source *source;
+    const struct object *copy_of; /* see headers_describe() */
+
+    /* If `guarded`, the key must hold `replaces` (NULL: nothing), or the result is -ESTALE. */
+    bool guarded;
+    const struct object *replaces;
+
+    /* Optional; called just before the request that makes the object appear. */
+    int (*publishing)(void *context, const struct version *version);
+    void *context;
+};
+
+int upload_object(struct bucket *bucket, struct upload *upload);
+
+/* Copies `object`, which `from` holds, to `to` with this mode and mtime. They may be one key. */
+int upload_copy(struct bucket *bucket, const char *from, const struct object *object,
+                const char *to, const struct version *version);
+
+/* Aborts the unfinished uploads of a key. */
+int upload_abandon(struct bucket *bucket, const char *key);
