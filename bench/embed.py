@@ -21,6 +21,6 @@ with zipfile.ZipFile(archive, "w") as packed:
 
 numbers = ",".join(map(str, archive.getvalue()))
 with open(sys.argv[-1], "w") as source:
-    source.write('#include "bench/embed.h"\n'
+    source.write('#include "bench/bench.h"\n'
                  f"const unsigned char report_zip[] = {{{numbers}}};\n"
                  "const size_t report_zip_size = sizeof report_zip;\n")

@@ -2,11 +2,11 @@ config.set('METER_FUSE_API', fuse.version().version_compare('>= 3.12') ? 312 : 3
 
 bench_sources = files(
   'child.c',
-  'gate.c',
   'meter.c',
   'nfs.c',
   'referee.c',
   'storm.c',
+  'throttle.c',
   'trees.c',
   'trial.c',
   'trial_print.c',

@@ -1,4 +1,4 @@
-#include "bench/meter.h"
+#include "bench/bench.h"
 
 /* From 3.12 on, libfuse stops at ten threads unless it is told otherwise through its newer API. */
 #undef FUSE_USE_VERSION
@@ -18,8 +18,8 @@
 #include <sys/queue.h>
 #include <sys/resource.h>
 
-#include "bench/gate.h"
 #include "bench/referee.h"
+#include "bench/throttle.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/file.h"
@@ -31,7 +31,7 @@ enum {
 
 static struct {
     const struct meter_config *config;
-    struct gate *gate;
+    struct throttle *throttle;
     struct fuse *fuse;
     int root;
     pthread_mutex_t lock;
@@ -77,8 +77,8 @@ static int admit(enum traffic_kind kind, const char *path, const char *to)
 {
     if (is_counts(path) || is_counts(to))
         return EPERM;
-    gate_pass(meter.gate, kind, shown(path));
-    return referee_ask(meter.config->referee, gate_kind_name(kind), shown(path),
+    throttle_pass(meter.throttle, kind, shown(path));
+    return referee_ask(meter.config->referee, throttle_kind_name(kind), shown(path),
                        to ? shown(to) : NULL);
 }
 
@@ -216,7 +216,7 @@ static int snapshot_counts(void)
 
     if (fd < 0)
         return -errno;
-    json_t *counts = gate_json(meter.gate);
+    json_t *counts = throttle_json(meter.throttle);
     int rc = json_dumpfd(counts, fd, JSON_INDENT(2));
     json_decref(counts);
     return rc < 0 || write(fd, "\n", 1) < 0 ? -EIO : TAKE_FD(fd);
@@ -253,7 +253,7 @@ static int on_read(const char *path, char *buffer, size_t size, off_t offset,
         return (int)file_read_at(fd_of(file), buffer, size, offset);
     int done = METERED(read, path, (int)file_read_at(fd_of(file), buffer, size, offset));
     if (done > 0)
-        gate_add_bytes(meter.gate, TRAFFIC_read, done);
+        throttle_add_bytes(meter.throttle, TRAFFIC_read, done);
     return done;
 }
 
@@ -263,7 +263,7 @@ static int on_write(const char *path, const char *buffer, size_t size, off_t off
     int done = METERED_CALL(write, path, pwrite(fd_of(file), buffer, size, offset));
 
     if (done > 0)
-        gate_add_bytes(meter.gate, TRAFFIC_write, done);
+        throttle_add_bytes(meter.throttle, TRAFFIC_write, done);
     return done;
 }
 
@@ -471,13 +471,13 @@ int meter_mount(const struct meter_config *config, struct why *why)
                        "%s lies inside %s, so the meter would wait for itself; "
                        "mount it elsewhere",
                        mountpoint, directory);
-    int rc = gate_open(root, config->latency, config->max_ops, &meter.gate, why);
+    int rc = throttle_open(root, config->latency, config->max_ops, &meter.throttle, why);
     if (rc < 0)
         return rc;
     meter.config = config;
     rc = attach(mountpoint);
     if (rc < 0) {
-        gate_close(meter.gate);
+        throttle_close(meter.throttle);
         return why_set(why, rc, "cannot mount on %s; 'stagefs doctor' checks access to FUSE",
                        mountpoint);
     }
@@ -540,7 +540,7 @@ json_t *meter_serve(bool foreground)
     }
     close(meter.root);
 
-    json_t *counts = gate_json(meter.gate);
-    gate_close(meter.gate);
+    json_t *counts = throttle_json(meter.throttle);
+    throttle_close(meter.throttle);
     return counts;
 }

@@ -1,4 +1,4 @@
-#include "bench/storm.h"
+#include "bench/bench.h"
 
 #include <dirent.h>
 #include <errno.h>

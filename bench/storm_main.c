@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "bench/storm.h"
+#include "bench/bench.h"
 #include "util/clock.h"
 
 int main(int argc, char **argv)

@@ -1,4 +1,4 @@
-#include "bench/trees.h"
+#include "bench/bench.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "rules/pattern.h"
+#include "rules/rules.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/text.h"

@@ -1,4 +1,4 @@
-#include "bench/trial.h"
+#include "bench/bench.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -6,11 +6,8 @@
 #include <sys/stat.h>
 
 #include "bench/child.h"
-#include "bench/meter.h"
 #include "bench/nfs.h"
-#include "bench/storm.h"
-#include "bench/trees.h"
-#include "daemon/device.h"
+#include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/file.h"

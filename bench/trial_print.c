@@ -1,7 +1,7 @@
 /* A trial's result as a table for people. */
 #include <stdio.h>
 
-#include "bench/trial.h"
+#include "bench/bench.h"
 
 static double number(json_t *object, const char *key)
 {

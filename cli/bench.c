@@ -2,9 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "bench/storm.h"
-#include "bench/trees.h"
-#include "bench/trial.h"
+#include "bench/bench.h"
 #include "cli/commands.h"
 #include "cli/settings.h"
 #include "util/cleanup.h"

@@ -6,9 +6,8 @@
 #include <sys/file.h>
 
 #include "cli/settings.h"
-#include "daemon/home.h"
-#include "daemon/launch.h"
-#include "daemon/point.h"
+#include "daemon/daemon.h"
+#include "daemon/state/state.h"
 #include "util/cleanup.h"
 #include "util/units.h"
 
@@ -23,7 +22,7 @@ static const char *variable(const char *name, const char *otherwise)
 
 static bool serves(const char *point, struct mount *mount)
 {
-    return mounts_holding(point, mount) && !point_dead(mount);
+    return mounts_holding(point, mount) && !mountpoint_dead(mount);
 }
 
 static int start(struct settings *settings, struct why *why)
@@ -39,7 +38,7 @@ static int start(struct settings *settings, struct why *why)
     settings->rules = variable("STAGEFS_RULES", settings->rules);
     int rc = launch_background(settings, &launch, &launched, why);
     if (!rc)
-        close(launched.leash);
+        close(launched.launch_socket);
     return rc;
 }
 

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <unistd.h>
 
-#include "daemon/mounts.h"
+#include "daemon/mounts/mounts.h"
 
 /* $PWD is no guide: a launcher that is not a shell leaves it as it was. */
 char *directory_current(void)

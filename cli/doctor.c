@@ -12,9 +12,8 @@
 
 #include "cli/commands.h"
 #include "cli/settings.h"
-#include "daemon/device.h"
-#include "daemon/mounts.h"
-#include "daemon/place.h"
+#include "daemon/host/host.h"
+#include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/site.h"
@@ -152,7 +151,7 @@ static bool attempt(const char *const *argv, struct why *why)
 static enum verdict try_mount(const char *path, const struct settings *settings, struct why *why)
 {
     auto_free char *trial = text_format("%s/.stagefs-doctor-XXXXXX", path);
-    auto_free char *home = place_home(settings->state_root, getuid());
+    auto_free char *home = storage_home(settings->state_root, getuid());
     const char *root = dirname(home);
     const char *mount[] = {"stagefs",     "mount", "--state-root", root,
                            "--this-step", trial,   trial,          NULL};
@@ -211,9 +210,9 @@ static bool check_io(const struct settings *settings, const char *data)
 static bool check_cache(const struct settings *settings, const char *data)
 {
     auto_free char *directory = existing(data);
-    uint64_t size = settings->cache_size ? settings->cache_size : place_cache_size(data);
-    bool in_memory = place_in_memory(data);
-    uint64_t limit = in_memory ? place_memory_limit() : UINT64_MAX;
+    uint64_t size = settings->cache_size ? settings->cache_size : storage_cache_size(data);
+    bool in_memory = storage_in_memory(data);
+    uint64_t limit = in_memory ? storage_memory_limit() : UINT64_MAX;
     struct statvfs fs;
 
     if (access(directory, W_OK | X_OK) < 0 || statvfs(directory, &fs) < 0)
@@ -255,7 +254,7 @@ static bool check_lifetime(const char *topic, const char *path)
                    "node; " SAFE_STATE,
                    path);
     return say(GOOD, topic, "%s outlives the job%s", path,
-               place_in_memory(path) ? ", but not a reboot" : "");
+               storage_in_memory(path) ? ", but not a reboot" : "");
 }
 
 static char *absolute(const char *path)
@@ -272,7 +271,7 @@ static char *absolute(const char *path)
 
 static bool examine(const char *path, const struct settings *settings)
 {
-    auto_free char *home = place_home(settings->state_root, getuid());
+    auto_free char *home = storage_home(settings->state_root, getuid());
     auto_free char *state = absolute(settings->state ? settings->state : home);
     auto_free char *data = absolute(settings->data ? settings->data : state);
 

@@ -5,8 +5,8 @@
 
 #include "cli/commands.h"
 #include "cli/options.h"
-#include "daemon/control.h"
-#include "daemon/mounts.h"
+#include "daemon/control/control.h"
+#include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 #include "util/units.h"

@@ -14,13 +14,14 @@
 #include "cli/flush.h"
 #include "cli/keeper.h"
 #include "cli/options.h"
-#include "daemon/control.h"
-#include "daemon/launch.h"
+#include "daemon/control/control.h"
+#include "daemon/daemon.h"
 #include "util/cleanup.h"
+#include "util/descriptors.h"
 #include "util/text.h"
 
 /* How long to wait for a mount that is going away, so as to make the next. */
-#define HANDOVER_PATIENCE (60 * SECOND)
+#define HANDOVER_TIMEOUT (60 * SECOND)
 #define HANDOVER_PAUSE_US 20000
 
 struct task_request {
@@ -61,7 +62,7 @@ static int begin(const struct mount *mount, struct why *why)
     json_auto_t *reply = NULL;
     struct mount now;
 
-    launch_each_descriptor(note_if_written, &inheritance);
+    descriptors_each(note_if_written, &inheritance);
     json_auto_t *request = json_pack("{ssso}", "request", "begin", "inherited", inheritance.inodes);
     auto_close int control = control_connect(mount->state, why);
     int rc = control < 0 ? control : control_call(control, TAKE(request), NULL, &reply, why);
@@ -90,7 +91,7 @@ static int join(const struct task_request *request, struct mount *mount, struct 
 {
     const char *origin = variable("STAGEFS_ORIGIN");
     const char *point = request->mount_path ? request->mount_path : variable("STAGEFS_MOUNT");
-    int64_t deadline = clock_now() + HANDOVER_PATIENCE;
+    int64_t deadline = clock_now() + HANDOVER_TIMEOUT;
     int rc = find(request, mount, why);
 
     rc = rc ? rc : begin(mount, why);

@@ -6,18 +6,16 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-#include "daemon/advice.h"
-#include "daemon/control.h"
-#include "daemon/outcome.h"
+#include "daemon/control/control.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/units.h"
 
 #define BAR_WIDTH 30
 /* A thread that is stuck at the origin can keep a daemon from exiting. */
-#define EXIT_PATIENCE_MS 2000
+#define EXIT_TIMEOUT_MS 2000
 /* A working daemon reports several times a second, so past a timeout this means a stopped one. */
-#define SILENCE_PATIENCE (10 * SECOND)
+#define SILENCE_TIMEOUT (10 * SECOND)
 /* For the bar, a change weighs as much as this many bytes. */
 #define ENTRY_WEIGHT (64 * KIB)
 
@@ -63,8 +61,8 @@ json_t *flush_request(const char *name, int64_t timeout)
 int flush_await(int control, json_t *request, void (*tick)(void), json_t **outcome, struct why *why)
 {
     if (json_object_get(request, "timeout"))
-        control_patience(control,
-                         clock_after(message_number(request, "timeout"), SILENCE_PATIENCE));
+        control_set_timeout(control,
+                            clock_after(message_number(request, "timeout"), SILENCE_TIMEOUT));
     each_tick = tick;
     int rc = control_call(control, request, show, outcome, why);
     erase();
@@ -82,7 +80,7 @@ int flush_stop(int control, int64_t timeout, void (*tick)(void), json_t **outcom
     close(control);
     /* Until it is gone it holds the origin, which the caller may unmount next. */
     if (process >= 0)
-        poll(&(struct pollfd){process, POLLIN}, 1, EXIT_PATIENCE_MS);
+        poll(&(struct pollfd){process, POLLIN}, 1, EXIT_TIMEOUT_MS);
     return rc;
 }
 

@@ -10,7 +10,7 @@
 /* {"request": name, "timeout": timeout} */
 json_t *flush_request(const char *name, int64_t timeout);
 
-/* Sends `request`, which it frees, and stores the outcome (daemon/outcome.h). `tick` may be
+/* Sends `request`, which it frees, and stores the outcome (daemon/control/control.h). `tick` may be
  * NULL; it is called several times a second while the barrier lasts. */
 int flush_await(int control, json_t *request, void (*tick)(void), json_t **outcome,
                 struct why *why);

@@ -6,15 +6,14 @@
 #include <sys/socket.h>
 
 #include "cli/settings.h"
-#include "daemon/control.h"
-#include "daemon/home.h"
-#include "daemon/mounts.h"
-#include "daemon/state.h"
+#include "daemon/control/control.h"
+#include "daemon/mounts/mounts.h"
+#include "daemon/state/state.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/text.h"
 
-#define PATIENCE_SECONDS 20
+#define TIMEOUT_SECONDS 20
 
 static json_t *describe(const char *mountpoint, const char *state, const char *path)
 {
@@ -75,18 +74,18 @@ int inquiry_mounts(const char *path, json_t **mounts, struct why *why)
 
 static int ask(const char *state, json_t *request, json_t **reply, struct why *why)
 {
-    const struct timeval patience = {.tv_sec = PATIENCE_SECONDS};
+    const struct timeval timeout = {.tv_sec = TIMEOUT_SECONDS};
     auto_close int fd = control_connect(state, why);
 
     if (fd < 0) {
         json_decref(request);
         return fd;
     }
-    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
     int rc = control_call(fd, request, NULL, reply, why);
     if (rc == -EAGAIN)
         why_set(why, rc, "the daemon has not answered for %ds; see whether it is stopped or frozen",
-                PATIENCE_SECONDS);
+                TIMEOUT_SECONDS);
     return rc;
 }
 

@@ -5,15 +5,13 @@
 
 #include "cli/commands.h"
 #include "cli/settings.h"
-#include "daemon/control.h"
-#include "daemon/home.h"
-#include "daemon/inspect.h"
-#include "daemon/outcome.h"
+#include "daemon/control/control.h"
+#include "daemon/state/state.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 
 /* A stopped daemon must not hide the others. */
-#define ANSWER_PATIENCE (5 * SECOND)
+#define ANSWER_TIMEOUT (5 * SECOND)
 
 static json_t *count_unflushed(struct stage *stage, void *context)
 {
@@ -27,7 +25,7 @@ static json_t *ask_unflushed(const char *path)
 
     if (control < 0)
         return NULL;
-    control_patience(control, ANSWER_PATIENCE);
+    control_set_timeout(control, ANSWER_TIMEOUT);
     if (control_call(control, json_pack("{ss}", "request", "status"), NULL, &status, NULL) < 0)
         return NULL;
     const json_t *pending = json_object_get(status, "pending");

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/un.h>
 
-#include "bench/meter.h"
+#include "bench/bench.h"
 #include "cli/commands.h"
 #include "cli/options.h"
 #include "util/cleanup.h"

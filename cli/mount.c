@@ -3,8 +3,8 @@
 
 #include "cli/commands.h"
 #include "cli/settings.h"
-#include "daemon/launch.h"
-#include "daemon/mounts.h"
+#include "daemon/daemon.h"
+#include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 
 /* Slurm numbers the steps that last as long as their job (batch, extern, interactive) from here. */

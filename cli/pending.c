@@ -5,7 +5,7 @@
 #include "cli/commands.h"
 #include "cli/inquiry.h"
 #include "cli/options.h"
-#include "daemon/control.h"
+#include "daemon/control/control.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 

@@ -6,10 +6,9 @@
 #include "cli/commands.h"
 #include "cli/flush.h"
 #include "cli/settings.h"
-#include "daemon/control.h"
-#include "daemon/home.h"
-#include "daemon/launch.h"
-#include "daemon/state.h"
+#include "daemon/control/control.h"
+#include "daemon/daemon.h"
+#include "daemon/state/state.h"
 #include "util/cleanup.h"
 
 bool recover_state(const struct settings *given, bool trust, int64_t timeout)
@@ -27,7 +26,7 @@ bool recover_state(const struct settings *given, bool trust, int64_t timeout)
                                &why);
     if (rc < 0)
         return rc == -EALREADY || !fail(&why);
-    auto_close int leash = launched.leash;
+    auto_close int launch_socket = launched.launch_socket;
     int control = control_connect(launched.state, &why);
     rc = control < 0 ? control : flush_stop(control, timeout, NULL, &outcome, &why);
     return flush_report(rc, outcome, launched.state, &why);

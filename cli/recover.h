@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "daemon/settings.h"
+#include "daemon/state/state.h"
 
 /* Recovers settings->state. Reports any failure, and returns whether there was none. */
 bool recover_state(const struct settings *settings, bool trust, int64_t timeout);

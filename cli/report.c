@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "bench/embed.h"
+#include "bench/bench.h"
 #include "cli/commands.h"
 #include "cli/options.h"
 #include "util/cleanup.h"

@@ -13,12 +13,10 @@
 #include "cli/recover.h"
 #include "cli/salvage.h"
 #include "cli/settings.h"
-#include "daemon/account.h"
-#include "daemon/advice.h"
-#include "daemon/control.h"
-#include "daemon/device.h"
-#include "daemon/launch.h"
-#include "daemon/point.h"
+#include "daemon/control/control.h"
+#include "daemon/daemon.h"
+#include "daemon/host/host.h"
+#include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 #include "util/tar.h"
 #include "util/text.h"
@@ -28,7 +26,7 @@
 #define FLUSH_BEFORE_RESCUE (5 * SECOND)
 /* After SIGTERM, a flush that lasts longer than this says what a kill would cost. */
 #define WARN_AFTER SECOND
-#define PENDING_PATIENCE (3 * SECOND)
+#define PENDING_TIMEOUT (3 * SECOND)
 #define MOST_NAMES 100
 
 static struct {
@@ -38,7 +36,7 @@ static struct {
     const char *rescue;
     bool apart;
 
-    char *mountpoint, *door, *directory;
+    char *mountpoint, *mount_path, *directory;
     struct launched daemon;
     int control;
     int64_t terminated; /* when SIGTERM came, or 0 */
@@ -48,7 +46,7 @@ static struct {
 
 static int enter_mount(void *context, struct why *why)
 {
-    int rc = run.apart ? device_bind_apart(run.door, run.mountpoint, why) : 0;
+    int rc = run.apart ? device_bind_apart(run.mount_path, run.mountpoint, why) : 0;
 
     setenv("STAGEFS_MOUNT", run.mountpoint, 1);
     if (rc || !run.directory || !path_within(run.directory + 1, run.mountpoint + 1))
@@ -64,7 +62,7 @@ static json_t *ask_pending(void)
 
     if (control < 0)
         return NULL;
-    control_patience(control, PENDING_PATIENCE);
+    control_set_timeout(control, PENDING_TIMEOUT);
     control_call(control, json_pack("{ss}", "request", "pending"), NULL, &reply, NULL);
     return json_incref(json_object_get(reply, "pending"));
 }
@@ -196,7 +194,7 @@ static int start(struct why *why)
                            &run.daemon, why);
     if (rc < 0)
         return rc;
-    run.door = path_join(run.daemon.state, LAUNCH_DOOR);
+    run.mount_path = path_join(run.daemon.state, LAUNCH_BIND_SOURCE);
     rc = path_resolve(run.settings->mountpoint, &run.mountpoint);
     if (rc < 0)
         return why_set(why, rc, "cannot find %s: %s", run.settings->mountpoint, strerror(-rc));
@@ -206,8 +204,8 @@ static int start(struct why *why)
     rc = keeper_spawn(run.command, enter_mount, NULL, why);
     /* From now on only the command's namespace shows the mount. This descriptor keeps it alive past
      * that namespace's end, which would drop the kernel's last requests. */
-    if (!rc && run.apart && open(run.door, O_PATH | O_CLOEXEC) >= 0)
-        point_detach(run.door, run.daemon.state, true, NULL);
+    if (!rc && run.apart && open(run.mount_path, O_PATH | O_CLOEXEC) >= 0)
+        mountpoint_detach(run.mount_path, run.daemon.state, true, NULL);
     return rc;
 }
 

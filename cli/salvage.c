@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "daemon/control.h"
-#include "daemon/inspect.h"
+#include "daemon/control/control.h"
+#include "daemon/state/state.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/tar.h"

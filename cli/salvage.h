@@ -2,7 +2,7 @@
  * copied whole are logged. */
 #pragma once
 
-#include "daemon/state.h"
+#include "daemon/state/state.h"
 
 /* Into a directory, where it replaces nothing. If the namespace cannot be read, the bodies are
  * copied without their names, to lost+found. */

@@ -4,7 +4,7 @@
 #include "cli/commands.h"
 #include "cli/inquiry.h"
 #include "cli/options.h"
-#include "daemon/mounts.h"
+#include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/options.h"
-#include "daemon/settings.h"
+#include "daemon/state/state.h"
 
 /* The options of `mount`, which store into the settings that this returns; those start as the
  * built-in defaults under the site's. Exits if the site's configuration is wrong. */

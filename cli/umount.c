@@ -5,9 +5,8 @@
 #include "cli/flush.h"
 #include "cli/recover.h"
 #include "cli/settings.h"
-#include "daemon/advice.h"
-#include "daemon/control.h"
-#include "daemon/point.h"
+#include "daemon/control/control.h"
+#include "daemon/daemon.h"
 #include "util/cleanup.h"
 
 #define FORCE_TIMEOUT (10 * SECOND)
@@ -18,7 +17,7 @@
 static int detach(const struct mount *mount, bool lazy, struct why *why)
 {
     for (int tries = 1;; tries++) {
-        int rc = point_detach(mount->mountpoint, mount->state, lazy, why);
+        int rc = mountpoint_detach(mount->mountpoint, mount->state, lazy, why);
         if (rc != -EBUSY || tries == BUSY_TRIES)
             return rc;
         usleep(BUSY_PAUSE_US);
@@ -89,7 +88,7 @@ int command_umount(int argc, char **argv)
     int control = control_connect(mount.state, &why);
     if (control >= 0)
         return umount_live(&mount, control, timeout, force);
-    if (control == -ECONNREFUSED || (control == -ENOENT && point_dead(&mount)))
+    if (control == -ECONNREFUSED || (control == -ENOENT && mountpoint_dead(&mount)))
         return umount_dead(&mount, timeout);
     return fail(&why);
 }

@@ -1,5 +1,5 @@
 /* stagefs unpack: restores packed files to their paths. */
-#include "origin/pack/unpack.h"
+#include "origin/pack/pack.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -9,7 +9,7 @@
 
 #include "cli/commands.h"
 #include "cli/options.h"
-#include "daemon/mounts.h"
+#include "daemon/mounts/mounts.h"
 #include "util/tar.h"
 
 /* A mount's rules would only pack the files again. */

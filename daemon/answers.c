@@ -7,10 +7,9 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-#include "daemon/control.h"
-#include "daemon/daemon.h"
-#include "daemon/mounts.h"
-#include "daemon/outcome.h"
+#include "daemon/control/control.h"
+#include "daemon/internal.h"
+#include "daemon/mounts/mounts.h"
 #include "origin/origin.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
@@ -74,7 +73,7 @@ static json_t *await_barrier(const struct connection *connection, struct barrier
         if (span <= 0 || closing(connection->daemon) || !tell_progress(connection, left, total))
             break;
     }
-    return daemon_sign(connection->daemon, barrier_finish(barrier));
+    return daemon_add_identity(connection->daemon, barrier_finish(barrier));
 }
 
 static json_t *answer_status(struct connection *connection, const json_t *request)
@@ -150,7 +149,7 @@ static json_t *answer_sync(struct connection *connection, const json_t *request)
 
 static json_t *answer_hurry(struct connection *connection, const json_t *request)
 {
-    daemon_hurry(connection->daemon);
+    daemon_flush_closed(connection->daemon);
     return json_object();
 }
 

@@ -1,89 +1,57 @@
-/* The daemon. start.c sets it up; life.c, on the main thread, waits for its end and carries that
- * out; server.c gives each control connection a thread, on which answers.c runs.
+/* A daemon's life: starting one, and freeing its mount point afterwards.
  *
- * `lock` guards the fields below it. It also guards the limits in `settings`.
+ * A daemon's process owns its state, origin, rules, stage and session, and a private lock guards
+ * what its threads share. Other processes reach it only through daemon/control/.
  */
 #pragma once
 
-#include <jansson.h>
-#include <pthread.h>
+#include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
-#include "daemon/launch.h"
-#include "daemon/settings.h"
-#include "daemon/state.h"
-#include "fs/session.h"
-#include "stage/stage.h"
+#include "daemon/mounts/mounts.h"
+#include "daemon/state/state.h"
 
-/* How often a wait for a barrier reports its progress, and looks for a reason to give up. */
-#define DAEMON_TICK (200 * MILLISECOND)
+/* Starting a daemon: in this process, or in a child that lets go of all it inherited. */
 
-struct daemon {
-    struct settings settings; /* with absolute paths */
-    struct launch launch;
-    char *home; /* NULL if there is none to be had */
-    char *door; /* where it is mounted: the mount point, unless launch.apart */
-    struct state *state;
-    struct origin *origin;
-    struct rules *rules;
-    struct stage *stage;
-    struct session *session; /* NULL under ROLE_RECOVER */
-    int listener, leash, stats;
-    int signals; /* a signalfd */
-    int wake;    /* an eventfd: the main thread should look at the fields below */
-    int64_t started;
-    bool signalled; /* the main thread's own */
-
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    unsigned tasks;
-    int64_t last_task; /* when it ended */
-    bool stop;         /* asked to, or the kernel has ended the session */
-    bool ending;       /* the last flush has begun; no task may */
-    bool closing;      /* it is over; a barrier that has not ended gives up */
-    unsigned owed;     /* barriers whose outcome is not sent yet */
-    int64_t deadline;  /* of the last flush */
-    struct stage_amount left, total;
-    json_t *unreported; /* an outcome: the conflicts that no client has been told of */
-    json_t *outcome;    /* of the last flush, once the state is let go */
-    unsigned waiters;   /* connections that want the outcome */
+enum role {
+    ROLE_MOUNT,   /* serves until it is unmounted, stopped or signalled */
+    ROLE_DEMAND,  /* also leaves once it has been unused for `linger` */
+    ROLE_RUN,     /* has a state of its own, and serves until its launcher stops it or dies */
+    ROLE_RECOVER, /* mounts nothing, takes its settings from the state, and ends as ROLE_RUN does */
 };
 
-/* On failure nothing stays mounted, and the process must exit. */
-int daemon_start(struct daemon *daemon, struct why *why);
-
-/* Returns the exit status. The process must then end without waiting for its threads. */
-int daemon_live(struct daemon *daemon);
-
-/* Begins the daemon's end, and gives the last flush at most `timeout` from now. */
-void daemon_stop(struct daemon *daemon, int64_t timeout);
-
-/* Starts to flush the closed files, since a kill may follow. */
-void daemon_hurry(struct daemon *daemon);
-
-/* For a state that holds nothing unflushed. */
-void daemon_remove_state(struct daemon *daemon);
-
-json_t *daemon_status(struct daemon *daemon);
-
-/* Adds the host, the state and the mount point to a message, and returns it. */
-json_t *daemon_sign(const struct daemon *daemon, json_t *message);
-
-/* Starts answering on `listener`. */
-int server_start(struct daemon *daemon, struct why *why);
-
-struct connection {
-    struct daemon *daemon;
-    int fd;
-    pid_t pid;
-    struct task *task;
-    bool waiter, owed;
+struct launch {
+    enum role role;
+    int64_t linger;
+    bool trust; /* a state from before a reboot may be used */
+    bool apart; /* mount on LAUNCH_BIND_SOURCE in the state, for the launcher to bind elsewhere */
 };
 
-/* Returns the reply to one request. */
-json_t *answer(struct connection *connection, const json_t *request);
-/* Until this follows a barrier's reply, the daemon does not exit. */
-void answer_sent(struct connection *connection);
-/* Lets go of what a closed connection held. */
-void answer_hangup(struct connection *connection);
+/* The name is part of the state's format. */
+#define LAUNCH_BIND_SOURCE "door"
+
+struct launched {
+    char state[PATH_MAX];
+    int launch_socket; /* for ROLE_RUN and ROLE_RECOVER, the daemon ends when this is closed */
+};
+
+/* Returns once the daemon serves. -EALREADY if a state to recover held nothing. */
+int launch_background(const struct settings *settings, const struct launch *launch,
+                      struct launched *launched, struct why *why);
+
+/* Becomes the daemon, and exits with its status. */
+_Noreturn void launch_foreground(const struct settings *settings, const struct launch *launch);
+
+/* Freeing a mount point. The daemon, its janitor and a command may all try at once, and one unmount
+ * too many would take away the filesystem underneath, so they take turns.
+ */
+
+/* Unmounts the mount of `state`, if that is what a resolved `mountpoint` shows. */
+int mountpoint_detach(const char *mountpoint, const char *state, bool lazy, struct why *why);
+
+bool mountpoint_dead(const struct mount *mount);
+
+/* Takes away the dead mounts that hold a resolved path. */
+int mountpoint_clear(const char *path, struct why *why);

@@ -3,8 +3,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "daemon/control.h"
-#include "daemon/daemon.h"
+#include "daemon/control/control.h"
+#include "daemon/internal.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
 
@@ -16,7 +16,7 @@ struct client {
     struct connection connection;
 };
 
-static void converse(struct job *job)
+static void serve_connection(struct job *job)
 {
     auto_free struct client *client = CONTAINER(job, struct client, job);
     struct connection *connection = &client->connection;
@@ -54,7 +54,7 @@ static void *accept_clients(void *context)
                                         "and root"));
         } else {
             struct client *client = NEW(struct client);
-            client->job.run = converse;
+            client->job.run = serve_connection;
             client->connection = (struct connection){daemon, TAKE_FD(fd), peer.pid};
             pool_add(pool, &client->job);
         }

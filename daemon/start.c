@@ -8,24 +8,21 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 
-#include "daemon/account.h"
-#include "daemon/advice.h"
-#include "daemon/control.h"
+#include "daemon/control/control.h"
 #include "daemon/daemon.h"
-#include "daemon/device.h"
-#include "daemon/home.h"
-#include "daemon/inspect.h"
-#include "daemon/outcome.h"
-#include "daemon/place.h"
-#include "daemon/point.h"
+#include "daemon/host/host.h"
+#include "daemon/internal.h"
+#include "daemon/mounts/mounts.h"
+#include "daemon/state/state.h"
+#include "origin/kinds/kinds.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
 #include "util/text.h"
 #include "util/trace.h"
 
 /* A daemon that was just killed looks alive a moment longer. */
-#define DEATH_PATIENCE SECOND
-#define DEATH_PAUSE_US 5000
+#define EXIT_TIMEOUT SECOND
+#define EXIT_PAUSE_US 5000
 
 static int make_absolute(const char **path, struct why *why)
 {
@@ -59,12 +56,12 @@ static int keep_outside(const char *option, const char **path, const char *mount
 
 static int free_mountpoint(const char *mountpoint, struct why *why)
 {
-    int64_t deadline = clock_now() + DEATH_PATIENCE;
+    int64_t deadline = clock_now() + EXIT_TIMEOUT;
     auto_free char *quoted = advice_quote(mountpoint);
     struct mount mount;
 
-    for (;; usleep(DEATH_PAUSE_US)) {
-        int rc = point_clear(mountpoint, why);
+    for (;; usleep(EXIT_PAUSE_US)) {
+        int rc = mountpoint_clear(mountpoint, why);
         if (rc < 0 || !mounts_holding(mountpoint, &mount) || !mount.top)
             return rc;
         if (clock_now() > deadline)
@@ -163,7 +160,7 @@ static int open_state(struct daemon *daemon, bool create, struct why *why)
     int rc = state_open(daemon->settings.state, create, &daemon->state, why);
 
     if (!rc)
-        point_disown(daemon->state->path);
+        mountpoint_detach_stale(daemon->state->path);
     return rc;
 }
 
@@ -199,35 +196,35 @@ static int prepare_mount(struct daemon *daemon, struct why *why)
 }
 
 /* Dead mounts stand in the way of the origin, and of whoever comes next. */
-static void clear_remains(const char *state)
+static void clear_dead_mounts(const char *state)
 {
-    auto_free char *door = path_join(state, LAUNCH_DOOR);
+    auto_free char *mount_path = path_join(state, LAUNCH_BIND_SOURCE);
     json_auto_t *identity = NULL;
     struct why why;
 
-    point_clear(door, NULL);
-    rmdir(door);
+    mountpoint_clear(mount_path, NULL);
+    rmdir(mount_path);
     if (state_identity(state, &identity, NULL) < 0)
         return;
     auto_free char *mountpoint = message_text(identity, "mountpoint");
     auto_free char *origin = message_text(identity, "origin");
-    if ((*mountpoint == '/' && point_clear(mountpoint, &why) < 0) ||
-        (*origin == '/' && point_clear(origin, &why) < 0))
+    if ((*mountpoint == '/' && mountpoint_clear(mountpoint, &why) < 0) ||
+        (*origin == '/' && mountpoint_clear(origin, &why) < 0))
         log_warning("%s", why.text);
 }
 
 static int prepare_recovery(struct daemon *daemon, struct why *why)
 {
     struct settings *settings = &daemon->settings;
-    int64_t deadline = clock_now() + DEATH_PATIENCE;
+    int64_t deadline = clock_now() + EXIT_TIMEOUT;
     int rc = make_absolute(&settings->state, why);
 
     if (rc < 0)
         return rc;
     while (state_holder(settings->state) >= 0 && clock_now() < deadline)
-        usleep(DEATH_PAUSE_US);
+        usleep(EXIT_PAUSE_US);
     if (state_holder(settings->state) == -ESRCH)
-        clear_remains(settings->state);
+        clear_dead_mounts(settings->state);
     rc = account_become_owner(settings->state, why);
     if (!rc)
         rc = open_state(daemon, false, why);
@@ -339,12 +336,12 @@ static int open_stage(struct daemon *daemon, struct why *why)
         .data = state->data,
         .origin = daemon->origin,
         .rules = daemon->rules,
-        .cache_size = settings->cache_size ? settings->cache_size : place_cache_size(state->data),
+        .cache_size = settings->cache_size ? settings->cache_size : storage_cache_size(state->data),
         .flush_delay = settings->flush_delay,
         .ttl = settings->ttl,
         .fsync_local = settings->fsync == FSYNC_LOCAL,
         .xattrs = settings->xattrs,
-        .data_in_memory = place_in_memory(state->data)};
+        .data_in_memory = storage_in_memory(state->data)};
 
     umask(0);
     if (chdir("/") < 0)
@@ -368,20 +365,20 @@ static int serve(struct daemon *daemon, int device, struct why *why)
     const char *state = daemon->state->path;
     int rc = 0;
 
-    daemon->door =
-        daemon->launch.apart ? path_join(state, LAUNCH_DOOR) : must(strdup(settings->mountpoint));
-    if (daemon->launch.apart && mkdir(daemon->door, 0700) < 0 && errno != EEXIST)
-        return why_set(why, -errno, "cannot make %s: %m", daemon->door);
+    daemon->mount_path = daemon->launch.apart ? path_join(state, LAUNCH_BIND_SOURCE)
+                                              : must(strdup(settings->mountpoint));
+    if (daemon->launch.apart && mkdir(daemon->mount_path, 0700) < 0 && errno != EEXIST)
+        return why_set(why, -errno, "cannot make %s: %m", daemon->mount_path);
     if (device >= 0)
-        rc = device_mount(device, state, daemon->door, settings->allow_other, why);
+        rc = device_mount(device, state, daemon->mount_path, settings->allow_other, why);
     /* Where a dead mount hides only an empty directory it stays, so that no job writes there. */
-    if (!rc && below(daemon->origin->name, daemon->door))
-        point_watch(daemon->door);
+    if (!rc && below(daemon->origin->name, daemon->mount_path))
+        janitor_start(daemon->mount_path);
     if (!rc && settings->user && settings->io != IO_PASSTHROUGH)
         rc = account_drop_admin(why);
     if (!rc)
         rc = open_stage(daemon, why);
-    struct session_config config = {.mountpoint = daemon->door,
+    struct session_config config = {.mountpoint = daemon->mount_path,
                                     .source = state,
                                     .data = daemon->state->data,
                                     .io = settings->io,
@@ -436,8 +433,8 @@ int daemon_start(struct daemon *daemon, struct why *why)
         log_info("serving %s on %s", daemon->origin->name, daemon->settings.mountpoint);
         return 0;
     }
-    if (daemon->door)
-        point_detach(daemon->door, daemon->state->path, true, NULL);
+    if (daemon->mount_path)
+        mountpoint_detach(daemon->mount_path, daemon->state->path, true, NULL);
     if (fresh)
         daemon_remove_state(daemon);
     return rc;

@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 
-#include "fs/session.h"
+#include "fs/fs.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 

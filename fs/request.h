@@ -9,7 +9,7 @@
 #include <fuse_lowlevel.h>
 #include <stdatomic.h>
 
-#include "fs/session.h"
+#include "fs/fs.h"
 #include "stage/ops.h"
 
 /* clang-format off */

@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <sys/socket.h>
 
-#include "daemon/control.h"
+#include "daemon/control/control.h"
 #include "fuzz/fuzz.h"
 #include "util/text.h"
 

@@ -1,19 +1,11 @@
-origin_sources = files(
-  'dir/dir.c',
-  'dir/attrs.c',
-  'dir/change.c',
-  'dir/place.c',
-  'dir/write.c',
-  'null.c',
-  'origin.c',
-  'pack/unpack.c',
-  'xattrs.c',
-  'traffic.c',
-)
-origin_deps = [util]
+origin_sources = files('origin.c', 'traffic.c', 'xattrs.c')
+origin_deps = [util, rules]
 
-subdir('inputs')
+subdir('dir')
 subdir('remote')
+subdir('inputs')
+subdir('pack')
+subdir('kinds')
 
 origin = declare_dependency(
   link_with: static_library('origin', origin_sources, dependencies: origin_deps),

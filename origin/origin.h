@@ -1,5 +1,8 @@
 /* The origin: the one authority, behind one interface for every kind.
  *
+ * Whoever opens an origin (origin/kinds/) owns it; the stage borrows it. No lock of the caller's
+ * guards it: each kind, and the traffic, has its own where it needs one.
+ *
  * Calls block, come from many threads at once with no lock held, and return a negative errno.
  * Paths are relative to the origin's root, which is "". No call follows a symlink: a path through
  * one, or through a file, gives -ENOENT. -ENOENT always means that the origin said so, never that
@@ -173,7 +176,8 @@ struct origin_ops {
     void (*close)(struct origin *);
 };
 
-/* Each kind embeds this first. */
+/* Each kind embeds this first, and sets `ops`, `can` and `name`. Its `close` frees all but `name`
+ * and `traffic`, which origin_close() frees. */
 struct origin {
     const struct origin_ops *ops;
     unsigned can;
@@ -188,10 +192,6 @@ struct origin_options {
     const char *mountpoint;          /* if known: inputs are not read through it */
 };
 
-/* Opens a directory (and holds it, so that it may be mounted over), a URL or "null:", and checks
- * that it can be read. Starts no thread, so it may precede a fork. */
-int origin_open(const char *location, const struct origin_options *options, struct origin **origin,
-                struct why *why);
 void origin_close(struct origin *origin);
 
 /* Whether an error will come again until a person acts: quota, permission, read-only and so on. */

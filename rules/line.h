@@ -1,7 +1,6 @@
 /* One line of a rules file: a pattern, and what its words say. */
 #pragma once
 
-#include "rules/pattern.h"
 #include "rules/rules.h"
 
 /* The parts of a rule. Each is decided by the last matching line that speaks of it. */

@@ -1,4 +1,4 @@
-#include "rules/pattern.h"
+#include "rules/rules.h"
 
 #include <ctype.h>
 #include <errno.h>

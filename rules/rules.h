@@ -1,4 +1,6 @@
-/* Rules: what happens to a path. A set never changes once read, so any thread may use it. */
+/* Rules: what happens to a path, and the patterns that they are written with. Whoever reads a set
+ * or compiles a pattern owns it. Neither changes afterwards, so any thread may use it with no lock.
+ */
 #pragma once
 
 #include <jansson.h>
@@ -52,3 +54,26 @@ json_t *rules_explain(const struct rules *rules, const char *path, bool director
 /* Whether any line has this word. */
 bool rules_use(const struct rules *rules, enum rule_kind kind);
 const char *rule_kind_name(enum rule_kind kind);
+
+/* Patterns with gitignore's meaning. A pattern never changes once compiled, so any thread may use
+ * it. Paths are relative, with no empty component; they are compared as bytes.
+ */
+
+struct pattern;
+
+/* Refuses what could never match, such as an unclosed bracket. */
+int pattern_compile(const char *text, struct pattern **pattern, struct why *why);
+void pattern_free(struct pattern *pattern);
+
+/* `name` is the last component of `path`. Allocates nothing, and takes at worst the product of the
+ * two lengths. */
+bool pattern_match(const struct pattern *pattern, const char *path, const char *name,
+                   bool directory);
+
+/* The length of the pattern's top directory in a path that it matches. That is the last directory
+ * which the pattern names without a wildcard, before any "**"; with none, the root. */
+size_t pattern_top(const struct pattern *pattern, const char *path);
+
+/* `text` as such a path, for the caller to free: without "." and empty components. NULL if it has a
+ * "..". */
+char *path_clean(const char *text);

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "origin/origin.h"
+#include "origin/kinds/kinds.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/text.h"

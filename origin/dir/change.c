@@ -3,97 +3,98 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "origin/dir/dir.h"
+#include "origin/dir/internal.h"
 #include "util/cleanup.h"
 
-static int remove_name(const struct place *place, uint32_t type)
+static int remove_name(const struct dir_name *at, uint32_t type)
 {
-    return REQUEST(place, S_ISDIR(type) ? TRAFFIC_rmdir : TRAFFIC_unlink,
-                   unlinkat(place->parent, place->name, S_ISDIR(type) ? AT_REMOVEDIR : 0));
+    return REQUEST(at, S_ISDIR(type) ? TRAFFIC_rmdir : TRAFFIC_unlink,
+                   unlinkat(at->parent, at->name, S_ISDIR(type) ? AT_REMOVEDIR : 0));
 }
 
-int dir_undo(const struct place *place, uint32_t type, int error)
+int dir_undo(const struct dir_name *at, uint32_t type, int error)
 {
-    int rc = remove_name(place, type);
+    int rc = remove_name(at, type);
 
     return rc == 0 || rc == -ENOENT ? error : dir_unsure(error);
 }
 
-static int apply(const struct place *place, int fd, enum freshness freshness,
+static int apply(const struct dir_name *at, int fd, enum freshness freshness,
                  const struct origin_attrs *attrs, struct origin_stat *st)
 {
     struct origin_stat now;
-    int rc = place_fstat(place, fd, freshness, &now);
+    int rc = dir_name_fstat(at, fd, freshness, &now);
 
     if (rc < 0)
         return rc;
     if ((now.version.mode ^ attrs->mode) & S_IFMT)
         return -ESTALE;
-    rc = dir_set_owner(place, fd, attrs, &now.version);
+    rc = dir_set_owner(at, fd, attrs, &now.version);
     if (rc == 0)
-        rc = dir_set_rest(place, fd, attrs, &now.version);
-    return rc < 0 ? rc : dir_unsure(place_fstat(place, fd, CACHED, st));
+        rc = dir_set_rest(at, fd, attrs, &now.version);
+    return rc < 0 ? rc : dir_unsure(dir_name_fstat(at, fd, CACHED, st));
 }
 
-int dir_dress(const struct place *place, const struct origin_attrs *attrs, struct origin_stat *st)
+int dir_apply_attrs(const struct dir_name *at, const struct origin_attrs *attrs,
+                    struct origin_stat *st)
 {
-    auto_close int fd = place_hold(place);
+    auto_close int fd = dir_name_hold(at);
 
-    return fd < 0 ? fd : apply(place, fd, CACHED, attrs, st);
+    return fd < 0 ? fd : apply(at, fd, CACHED, attrs, st);
 }
 
 int dir_setattr(struct origin *origin, const char *path, const struct origin_attrs *attrs,
                 struct origin_stat *st)
 {
-    auto_place place = NO_PLACE;
-    int rc = place_find(origin, path, &place);
+    auto_dir_name at = NO_DIR_NAME;
+    int rc = dir_name_find(origin, path, &at);
 
     if (rc < 0)
         return rc;
-    auto_close int fd = place_hold(&place);
-    rc = fd < 0 ? fd : apply(&place, fd, FRESH, attrs, st);
-    return rc < 0 ? rc : dir_unsure(place_sync_attrs(&place, fd, attrs->mode));
+    auto_close int fd = dir_name_hold(&at);
+    rc = fd < 0 ? fd : apply(&at, fd, FRESH, attrs, st);
+    return rc < 0 ? rc : dir_unsure(dir_sync_attrs(&at, fd, attrs->mode));
 }
 
 int dir_mkdir(struct origin *origin, const char *path, const struct origin_attrs *attrs,
               struct origin_stat *st)
 {
-    auto_place place = NO_PLACE;
-    int rc = place_find(origin, path, &place);
+    auto_dir_name at = NO_DIR_NAME;
+    int rc = dir_name_find(origin, path, &at);
 
     if (rc == 0)
-        rc = REQUEST(&place, TRAFFIC_mkdir,
-                     mkdirat(place.parent, place.name, attrs->mode & (ACCESSPERMS | S_ISVTX)));
+        rc = REQUEST(&at, TRAFFIC_mkdir,
+                     mkdirat(at.parent, at.name, attrs->mode & (ACCESSPERMS | S_ISVTX)));
     if (rc < 0)
         return rc;
-    rc = dir_dress(&place, attrs, st);
+    rc = dir_apply_attrs(&at, attrs, st);
     if (rc == 0)
-        rc = place_sync_names(&place);
-    return rc < 0 ? dir_undo(&place, S_IFDIR, rc) : 0;
+        rc = dir_sync_names(&at);
+    return rc < 0 ? dir_undo(&at, S_IFDIR, rc) : 0;
 }
 
-static bool holds(const struct place *place, const struct origin_stat *object,
+static bool holds(const struct dir_name *at, const struct origin_stat *object,
                   struct origin_stat *st)
 {
-    return place_stat(place, FRESH, st) == 0 && st->version.id == object->version.id;
+    return dir_name_stat(at, FRESH, st) == 0 && st->version.id == object->version.id;
 }
 
-int dir_move(const struct place *from, const struct place *to, const struct origin_stat *moved,
-             struct origin_stat *st)
+int dir_move(const struct dir_name *from, const struct dir_name *to,
+             const struct origin_stat *moved, struct origin_stat *st)
 {
     const uint32_t type = moved->version.mode & S_IFMT;
     struct origin_stat now;
     int rc = REQUEST(to, TRAFFIC_rename, renameat(from->parent, from->name, to->parent, to->name));
 
     /* An NFS request that is sent twice fails the second time. */
-    if (rc == -ENOENT && place_refresh(to) == 0 && holds(to, moved, &now))
+    if (rc == -ENOENT && dir_name_refresh(to) == 0 && holds(to, moved, &now))
         rc = 0;
     if (rc < 0)
         return rc == -EISDIR || rc == -ENOTDIR ? -ESTALE : rc;
 
     /* A rename between two names of one file does nothing. */
     if (!S_ISDIR(type) && moved->version.nlink > 1) {
-        rc = place_stat(from, FRESH, &now);
+        rc = dir_name_stat(from, FRESH, &now);
         if (rc == 0 && now.version.id == moved->version.id)
             rc = remove_name(from, type);
         if (rc < 0 && rc != -ENOENT)
@@ -108,21 +109,21 @@ int dir_move(const struct place *from, const struct place *to, const struct orig
         *st = *moved;
         st->version.stamp = 0;
     }
-    return dir_unsure(place_sync_names(to));
+    return dir_unsure(dir_sync_names(to));
 }
 
 int dir_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
                struct origin_stat *st)
 {
-    auto_place source = NO_PLACE;
-    auto_place target = NO_PLACE;
+    auto_dir_name source = NO_DIR_NAME;
+    auto_dir_name target = NO_DIR_NAME;
     struct origin_stat moved;
-    int rc = place_find(origin, from, &source);
+    int rc = dir_name_find(origin, from, &source);
 
     if (rc == 0)
-        rc = place_find(origin, to, &target);
+        rc = dir_name_find(origin, to, &target);
     if (rc == 0)
-        rc = place_stat(&source, FRESH, &moved);
+        rc = dir_name_stat(&source, FRESH, &moved);
     if (rc)
         return rc;
     if ((moved.version.mode ^ type) & S_IFMT)
@@ -136,17 +137,17 @@ int dir_rename(struct origin *origin, const char *from, const char *to, uint32_t
     size_t parent = source.name - from;
     if (rc < 0 || (parent == (size_t)(target.name - to) && !strncmp(from, to, parent)))
         return rc;
-    return dir_unsure(place_sync_names(&source));
+    return dir_unsure(dir_sync_names(&source));
 }
 
 int dir_remove(struct origin *origin, const char *path, uint32_t type)
 {
-    auto_place place = NO_PLACE;
-    int rc = place_find(origin, path, &place);
+    auto_dir_name at = NO_DIR_NAME;
+    int rc = dir_name_find(origin, path, &at);
 
     if (rc == 0)
-        rc = remove_name(&place, type);
+        rc = remove_name(&at, type);
     if (rc == 0)
-        return dir_unsure(place_sync_names(&place));
+        return dir_unsure(dir_sync_names(&at));
     return rc == -EEXIST ? -ENOTEMPTY : rc == -EISDIR || rc == -ENOTDIR ? -ESTALE : rc;
 }

@@ -9,21 +9,21 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
-#include "origin/kinds.h"
+#include "origin/dir/internal.h"
 #include "util/cleanup.h"
 
 #define LIST_BUFFER (64 << 10)
 
 static int stat_once(struct origin *origin, const char *path, struct origin_stat *st)
 {
-    auto_place place = NO_PLACE;
-    int rc = place_find(origin, path, &place);
+    auto_dir_name at = NO_DIR_NAME;
+    int rc = dir_name_find(origin, path, &at);
 
     if (rc == 0)
-        rc = place_stat(&place, FRESH, st);
+        rc = dir_name_stat(&at, FRESH, st);
     /* A name that exists is looked up, and then asked about. */
     if (rc == 0 && *path)
-        place_count_lookup(&place);
+        dir_name_count_lookup(&at);
     return rc;
 }
 
@@ -36,30 +36,30 @@ static int dir_stat(struct origin *origin, const char *path, struct origin_stat 
 
 static int dir_readlink(struct origin *origin, const char *path, char **target)
 {
-    auto_place place = NO_PLACE;
+    auto_dir_name at = NO_DIR_NAME;
     char text[PATH_MAX];
-    int rc = place_find(origin, path, &place);
+    int rc = dir_name_find(origin, path, &at);
 
     if (rc < 0)
         return rc;
-    rc = REQUEST(&place, TRAFFIC_readlink, readlinkat(place.parent, place.name, text, sizeof text));
+    rc = REQUEST(&at, TRAFFIC_readlink, readlinkat(at.parent, at.name, text, sizeof text));
     if (rc < 0)
         return rc == -EINVAL ? -ESTALE : rc;
     *target = must(strndup(text, rc));
     return 0;
 }
 
-static int list_one(const struct place *inside, const struct dirent64 *entry, origin_name_fn *each,
-                    void *context)
+static int list_one(const struct dir_name *inside, const struct dirent64 *entry,
+                    origin_name_fn *each, void *context)
 {
-    struct place child = {inside->dir, inside->parent, entry->d_name, inside->path};
+    struct dir_name child = {inside->dir, inside->parent, entry->d_name, inside->path};
     struct origin_stat st;
 
     if (!strcmp(child.name, ".") || !strcmp(child.name, ".."))
         return 0;
     if (entry->d_type != DT_UNKNOWN)
         return each(context, child.name, DTTOIF(entry->d_type), NULL);
-    int rc = place_stat(&child, FRESH, &st);
+    int rc = dir_name_stat(&child, FRESH, &st);
     if (rc < 0)
         return rc == -ENOENT ? 0 : rc;
     return each(context, child.name, st.version.mode & S_IFMT, &st);
@@ -67,38 +67,38 @@ static int list_one(const struct place *inside, const struct dirent64 *entry, or
 
 static int dir_list(struct origin *origin, const char *path, origin_name_fn *each, void *context)
 {
-    auto_place place = NO_PLACE;
-    int rc = place_find(origin, path, &place);
+    auto_dir_name at = NO_DIR_NAME;
+    int rc = dir_name_find(origin, path, &at);
 
     if (rc < 0)
         return rc;
-    auto_close int fd = place_open(&place, O_RDONLY | O_DIRECTORY, 0);
+    auto_close int fd = dir_name_open(&at, O_RDONLY | O_DIRECTORY, 0);
     if (fd < 0)
         return fd == -ENOTDIR || fd == -ESTALE ? -ENOENT : fd;
 
-    struct place inside = {place.dir, fd, ".", path};
+    struct dir_name inside = {at.dir, fd, ".", path};
     auto_free char *buffer = must(malloc(LIST_BUFFER));
-    int size = place_refresh(&inside);
+    int size = dir_name_refresh(&inside);
 
     while (size >= 0 &&
-           (size = REQUEST(&place, TRAFFIC_readdir, getdents64(fd, buffer, LIST_BUFFER))) > 0) {
-        for (int at = 0; at < size;) {
-            const struct dirent64 *entry = (const struct dirent64 *)(buffer + at);
+           (size = REQUEST(&at, TRAFFIC_readdir, getdents64(fd, buffer, LIST_BUFFER))) > 0) {
+        for (int next = 0; next < size;) {
+            const struct dirent64 *entry = (const struct dirent64 *)(buffer + next);
 
             rc = list_one(&inside, entry, each, context);
             if (rc < 0)
                 return rc;
-            at += entry->d_reclen;
+            next += entry->d_reclen;
         }
     }
     return size;
 }
 
-static int check_open_file(const struct place *place, int fd, enum freshness freshness,
+static int check_open_file(const struct dir_name *at, int fd, enum freshness freshness,
                            const struct version *version, uint64_t end)
 {
     struct origin_stat st;
-    int rc = place_fstat(place, fd, freshness, &st);
+    int rc = dir_name_fstat(at, fd, freshness, &st);
 
     if (rc < 0)
         return rc == DIR_BAD_HANDLE ? -ESTALE : rc;
@@ -111,18 +111,18 @@ static int dir_read(struct origin *origin, const char *path, const struct versio
                     uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
 {
     const uint64_t end = offset + size;
-    auto_place place = NO_PLACE;
-    int rc = place_find(origin, path, &place);
+    auto_dir_name at = NO_DIR_NAME;
+    int rc = dir_name_find(origin, path, &at);
 
     if (rc < 0)
         return rc;
-    auto_close int fd = place_open(&place, O_RDONLY, 0);
+    auto_close int fd = dir_name_open(&at, O_RDONLY, 0);
     if (fd < 0)
         return fd;
     /* The check that counts is the one after the last byte. This one spares a useless transfer. */
-    rc = check_open_file(&place, fd, CACHED, version, end);
+    rc = check_open_file(&at, fd, CACHED, version, end);
     if (rc == -ESTALE)
-        rc = check_open_file(&place, fd, FRESH, version, end);
+        rc = check_open_file(&at, fd, FRESH, version, end);
     if (rc < 0)
         return rc;
     /* The fetcher reads ahead; the kernel's own would only fetch bytes twice. */
@@ -134,7 +134,7 @@ static int dir_read(struct origin *origin, const char *path, const struct versio
 
         piece = MIN(piece, end - offset);
         traffic_bytes(origin->traffic, TRAFFIC_read, piece);
-        int got = REQUEST(&place, TRAFFIC_read, pread(fd, buffer, piece, (off_t)offset));
+        int got = REQUEST(&at, TRAFFIC_read, pread(fd, buffer, piece, (off_t)offset));
         if (got <= 0)
             return !got || got == DIR_BAD_HANDLE ? -ESTALE : got;
         rc = sink(context, buffer, got, offset);
@@ -142,23 +142,23 @@ static int dir_read(struct origin *origin, const char *path, const struct versio
             return rc;
         offset += got;
     }
-    return version ? check_open_file(&place, fd, FRESH, version, end) : 0;
+    return version ? check_open_file(&at, fd, FRESH, version, end) : 0;
 }
 
 static int dir_xattrs(struct origin *origin, const char *path, struct origin_xattrs *xattrs)
 {
-    auto_place place = NO_PLACE;
-    int rc = place_find(origin, path, &place);
+    auto_dir_name at = NO_DIR_NAME;
+    int rc = dir_name_find(origin, path, &at);
 
     if (rc < 0)
         return rc;
-    auto_close int fd = place_hold(&place);
-    return fd < 0 ? fd : dir_get_xattrs(&place, fd, xattrs);
+    auto_close int fd = dir_name_hold(&at);
+    return fd < 0 ? fd : dir_get_xattrs(&at, fd, xattrs);
 }
 
 static int dir_statfs(struct origin *origin, struct statvfs *st)
 {
-    struct place root = {.dir = (struct dir *)origin, .path = ""};
+    struct dir_name root = {.dir = (struct dir *)origin, .path = ""};
 
     return REQUEST(&root, TRAFFIC_statfs, fstatvfs(root.dir->root, st));
 }

@@ -8,17 +8,12 @@
 #include <sys/stat.h>
 
 #include "origin/origin.h"
-#include "origin/remote/links.h"
 #include "origin/remote/remote.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/file.h"
 #include "util/text.h"
 #include "util/units.h"
-
-#if HAVE_REMOTE
-#include "origin/remote/libraries.h"
-#endif
 
 struct sources {
     const struct manifest *manifest;
@@ -229,7 +224,7 @@ int source_stat(struct sources *sources, const struct input *input, const char *
 
 #if HAVE_REMOTE
 struct checking {
-    EVP_MD_CTX *digest;
+    struct sha256 *digest;
     uint64_t next;       /* the first byte that is not in the digest */
     uint64_t start, end; /* what the caller wants */
     origin_sink_fn *sink;
@@ -242,7 +237,7 @@ static int check_bytes(void *context, const void *bytes, size_t size, uint64_t o
     uint64_t start = offset > check->start ? offset : check->start;
     uint64_t end = offset + size < check->end ? offset + size : check->end;
 
-    if (offset != check->next || !libcrypto.EVP_DigestUpdate(check->digest, bytes, size))
+    if (offset != check->next || sha256_add(check->digest, bytes, size) < 0)
         return -EIO;
     check->next += size;
     if (start >= end)
@@ -253,10 +248,9 @@ static int check_bytes(void *context, const void *bytes, size_t size, uint64_t o
 static int read_checked(struct sources *sources, const struct input *input, const char *path,
                         uint64_t total, struct checking *check)
 {
-    unsigned char sum[32];
-    char text[65];
+    char text[SHA256_TEXT_SIZE];
 
-    if (!libcrypto.EVP_DigestInit_ex(check->digest, libcrypto.EVP_sha256(), NULL))
+    if (!check->digest)
         return -EIO;
     /* For a URL, this refuses a longer file that begins with the right bytes; a file's stat has. */
     const struct version *sized = *input->source == '/' ? NULL : &(struct version){.size = total};
@@ -265,10 +259,8 @@ static int read_checked(struct sources *sources, const struct input *input, cons
         return why_set(origin_detail(), -EBADMSG,
                        "it does not have the %" PRIu64 " bytes that line %u of the manifest says",
                        input->size, input->line);
-    if (rc || !libcrypto.EVP_DigestFinal_ex(check->digest, sum, NULL))
+    if (rc || sha256_finish(check->digest, text) < 0)
         return rc ?: -EIO;
-    for (size_t i = 0; i < sizeof sum; i++)
-        snprintf(text + 2 * i, 3, "%02x", sum[i]);
     return strcmp(text, input->sha256) ? wrong_checksum(input, text) : 0;
 }
 #endif
@@ -286,10 +278,9 @@ int source_read(struct sources *sources, const struct input *input, const char *
         if ((version && (version->size != st.version.size || version->stamp != st.version.stamp)) ||
             offset + size > st.version.size)
             return -ESTALE;
-        struct checking check = {
-            must(libcrypto.EVP_MD_CTX_new()), 0, offset, offset + size, sink, context};
+        struct checking check = {sha256_new(), 0, offset, offset + size, sink, context};
         rc = read_checked(sources, input, path, st.version.size, &check);
-        libcrypto.EVP_MD_CTX_free(check.digest);
+        sha256_free(check.digest);
         return rc;
     }
 #endif
@@ -306,7 +297,7 @@ static int check_input(struct sources *sources, const struct input *input, const
         return why_set(why, -EDEADLK, "%s lies in the mount point; give its path at the origin",
                        input->source);
 #if HAVE_REMOTE
-    int rc = input->sha256 ? libraries_load_crypto(why) : 0;
+    int rc = input->sha256 ? sha256_load(why) : 0;
     return rc ?: remote ? links_add(sources->links, input->source, why) : 0;
 #else
     if (remote || input->sha256)

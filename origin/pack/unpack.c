@@ -1,4 +1,4 @@
-#include "origin/pack/unpack.h"
+#include "origin/pack/pack.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/random.h>
 
-#include "rules/pattern.h"
+#include "rules/rules.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/tar.h"

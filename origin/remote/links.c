@@ -1,4 +1,4 @@
-#include "origin/remote/links.h"
+#include "origin/remote/remote.h"
 
 #include <errno.h>
 #include <string.h>
@@ -7,7 +7,6 @@
 #include "origin/remote/bucket.h"
 #include "origin/remote/download.h"
 #include "origin/remote/login.h"
-#include "origin/remote/remote.h"
 #include "origin/remote/url.h"
 #include "util/cleanup.h"
 #include "util/map.h"

@@ -20,6 +20,7 @@ if have_remote
     'listing.c',
     'login.c',
     'reply.c',
+    'sha256.c',
     'url.c',
     'web.c',
     'xml.c',

@@ -1,4 +1,8 @@
-/* Origins at a URL. This is in every build; one without them says so. */
+/* Origins at a URL: HTTP, WebDAV and S3. remote.c is in every build; one without them says so.
+ *
+ * Whoever opens an origin, a set of links or a digest owns it. Callers hold no lock: each client
+ * has its own for its idle connections, and one more guards the loading of the libraries.
+ */
 #pragma once
 
 #include "origin/origin.h"
@@ -16,3 +20,38 @@ char *remote_web_url(const char *location);
 
 int remote_open(const char *location, const struct origin_options *options, struct traffic *traffic,
                 struct origin **origin, struct why *why);
+
+/* Single files by URL, and their checksums: what a manifest needs of the network. Built only with
+ * HAVE_REMOTE. After links_ready(), it is safe from any thread.
+ */
+
+struct links;
+
+struct links *links_new(const struct origin_options *options, struct traffic *traffic);
+void links_free(struct links *links);
+
+/* Checks a URL, without a request. Every one that is used later must have been added. */
+int links_add(struct links *links, const char *url, struct why *why);
+/* `origin` is the mount's. If it is a web server, only it gets the user's login. */
+int links_ready(struct links *links, const char *origin, struct why *why);
+
+/* `path` is for the trace. A failure's origin_detail() names the URL, without its query. */
+int links_stat(struct links *links, const char *url, const char *path, struct origin_stat *st);
+int links_read(struct links *links, const char *url, const char *path,
+               const struct version *version, uint64_t offset, uint64_t size, origin_sink_fn *sink,
+               void *context);
+
+/* SHA-256, also only with HAVE_REMOTE. One thread at a time uses a digest. */
+
+#define SHA256_TEXT_SIZE 65
+
+struct sha256;
+
+/* Must succeed before any other of these calls. */
+int sha256_load(struct why *why);
+/* NULL if libcrypto refuses. */
+struct sha256 *sha256_new(void);
+void sha256_free(struct sha256 *digest);
+int sha256_add(struct sha256 *digest, const void *bytes, size_t size);
+/* Gives 64 lower-case digits. */
+int sha256_finish(struct sha256 *digest, char text[SHA256_TEXT_SIZE]);

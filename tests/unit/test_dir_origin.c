@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
-#include "origin/origin.h"
+#include "origin/kinds/kinds.h"
 #include "tests/unit/unit.h"
 #include "util/cleanup.h"
 #include "util/clock.h"

@@ -1,7 +1,6 @@
 #include <errno.h>
 #include <string.h>
 
-#include "rules/pattern.h"
 #include "rules/rules.h"
 #include "tests/unit/unit.h"
 #include "util/cleanup.h"

@@ -1,0 +1,1 @@
+daemon_sources += files('account.c', 'storage.c')

@@ -1,0 +1,192 @@
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#include "origin/dir/internal.h"
+#include "util/cleanup.h"
+#include "util/clock.h"
+
+#define HOLD (O_PATH | O_NOFOLLOW | O_CLOEXEC)
+
+int dir_unsure(int error)
+{
+    bool final = origin_lasting(error) || error == -ENOENT || error == -EEXIST ||
+                 error == -ENOTEMPTY || error == -ESTALE;
+
+    return final ? why_set(origin_detail(), -EIO, "%s", strerror(-error)) : error;
+}
+
+struct fd_path dir_fd_path(int fd)
+{
+    struct fd_path path;
+
+    snprintf(path.text, sizeof path.text, "/proc/self/fd/%d", fd);
+    return path;
+}
+
+void dir_name_count_lookup(const struct dir_name *at)
+{
+    struct traffic *traffic = at->dir->origin.traffic;
+
+    traffic_end(traffic, TRAFFIC_getattr, traffic_begin(traffic, TRAFFIC_getattr), at->path);
+}
+
+static int64_t nanoseconds(struct statx_timestamp t)
+{
+    return clock_from_timespec((struct timespec){.tv_sec = t.tv_sec, .tv_nsec = t.tv_nsec});
+}
+
+/* Inode numbers are reused at once; the birth time tells the new file from the old. The device is
+ * left out, as its number changes when the origin is mounted again. */
+static uint64_t identity(const struct statx *sx)
+{
+    uint64_t birth = sx->stx_mask & STATX_BTIME ? (uint64_t)nanoseconds(sx->stx_btime) : 0;
+
+    return sx->stx_ino ^ birth * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+static int examine(const struct dir_name *at, int fd, const char *name, enum freshness freshness,
+                   struct origin_stat *st)
+{
+    const int flags = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH;
+    const int sync = freshness == FRESH ? AT_STATX_FORCE_SYNC : 0;
+    const unsigned mask = STATX_BASIC_STATS | STATX_BTIME;
+    struct statx sx;
+    int rc;
+
+    /* Only an NFS client is known to have the attributes from its last answer. */
+    if (freshness == FRESH || !at->dir->nfs)
+        rc = REQUEST(at, TRAFFIC_getattr, statx(fd, name, flags | sync, mask, &sx));
+    else
+        rc = statx(fd, name, flags, mask, &sx) < 0 ? dir_error(errno) : 0;
+    if (rc < 0)
+        return rc;
+    *st = (struct origin_stat){.version = {.id = identity(&sx),
+                                           .size = sx.stx_size,
+                                           .mtime = nanoseconds(sx.stx_mtime),
+                                           .stamp = (uint64_t)nanoseconds(sx.stx_ctime),
+                                           .nlink = sx.stx_nlink,
+                                           .mode = sx.stx_mode,
+                                           .uid = sx.stx_uid,
+                                           .gid = sx.stx_gid},
+                               .ctime = nanoseconds(sx.stx_ctime),
+                               .rdev = makedev(sx.stx_rdev_major, sx.stx_rdev_minor)};
+    return 0;
+}
+
+int dir_name_stat(const struct dir_name *at, enum freshness freshness, struct origin_stat *st)
+{
+    return examine(at, at->parent, at->name, freshness, st);
+}
+
+int dir_name_fstat(const struct dir_name *at, int fd, enum freshness freshness,
+                   struct origin_stat *st)
+{
+    return examine(at, fd, "", freshness, st);
+}
+
+int dir_name_refresh(const struct dir_name *at)
+{
+    struct origin_stat st;
+
+    return at->dir->nfs ? dir_name_fstat(at, at->parent, FRESH, &st) : 0;
+}
+
+static bool is_name(const char *name)
+{
+    return *name && strcmp(name, ".") && strcmp(name, "..");
+}
+
+/* The steps are not counted as requests: the origin's client nearly always knows them. */
+static int walk(struct dir_name *at, bool refresh_all)
+{
+    const char *rest = at->path;
+
+    at->parent = fcntl(at->dir->root, F_DUPFD_CLOEXEC, 0);
+    if (at->parent < 0)
+        return -errno;
+    for (const char *slash; (slash = strchr(rest, '/')); rest = slash + 1) {
+        auto_free char *name = must(strndup(rest, slash - rest));
+        int rc = !is_name(name) ? -EINVAL : refresh_all ? dir_name_refresh(at) : 0;
+
+        if (rc < 0)
+            return rc;
+        int next = TEMP_FAILURE_RETRY(openat(at->parent, name, HOLD | O_DIRECTORY));
+        if (next < 0)
+            return errno == ENOTDIR || errno == ELOOP ? -ENOENT : dir_error(errno);
+        close(at->parent);
+        at->parent = next;
+    }
+    if (!*at->path) {
+        at->name = ".";
+        return 0;
+    }
+    at->name = rest;
+    return is_name(rest) ? dir_name_refresh(at) : -EINVAL;
+}
+
+int dir_name_find(struct origin *origin, const char *path, struct dir_name *at)
+{
+    *at = (struct dir_name){.dir = (struct dir *)origin, .parent = -1, .path = path};
+    int rc = walk(at, false);
+
+    /* What the client remembered of the way may be out of date. */
+    if (rc == DIR_BAD_HANDLE || (rc == -ENOENT && at->dir->nfs)) {
+        dir_name_close(at);
+        rc = walk(at, true);
+    }
+    return rc;
+}
+
+void dir_name_close(struct dir_name *at)
+{
+    cleanup_close(&at->parent);
+    at->parent = -1;
+}
+
+struct dir_name dir_name_beside(const struct dir_name *at, const char *path)
+{
+    const char *slash = strrchr(path, '/');
+
+    return (struct dir_name){at->dir, at->parent, slash ? slash + 1 : path, path};
+}
+
+int dir_name_hold(const struct dir_name *at)
+{
+    int fd = TEMP_FAILURE_RETRY(openat(at->parent, at->name, HOLD));
+
+    return fd < 0 ? dir_error(errno) : fd;
+}
+
+int dir_name_open(const struct dir_name *at, int flags, mode_t mode)
+{
+    /* O_NONBLOCK, for a FIFO that has taken the name. */
+    const int always = O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
+    int fd = REQUEST(at, flags & O_CREAT ? TRAFFIC_create : TRAFFIC_open,
+                     openat(at->parent, at->name, flags | always, mode));
+
+    return fd == -ELOOP || fd == -EISDIR || fd == -ENXIO ? -ESTALE : fd;
+}
+
+int dir_sync_attrs(const struct dir_name *at, int held, uint32_t type)
+{
+    if (at->dir->nfs)
+        return 0;
+    /* What cannot be opened goes to disk with its directory. */
+    bool openable = S_ISREG(type) || S_ISDIR(type);
+    auto_close int fd =
+        open(dir_fd_path(openable ? held : at->parent).text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+
+    if (fd < 0)
+        return errno == EACCES ? 0 : dir_error(errno);
+    int rc = REQUEST(at, TRAFFIC_fsync, fsync(fd));
+    return rc == -EINVAL ? 0 : rc; /* a filesystem with nothing to sync */
+}
+
+int dir_sync_names(const struct dir_name *at)
+{
+    return dir_sync_attrs(at, at->parent, S_IFDIR);
+}
