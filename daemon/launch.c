@@ -33,6 +33,14 @@ static void tell_systemd(const struct launch *launch)
         log_warning("cannot tell systemd that the mount is ready: %m");
 }
 
+static _Noreturn void run_and_exit(struct daemon *daemon)
+{
+    int status = daemon_run(daemon);
+
+    log_finish();
+    _exit(status);
+}
+
 void launch_foreground(const struct settings *settings, const struct launch *launch)
 {
     static struct daemon daemon;
@@ -41,11 +49,10 @@ void launch_foreground(const struct settings *settings, const struct launch *lau
     daemon = (struct daemon){.settings = *settings, .launch = *launch, .launch_socket = -1};
     if (daemon_start(&daemon, &why) < 0) {
         log_set_sink("stderr", NULL);
-        log_error("%s", why.text);
-        _exit(EXIT_FAILURE);
+        log_fatal("%s", why.text);
     }
     tell_systemd(launch);
-    _exit(daemon_run(&daemon));
+    run_and_exit(&daemon);
 }
 
 static void note(void *inherited, int fd)
@@ -69,6 +76,8 @@ static _Noreturn void be_daemon(const struct settings *settings, const struct la
     daemon =
         (struct daemon){.settings = *settings, .launch = *launch, .launch_socket = launch_socket};
     int rc = daemon_start(&daemon, &why);
+    /* The launcher shares our stderr until here, and goes on once it has our message. */
+    log_drain();
     if (rc < 0) {
         control_write(launch_socket, json_pack("{sosi}", "error", text_json(why.text), "code", rc));
         _exit(EXIT_FAILURE);
@@ -86,7 +95,7 @@ static _Noreturn void be_daemon(const struct settings *settings, const struct la
         daemon_stop(&daemon, FOREVER);
     if (!has_launcher)
         close(TAKE_FD(daemon.launch_socket));
-    _exit(daemon_run(&daemon));
+    run_and_exit(&daemon);
 }
 
 int launch_background(const struct settings *settings, const struct launch *launch,

@@ -25,8 +25,11 @@ static void serve_connection(struct job *job)
     while (!rc) {
         json_auto_t *request = NULL;
         rc = control_read(connection->fd, CONTROL_REQUEST_LIMIT, &request);
-        if (!rc)
-            rc = control_write(connection->fd, answer(connection, request));
+        if (!rc) {
+            json_t *reply = answer(connection, request);
+            log_drain();
+            rc = control_write(connection->fd, reply);
+        }
         answer_sent(connection);
     }
     if (rc == -EBADMSG || rc == -EMSGSIZE)

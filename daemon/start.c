@@ -346,6 +346,8 @@ static int open_stage(struct daemon *daemon, struct why *why)
     umask(0);
     if (chdir("/") < 0)
         return why_set(why, -errno, "cannot enter /: %m");
+    /* The janitor is forked and privileges are given up, so threads may start. */
+    log_start_queue();
     return stage_open(&config, &daemon->stage, why);
 }
 

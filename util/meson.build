@@ -9,6 +9,7 @@ util_sources = files(
   'pool.c',
   'process.c',
   'site.c',
+  'spool.c',
   'text.c',
   'trace.c',
   'units.c',

@@ -3,6 +3,9 @@
  *
  * Viewers need the spans of one track to nest. Each category therefore has lanes, and a span goes
  * to the first lane that was free when it began. Spans are written when they end.
+ *
+ * Events gather in a batch, and whole batches go to a spool, so one that is dropped leaves the file
+ * valid.
  */
 #include "util/trace.h"
 
@@ -15,14 +18,24 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "util/check.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
+#include "util/spool.h"
 #include "util/text.h"
+
+#define CLOSE_TIMEOUT (5 * SECOND)
 
 enum {
     MOST_CATEGORIES = 8,
     LANES_PER_CATEGORY = 1000000, /* only spaces the tracks' numbers */
-    BUFFER_SIZE = 1 << 18
+    BATCH_SIZE = 1 << 18,
+    QUEUE_LIMIT = 1 << 24
+};
+
+enum batch_kind {
+    BATCH_EVENTS,
+    BATCH_LAST
 };
 
 struct category {
@@ -35,11 +48,19 @@ _Thread_local uint64_t trace_cause;
 
 static atomic_bool tracing;
 
+/* Once the trace is open, only the spool's thread uses this. */
+static struct {
+    int fd; /* -1 after a failure */
+    char *path;
+} output;
+
 /* `lock` guards the rest. */
 static struct {
     pthread_mutex_t lock;
-    FILE *file;
-    char *path, *buffer;
+    struct spool *spool;
+    FILE *batch; /* in memory: closing it sets `bytes` and `size` */
+    char *bytes;
+    size_t size;
     int pid;
     int64_t to_wall, flushed;
     struct category categories[MOST_CATEGORIES];
@@ -52,55 +73,103 @@ static void put_text(const char *raw)
 
     for (const char *s = escaped; *s; s++) {
         if (*s == '"' || *s == '\\')
-            putc_unlocked('\\', trace.file);
-        putc_unlocked(*s, trace.file);
+            putc_unlocked('\\', trace.batch);
+        putc_unlocked(*s, trace.batch);
     }
 }
 
 static void put_time(const char *key, int64_t ns)
 {
-    fprintf(trace.file, ",\"%s\":%" PRId64 ".%03d", key, ns / MICROSECOND, (int)(ns % MICROSECOND));
+    fprintf(trace.batch, ",\"%s\":%" PRId64 ".%03d", key, ns / MICROSECOND,
+            (int)(ns % MICROSECOND));
 }
 
 static void put_head(char phase, const char *name)
 {
-    fprintf(trace.file, ",\n{\"ph\":\"%c\",\"name\":\"%s\",\"pid\":%d", phase, name, trace.pid);
+    fprintf(trace.batch, ",\n{\"ph\":\"%c\",\"name\":\"%s\",\"pid\":%d", phase, name, trace.pid);
 }
 
-/* There is no timer: what is buffered goes out with the first event that comes a second later. */
+static int write_all(const char *bytes, size_t size)
+{
+    CHECK_UNLOCKED("a trace write");
+    while (size) {
+        ssize_t written = TEMP_FAILURE_RETRY(write(output.fd, bytes, size));
+        if (written < 0)
+            return -errno;
+        bytes += written;
+        size -= written;
+    }
+    return 0;
+}
+
+static void write_batch(const struct spool_item *item)
+{
+    if (output.fd < 0)
+        return;
+    if (item->dropped) {
+        log_warning("the trace %s is written too slowly, so it has a gap", output.path);
+    } else if (write_all(item->bytes, item->size) < 0) {
+        tracing = false;
+        log_warning("cannot write the trace %s: %m; it ends here", output.path);
+        close(TAKE_FD(output.fd));
+    } else if (item->tag == BATCH_LAST && close(TAKE_FD(output.fd)) < 0) {
+        log_warning("cannot write the end of the trace %s: %m", output.path);
+    }
+}
+
+static void begin_batch(void)
+{
+    trace.batch = must(open_memstream(&trace.bytes, &trace.size));
+}
+
+/* Returns `trace.size` bytes, for the caller to free. */
+static char *end_batch(void)
+{
+    fclose(TAKE(trace.batch));
+    return must(TAKE(trace.bytes));
+}
+
+/* There is no timer: a batch goes out when it is full, or with an event that comes a second later.
+ */
 static void end_event(int64_t now)
 {
-    fputs("}}", trace.file);
-    if (now - trace.flushed > SECOND) {
+    fputs("}}", trace.batch);
+    if (now - trace.flushed > SECOND || ftell(trace.batch) >= BATCH_SIZE) {
+        auto_free char *bytes = end_batch();
+
         trace.flushed = now;
-        fflush(trace.file);
+        spool_add(trace.spool, BATCH_EVENTS, bytes, trace.size);
+        begin_batch();
     }
-    if (ferror(trace.file) && atomic_exchange(&tracing, false))
-        log_warning("cannot write the trace %s: %m; it ends here", trace.path);
 }
 
 int trace_open(const char *path, struct why *why)
 {
     char host[HOST_NAME_MAX + 1] = "";
-    FILE *file = fopen(path, "we");
 
-    if (!file)
+    output.fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (output.fd < 0)
         return why_set(why, -errno, "cannot write the trace %s: %m", path);
+    output.path = must(strdup(path));
     gethostname(host, sizeof host - 1);
 
     pthread_mutex_lock(&trace.lock);
-    trace.file = file;
-    trace.path = must(strdup(path));
-    trace.buffer = must(malloc(BUFFER_SIZE));
+    trace.spool = spool_new("trace", QUEUE_LIMIT, write_batch);
     trace.pid = getpid();
     trace.to_wall = clock_wall() - clock_now();
-    setvbuf(file, trace.buffer, _IOFBF, BUFFER_SIZE);
-    fprintf(file, "[\n{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%d,\"args\":{\"name\":\"",
+    begin_batch();
+    fprintf(trace.batch,
+            "[\n{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":%d,\"args\":{\"name\":\"",
             trace.pid);
     put_text(host);
-    fputs("\"}}", file);
-    fflush(file); /* a fork may follow */
-    tracing = true;
+    fputs("\"}}", trace.batch);
+    auto_free char *head = end_batch();
+    /* Not through the spool, since a fork may follow. */
+    tracing = !write_all(head, trace.size);
+    if (tracing)
+        begin_batch();
+    else
+        log_warning("cannot write the trace %s: %m; it ends here", path);
     pthread_mutex_unlock(&trace.lock);
     return 0;
 }
@@ -108,22 +177,27 @@ int trace_open(const char *path, struct why *why)
 void trace_close(void)
 {
     pthread_mutex_lock(&trace.lock);
-    if (trace.file) {
-        bool complete = atomic_exchange(&tracing, false);
-
-        if (complete)
-            fputs("\n]\n", trace.file);
-        if (fclose(TAKE(trace.file)) && complete)
-            log_warning("cannot write the end of the trace %s: %m", trace.path);
-        free(trace.buffer);
-        free(trace.path);
-        for (struct category *c = trace.categories; c < trace.categories + MOST_CATEGORIES; c++) {
-            free(c->name);
-            free(c->free_since);
-            *c = (struct category){0};
-        }
+    tracing = false;
+    if (!trace.batch) {
+        pthread_mutex_unlock(&trace.lock);
+        return;
+    }
+    fputs("\n]\n", trace.batch);
+    auto_free char *last = end_batch();
+    size_t size = trace.size;
+    struct spool *spool = trace.spool;
+    for (struct category *c = trace.categories; c < trace.categories + MOST_CATEGORIES; c++) {
+        free(c->name);
+        free(c->free_since);
+        *c = (struct category){0};
     }
     pthread_mutex_unlock(&trace.lock);
+
+    /* The first wait makes room for the last batch. */
+    bool drained = spool_drain(spool, CLOSE_TIMEOUT);
+    spool_add(spool, BATCH_LAST, last, size);
+    if (!drained || !spool_drain(spool, CLOSE_TIMEOUT))
+        log_warning("cannot write the end of the trace %s: the file does not answer", output.path);
 }
 
 int64_t trace_begin(void)
@@ -154,7 +228,7 @@ static size_t take_track(const char *category, int64_t began, int64_t ended)
     if (lane == c->lanes) {
         c->free_since = must(reallocarray(c->free_since, ++c->lanes, sizeof *c->free_since));
         put_head('M', "thread_name");
-        fprintf(trace.file, ",\"tid\":%zu,\"args\":{\"name\":\"%s\"}}", track, c->name);
+        fprintf(trace.batch, ",\"tid\":%zu,\"args\":{\"name\":\"%s\"}}", track, c->name);
     }
     c->free_since[lane] = ended;
     return track;
@@ -174,14 +248,14 @@ void trace_span(const char *category, const char *name, int64_t began, uint64_t 
         size_t track = take_track(category, began, ended);
 
         put_head('X', name);
-        fprintf(trace.file, ",\"tid\":%zu,\"cat\":\"%s\"", track, category);
+        fprintf(trace.batch, ",\"tid\":%zu,\"cat\":\"%s\"", track, category);
         put_time("ts", began + trace.to_wall);
         put_time("dur", ended - began);
-        fprintf(trace.file, ",\"args\":{\"id\":%" PRIu64, id);
+        fprintf(trace.batch, ",\"args\":{\"id\":%" PRIu64, id);
         if (path) {
-            fputs(",\"path\":\"", trace.file);
+            fputs(",\"path\":\"", trace.batch);
             put_text(path);
-            fputc('"', trace.file);
+            fputc('"', trace.batch);
         }
         end_event(ended);
     }
@@ -202,7 +276,7 @@ void trace_count(const char *name, int64_t value)
     if (tracing) {
         put_head('C', name);
         put_time("ts", now + trace.to_wall);
-        fprintf(trace.file, ",\"args\":{\"length\":%" PRId64, value);
+        fprintf(trace.batch, ",\"args\":{\"length\":%" PRId64, value);
         end_event(now);
     }
     pthread_mutex_unlock(&trace.lock);

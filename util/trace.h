@@ -1,4 +1,7 @@
-/* Spans and counters in the Chrome trace format. Off until trace_open(); safe from any thread. */
+/* Spans and counters in the Chrome trace format. Off until trace_open(); safe from any thread.
+ * A thread of the module's own writes the file, so no span or count waits for it. A process has one
+ * trace, and may fork only before its first event.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -6,6 +9,7 @@
 #include "util/log.h"
 
 int trace_open(const char *path, struct why *why);
+/* Waits a limited time for the file. */
 void trace_close(void);
 
 /* The start of a span, or 0 while tracing is off. */

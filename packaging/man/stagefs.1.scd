@@ -372,6 +372,8 @@ are in _MOUNTPOINT/.meter_.
 
 *--log* *stderr*|*syslog*|_FILE_
 	Where it logs: by default to syslog in the background, otherwise to stderr.
+	The mount never waits for its log. Past 1 MiB of waiting lines, further ones
+	are dropped and counted.
 
 *--stats* _FILE_
 	Save the counters there at the end, as JSON.

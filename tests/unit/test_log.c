@@ -1,16 +1,20 @@
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 
 #include "tests/unit/unit.h"
+#include "util/check.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/log.h"
 #include "util/text.h"
 
 #define LINES 500
+#define FLOOD 5000 /* lines of 1000 bytes: more than the queue holds */
 
 /* The path of a new file that ends with the process. */
 static char *new_file(void)
@@ -99,6 +103,105 @@ static void a_why_can_wrap_itself(void **state)
     assert_string_equal(why.text, "path: cause");
 }
 
+/* Runs `body` in a child that logs to `path`, and returns its wait status. */
+static int in_child(const char *path, void (*body)(void))
+{
+    int status;
+    pid_t child = fork();
+
+    if (!child) {
+        signal(SIGABRT, SIG_DFL);
+        log_set_sink(path, NULL);
+        body();
+        _exit(EXIT_SUCCESS);
+    }
+    assert_int_equal(waitpid(child, &status, 0), child);
+    return status;
+}
+
+static void log_under_a_lock(void)
+{
+    check_locks_held = 1;
+    log_error("locked");
+}
+
+static void die_under_a_lock(void)
+{
+    check_locks_held = 1;
+    errno = EIO;
+    log_fatal("last: %m");
+}
+
+static void queue_and_die(void)
+{
+    log_start_queue();
+    log_under_a_lock();
+    die_under_a_lock();
+}
+
+static void only_a_fatal_line_is_written_under_a_lock(void **state)
+{
+    auto_free char *path = new_file();
+
+    assert_int_equal(WTERMSIG(in_child(path, log_under_a_lock)), STAGEFS_CHECKS ? SIGABRT : 0);
+    assert_int_equal(in_child(path, die_under_a_lock), W_EXITCODE(1, 0));
+    assert_int_equal(count(path, "error: last: Input/output error\n"), 1);
+}
+
+static void a_fatal_line_follows_the_queued_ones(void **state)
+{
+    auto_free char *path = new_file(), *text = NULL;
+
+    assert_int_equal(in_child(path, queue_and_die), W_EXITCODE(1, 0));
+    assert_int_equal(file_load(path, 1 << 20, &text, NULL), 0);
+    const char *queued = strstr(text, "error: locked\n");
+    assert_non_null(queued);
+    assert_non_null(strstr(queued, "error: last: Input/output error\n"));
+}
+
+static void log_once(void)
+{
+    log_error("from the child");
+}
+
+static void a_child_writes_its_own_lines(void **state)
+{
+    auto_free char *path = new_file();
+
+    log_start_queue();
+    assert_int_equal(in_child(path, log_once), 0);
+    assert_int_equal(count(path, "from the child\n"), 1);
+}
+
+static void each_line_is_written_in_order_or_counted(void **state)
+{
+    long next = 0, dropped = 0;
+    char line[2000];
+    int ends[2];
+
+    assert_int_equal(pipe(ends), 0);
+    auto_free char *path = text_format("/proc/self/fd/%d", ends[1]);
+    assert_int_equal(log_set_sink(path, NULL), 0);
+    log_start_queue();
+    for (int i = 0; i < FLOOD; i++)
+        log_error("%1000d", i);
+
+    FILE *reader = fdopen(ends[0], "r");
+    while (next < FLOOD) {
+        assert_non_null(fgets(line, sizeof line, reader));
+        long number = strtol(strrchr(line, ' '), NULL, 10);
+        if (strstr(line, "lines dropped here")) {
+            dropped += number;
+            next += number;
+        } else {
+            assert_int_equal(number, next++);
+        }
+    }
+    assert_int_equal(next, FLOOD);
+    assert_in_range(dropped, FLOOD / 2, FLOOD - 1000);
+    fclose(reader);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -107,6 +210,11 @@ int main(void)
         cmocka_unit_test(a_bad_sink_leaves_the_old_one),
         cmocka_unit_test(no_line_is_lost_while_the_sink_changes),
         cmocka_unit_test(a_why_can_wrap_itself),
+        cmocka_unit_test(only_a_fatal_line_is_written_under_a_lock),
+        cmocka_unit_test(a_fatal_line_follows_the_queued_ones),
+        /* These leave the queue on. */
+        cmocka_unit_test(a_child_writes_its_own_lines),
+        cmocka_unit_test(each_line_is_written_in_order_or_counted),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
