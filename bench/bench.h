@@ -21,9 +21,11 @@
  * neither counted nor delayed. There are no extended attributes and no rename flags.
  */
 
-/* Reading this name in the mount's root gives the counts so far, as throttle_json(). It is not
+/* Reading this name in the mount's root gives the counts so far, as JSON (COUNTS below). It is not
  * listed, and reading it is not counted. */
 #define METER_COUNTS ".meter"
+
+/* COUNTS is {"total", "changes", "bytes_read", "bytes_written", "by_kind": {"mkdir": N, ...}}. */
 
 struct meter_config {
     const char *directory, *mountpoint;
@@ -97,7 +99,7 @@ struct trial_config {
  *  "workers", "latency", "origin_ops", "mount_options", "direct": RUN, "staged": RUN,
  *  "trees": trees_compare(), "kept": the scratch directory, if it stays}
  * RUN is {"seconds", "seconds_flushed", "tasks_per_second" (if "tasks" is known), "requests":
- * throttle_json() (with a meter), "rpcs": nfs_growth() (on NFS)}; "staged" has "io" and "absorbed"
+ * COUNTS (with a meter), "rpcs": {"total", "by_kind"} (on NFS)}; "staged" has "io" and "absorbed"
  * too.
  */
 int trial_run(const struct trial_config *config, json_t **result, struct why *why);
