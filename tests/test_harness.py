@@ -1,5 +1,6 @@
 """The harness's own guards must be able to fail."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -9,6 +10,7 @@ import pytest
 from harness import (
     SOURCE, USER, Node, alive, as_user, assert_same_tree, fails_with, populate, run, sh, spawn,
 )
+from harness.logs import assert_log
 
 pytestmark = pytest.mark.once
 
@@ -81,3 +83,13 @@ def test_the_meter_counts_refuses_and_holds(meter, origin):
     assert maker.wait() == 0
     assert sorted(os.listdir(origin)) == ["b", "c"]
     assert meter.counts()["mkdir"] == 3
+
+
+@pytest.mark.parametrize("text, cuts, right", [
+    ("a1\nb1\na2\n", 0, True), ("a1\nb1\na", 0, True), ("a1\nab1\na2\n", 1, True),
+    ("a1\nab1\na2\n", 0, False), ("a1\naa2\n", 1, False), ("a1\nxb1\n", 1, False),
+    ("a1\na1\n", 0, False), ("a2\na1\n", 0, False), ("b1\n", 0, False), ("a1\n\0", 0, False),
+])
+def test_the_check_of_logs_tells_right_from_wrong(text, cuts, right):
+    with contextlib.nullcontext() if right else pytest.raises(AssertionError):
+        assert_log(text.encode(), [[b"a1\n", b"a2\n"], [b"b1\n"]], [1, 0], cuts)

@@ -4,7 +4,6 @@ Each writer knows what its directory must hold after every call that returned. A
 interrupted may have happened or not, and a write in part.
 """
 
-import collections
 import errno
 import hashlib
 import os
@@ -18,6 +17,7 @@ import pytest
 
 from harness import Meter, assert_same_tree, spawn
 from harness.faults import published
+from harness.logs import assert_log
 from harness.sandbox import children
 
 DEAD = errno.ENOTCONN, errno.ECONNABORTED, errno.EIO
@@ -39,7 +39,8 @@ class Writer:
         self.top, self.random = top, random.Random(seed)
         self.directory, self.files, self.lines = "d0", {}, []
         self.versions = {digest(b"")}
-        self.unsure = None
+        self.unsure = self.unsure_line = None
+        self.lines_sent = 0
         self.calls = 0
         (top / self.directory).mkdir(parents=True)
 
@@ -79,8 +80,10 @@ class Writer:
     def log(self):
         line = f"<{self.random.getrandbits(116):029x}>\n".encode()
         with open(self.top / "task.log", "ab", buffering=0) as file:
+            self.unsure_line = line
             file.write(line)
             self.lines.append(line)
+            self.unsure_line = None
 
     def step(self):
         name, other = self.random.sample(NAMES, 2)
@@ -131,10 +134,20 @@ class Writer:
         self.files, self.directory, self.unsure = found, directory, None
         self.versions.update(map(digest, found.values()))
 
-    def check_log(self, path):
-        text = path.read_bytes() if self.lines else b""
-        counts = collections.Counter(line[-32:] for line in text.splitlines(keepends=True))
-        assert [line for line in self.lines if counts[line] != 1] == []
+    def check_log_size(self):
+        """Reading the log would fetch what an eviction has dropped."""
+        log = self.top / "task.log"
+        size = log.stat().st_size if log.exists() else 0
+        if self.unsure_line and size > sum(map(len, self.lines)):
+            self.lines.append(self.unsure_line)
+        self.unsure_line = None
+        assert size == sum(map(len, self.lines)), f"{log} lost or gained a line"
+
+    def check_log(self, at_origin):
+        """No other node appends, so no line may be cut, and none that has arrived may go."""
+        text = at_origin.get(f"{self.top.name}/task.log", b"")
+        assert_log(text, [self.lines], [self.lines_sent])
+        self.lines_sent = text.count(b"\n")
 
 
 def kill_a_recovery(sandbox, state, after):
@@ -172,15 +185,18 @@ def kill_at_random(work, origin, sandbox, mount, kills, seed, cache=None):
         m.start()
         for writer in writers:
             writer.check()
+            writer.check_log_size()
+            writer.check_log(at_the_kill)
+            at_the_kill.pop(f"{writer.top.name}/task.log", None)
         for name, data in at_the_kill.items():
-            assert name.endswith(".log") or digest(data) in writers[int(name[1])].versions, \
-                f"{name} was torn at kill {kill}"
+            assert digest(data) in writers[int(name[1])].versions, f"{name} was torn at kill {kill}"
         if kill % 10 == 9 or kill == kills - 1:
             m.sync()
             assert_same_tree(origin, m.path, ignore=["mtime", "size", "bytes"])
             for writer in writers:
                 assert published(origin / writer.top.name / writer.directory) == writer.files
-                writer.check_log(origin / writer.top.name / "task.log")
+                writer.lines_sent = len(writer.lines)
+                writer.check_log(published(origin))
             m.evict()
     calls = sum(writer.calls for writer in writers)
     print(f"{kills} kills, {calls} acknowledged calls")

@@ -10,6 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from harness import contents, populate, sh, wait_until
+from harness.logs import assert_log
 
 RULES = "*.log log"
 
@@ -135,6 +136,26 @@ def test_a_batch_arrives_once_though_the_daemon_dies(mount, meter, step):
         log.write("theirs\n")
     fs.start().sync()
     assert sorted(read(meter.directory / "a.log").split()) == ["old", "ours", "theirs"]
+
+
+@pytest.mark.parametrize("arrived", [0, 4, 8, 12])
+@pytest.mark.parametrize("theirs", [[], [b"theirs\n"]], ids=["alone", "another node appends"])
+def test_a_batch_that_a_kill_cuts_leaves_at_most_one_fragment(mount, meter, arrived, theirs):
+    ours = [b"ours: 1\n", b"ours: 2\n", b"ours: 3\n"]
+    populate(meter.directory, {"a.log": "old\n"})
+    fs = mount(origin=meter, rules=RULES, flush_delay="0")
+    with meter.hold("write", "a.log") as held:
+        with open(fs / "a.log", "ab") as log:
+            log.write(b"".join(ours))
+        held.wait()
+        os.kill(fs.pid, signal.SIGKILL)
+        held.end(errno.EIO)
+    fs.process.wait()
+    with open(meter.directory / "a.log", "ab") as log:
+        log.write(b"".join(ours)[:arrived] + b"".join(theirs))
+    fs.start().sync()
+    assert_log((meter.directory / "a.log").read_bytes(), [ours, [b"old\n", *theirs]],
+               cuts=len(theirs))
 
 
 @pytest.mark.parametrize("error, status", [(errno.ENOSPC, 1), (-errno.EIO, 0)],

@@ -14,6 +14,7 @@ import pytest
 
 from harness import Meter, alive, assert_same_tree, populate, random_bytes, snapshot, wait_until
 from harness.faults import CHANGES, MIB, AtCalls, published
+from harness.logs import assert_log
 
 RULES = "*.log log\n*.done marker\n"
 INPUTS = {
@@ -111,10 +112,15 @@ class Sweep:
             step(plain)
             self.versions |= set(published(plain).items())
         self.expected = snapshot(plain, ignore=["mtime"])
+        self.logs = {name: data.splitlines(keepends=True)
+                     for name, data in published(plain).items() if name.endswith(".log")}
 
     def assert_nothing_torn(self, origin):
-        for name, data in published(origin).items():
-            assert name.endswith(".log") or (name, data) in self.versions, f"{name} is torn"
+        found = published(origin)
+        for name, lines in self.logs.items():
+            assert_log(found.pop(name, b""), [lines], [INPUTS.get(name, "").count("\n")])
+        for name, data in found.items():
+            assert (name, data) in self.versions, f"{name} is torn"
 
     def attempt(self, step):
         if step is SYNC:
