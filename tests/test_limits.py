@@ -13,6 +13,9 @@ from harness.faults import MIB
 
 pytestmark = pytest.mark.once
 
+# An idle mount saves up this many seconds of its limit.
+BURST = 0.1
+
 
 def sample(read, seconds):
     """[(time before, time after, count)], about twenty a second."""
@@ -60,6 +63,25 @@ def test_bandwidth_is_capped_and_shared(mount, meter, origin):
     assert counts["bytes_read"] and counts["bytes_written"]
 
 
+@pytest.mark.parametrize("traffic", ["flushes", "fetches", "both"])
+def test_the_origin_gets_no_more_requests_than_max_ops(mount, meter, origin, traffic):
+    """Each span starts before the first request, so none that was let go earlier can fall in it."""
+    rate = 200
+    populate(origin, {f"in/{i}": "x" for i in range(400)})
+    m = mount(origin=meter, max_ops=rate, flush_delay="1h", rules="out/** private")
+    populate(m, {f"out/{i}": "x" for i in range(400)})
+    began, before = time.monotonic(), meter.counts()
+    if traffic != "fetches":
+        m.spawn("exec stagefs sync . 2>/dev/null")
+    if traffic != "flushes":
+        m.spawn("exec cat in/* &>/dev/null")
+    for due in 2 * rate, 3 * rate:
+        served = wait_until(lambda: (n := meter.counts(before)["total"]) >= due and n, "requests")
+        span = time.monotonic() - began
+        print(f"{served / span / rate:.3f} of the limit")
+        assert served <= rate * (1.1 * span + BURST)
+
+
 def test_calls_are_capped_and_a_fetch_gets_past_a_backlog(mount, origin):
     populate(origin, {"input": "data"})
     m = mount(max_ops=50, flush_delay="0s", rules="out/** private")
@@ -84,6 +106,7 @@ def test_limits_are_met_within_a_tenth_over_any_five_seconds(mount, meter, origi
         samples = sample(lambda: m.sent()["total"], 15)
         served = meter.counts(served)["total"] / (time.monotonic() - start) / rate
         print(f"requests at the meter: {served:.3f} of the limit")
+        assert served <= 1.1
     else:
         rate = 4 * MIB
         busy_both_ways(mount, meter, origin, 8 * MIB, 8, max_bandwidth=rate)

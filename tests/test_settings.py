@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from harness import (
-    OTHER_USER, SOURCE, USER, contents, is_mounted, populate, random_bytes, run, sh, spawn, stagefs,
-    wait_until,
+    OTHER_USER, SOURCE, USER, Meter, contents, is_mounted, populate, random_bytes, run, sh, spawn,
+    stagefs, wait_until,
 )
 from harness.mount import make_directory
 
@@ -123,16 +123,18 @@ def test_user_needs_root_and_an_account(origin):
 @once
 @pytest.mark.parametrize("option, limit, counter", [
     ("--max-ops", 40, "total"), ("--max-bandwidth", 256 * 1024, "bytes_written")])
-def test_a_limit_is_set_and_lifted_in_mid_flush(mount, origin, option, limit, counter):
-    m = mount(flush_delay="1h")
+def test_a_limit_is_set_and_lifted_in_mid_flush(mount, origin, sandbox, option, limit, counter):
+    meter = Meter(origin, sandbox.work / "meter", sandbox.logs / "meter", cache="1h")
+    m = mount(origin=meter, flush_delay="1h")
     files = {f"f{i}": random_bytes(128 * 1024, i) for i in range(400)}
     populate(m, files)
     stagefs("set", option, limit, m.point)
     began, before = time.monotonic(), m.sent()[counter]
+    earlier = meter.counts()
     sync = spawn("stagefs", "sync", m.point)
     sent = wait_until(lambda: (n := m.sent()[counter] - before) >= limit and n, "slow progress")
     # A loaded machine only sends less.
-    assert sent <= limit * (time.monotonic() - began + 0.5)
+    assert max(sent, meter.counts(earlier)[counter]) <= limit * (time.monotonic() - began + 0.5)
     assert sync.poll() is None
 
     stagefs("set", option, 0, m.point)
