@@ -8,7 +8,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import SOURCE, Meter, Mount, assert_same_tree, stalls  # noqa: E402
-from harness.faults import lagging  # noqa: E402
+from harness.faults import lagging, preload  # noqa: E402
 from harness.mount import make_directory  # noqa: E402
 from harness.sandbox import Sandbox  # noqa: E402
 
@@ -56,8 +56,7 @@ def sandbox(request):
     marker = request.node.get_closest_marker("timeout")
     box = Sandbox(request.config.option.build, marker.args[0] if marker else TIME_LIMIT)
     if request.config.option.lag:
-        os.environ["LD_PRELOAD"] = str(lagging(box.top, request.config.option.lag))
-        os.environ["ASAN_OPTIONS"] += ":verify_asan_link_order=0"
+        os.environ.update(preload(lagging(box.top, request.config.option.lag)))
     stalls.begin(request.config.option.stall, f"{request.config.option.seed} {request.node.nodeid}")
     yield box
     reports = [text for name, text in box.close().items()

@@ -216,11 +216,17 @@ def test_an_ending_daemon_tells_a_barrier_what_it_gave_up_on(mount, meter, task)
 
 
 @once
-def test_mount_on_demand_stays_while_someone_is_in_it(origin):
-    env = {"STAGEFS_ORIGIN": origin, "STAGEFS_LINGER": "10ms"}
+def test_mount_on_demand_stays_while_someone_is_in_it(origin, work):
+    (work / "site").write_text("flush-delay = 1h\n")
+    env = {"STAGEFS_ORIGIN": origin, "STAGEFS_LINGER": "10ms", "STAGEFS_CONFIG": work / "site"}
+    beneath = os.open(origin, os.O_RDONLY)
     child = int(run("stagefs-bash", "-c", "sleep 1000 &>/dev/null & echo $!", cwd=origin,
                     env=env).stdout)
-    run("sleep", "0.3")
+    # Each attempt to leave begins with a flush, so the second shows that the first is over.
+    for name in "first", "second":
+        os.mkdir(f"/proc/{child}/cwd/{name}")
+        wait_until(lambda: name in os.listdir(beneath), "an attempt to leave")
+    os.close(beneath)
     assert is_mounted(origin)
     os.kill(child, signal.SIGKILL)
     wait_until(lambda: not is_mounted(origin), "the mount to leave")

@@ -12,6 +12,11 @@ from harness import contents, populate, random_bytes, sh, spawn, wait_until
 MIB = 1 << 20
 
 
+def received(mounted, kind):
+    """How many requests of a kind the daemon has taken from the kernel, answered or not."""
+    return mounted.status()["absorbed"]["by_kind"][kind]
+
+
 def test_mounting_scans_nothing_and_listing_fetches_no_data(mount, meter, origin):
     populate(origin, {f"d{number % 20}/f{number}": "data" for number in range(200)})
     mounted = mount(origin=meter)
@@ -45,9 +50,27 @@ def test_concurrent_readers_share_one_fetch(mount, meter, origin):
         readers = [mounted.spawn(f"dd if=input iflag=direct bs=64k | cmp {origin}/input")
                    for _ in range(8)]
         held.wait()
-        time.sleep(0.2)
+        wait_until(lambda: received(mounted, "open") == 8, "every reader's open")
     assert [reader.wait() for reader in readers] == [0] * 8
     assert mounted.sent()["bytes_read"] == 3 * MIB
+
+
+@pytest.mark.concurrent
+def test_concurrent_readers_of_one_range_share_its_fetch(mount, meter, origin):
+    populate(origin, {"input": random_bytes(MIB) * 24})
+    mounted = mount(origin=meter)
+    handles = [os.open(mounted / "input", os.O_RDONLY | os.O_DIRECT) for _ in range(8)]
+    wait_until(lambda: not mounted.status()["fetching"], "the end of read-ahead")
+    with meter.hold("read") as held:
+        readers = [spawn("dd", "bs=4k", "skip=5120", "count=1", "status=none", stdin=handle,
+                         stdout=subprocess.PIPE, text=False) for handle in handles]
+        held.wait()
+        wait_until(lambda: received(mounted, "read") == 8, "every reader's read")
+    assert [reader.communicate()[0] for reader in readers] == [random_bytes(MIB)[:4096]] * 8
+    for handle in handles:
+        os.close(handle)
+    assert (mounted / "input").read_bytes() == random_bytes(MIB) * 24
+    assert mounted.sent()["bytes_read"] == 24 * MIB
 
 
 def test_a_sequential_reader_is_read_ahead_of(mount, origin):

@@ -1,14 +1,10 @@
 """Hard links that another node makes, moves and changes at the origin."""
 
 import os
-import time
 
 import pytest
 
-from harness import contents, sh
-
-# Longer than a tick of the clock that stamps the ctime.
-TICK = 0.02
+from harness import contents, next_tick, sh
 
 
 @pytest.mark.parametrize("order", ["new old", "old new"])
@@ -17,7 +13,7 @@ def test_a_new_name_for_a_known_file_is_the_same_file(mount, origin, before, cha
     sh(f"echo one >old; {before}", cwd=origin)
     mounted = mount(ttl="0s", flush_delay="1h")
     mounted.sh("cat *")
-    time.sleep(TICK)
+    next_tick()
     sh(change, cwd=origin)
     inodes = mounted.sh(f"set -- {order}; stat -c %i $1; ls >&2; stat -c %i $2").stdout.split()
     assert inodes[0] == inodes[1]
@@ -42,7 +38,7 @@ def test_a_linked_file_that_is_rewritten_at_the_same_size_and_mtime(mount, origi
     sh("echo old >a; touch -d @1 a; ln a b", cwd=origin)
     mounted = mount(ttl="0s")
     assert mounted.sh("cat a b").stdout == "old\nold\n"
-    time.sleep(TICK)
+    next_tick()
     sh("echo new 1<>a; touch -d @1 a", cwd=origin)
     assert mounted.sh(f"cat {order}").stdout == "new\nnew\n"
     assert (mounted / "a").samefile(mounted / "b")

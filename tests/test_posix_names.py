@@ -4,11 +4,10 @@ import errno
 import os
 import socket
 import stat
-import time
 
 import pytest
 
-from harness import OTHER_USER, USER, as_user, contents, fails_with, populate, sh
+from harness import OTHER_USER, USER, as_user, contents, fails_with, next_tick, populate, sh
 from harness.calls import RENAME_EXCHANGE, RENAME_NOREPLACE, forget_names, renameat2
 
 TREE = {"file": "f", "other": "o", "empty": None, "full/sub/leaf": "leaf"}
@@ -200,7 +199,7 @@ def test_changes_move_the_right_times(tree):
     ]:
         os.utime(name, (1, 1))
         before = os.stat(name)
-        time.sleep(0.02)
+        next_tick()
         sh(change)
         after = os.stat(name)
         assert after.st_ctime_ns > before.st_ctime_ns, change

@@ -2,12 +2,14 @@
 
 import errno
 import os
+import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness import (
-    USER, assert_same_tree, contents, fails_with, populate, random_bytes, sh, spawn,
+    USER, assert_same_tree, contents, fails_with, next_tick, populate, random_bytes, sh, spawn,
     wait_for_contents, wait_until,
 )
 
@@ -26,15 +28,14 @@ def test_a_directory_that_is_moved_and_removed(mount, origin, delay):
 
 @pytest.mark.parametrize("step", ["create", "write", "fsync", "rename"])
 def test_a_rename_over_a_file_that_is_being_flushed(mount, meter, origin, step):
-    mounted = mount(origin=meter, flush_delay="0s")
+    # With this TTL the move needs nothing from the origin, whose client may have locked the
+    # directory for the held request.
+    mounted = mount(origin=meter, flush_delay="0s", ttl="1h")
     mounted.sh("mkdir from; echo data >from/t; stagefs sync .")
     with meter.hold(step) as held:
         mounted.sh(": >f" if step == "create" else "echo loser >f")
         held.wait()
-        # The origin's client may lock the directory meanwhile, so the move may have to wait.
-        mover = mounted.spawn("mv from/t f")
-        time.sleep(0.1)
-    assert mover.wait() == 0
+        os.rename(mounted / "from/t", mounted / "f")
     mounted.sync()
     assert contents(origin) == contents(mounted) == {"f": "data\n", "from": None}
 
@@ -67,13 +68,22 @@ def test_a_directory_that_is_made_again_is_empty(mount, origin, delay):
     assert contents(origin) == contents(mounted) == {"a": None, "a/b": None}
 
 
-def test_an_unmount_waits_for_the_flush(mount, meter, origin):
+@pytest.mark.parametrize("step", ["write", "fsync", "rename"])
+def test_an_unmount_waits_for_the_flush(mount, meter, origin, step):
+    """Only an unmount that has waited for the origin's answer can tell what it was."""
     mounted = mount(origin=meter, flush_delay="1h")
     populate(mounted, {"f": "data"})
-    with meter.hold("write") as held:
+    with meter.refuse(step, "*", errno.EDQUOT), meter.hold(step) as held:
+        unmount = spawn("stagefs", "umount", mounted.point, stderr=subprocess.PIPE)
+        held.wait()
+        assert unmount.poll() is None
+        held.end(errno.EDQUOT)
+        assert "Disk quota exceeded" in unmount.communicate()[1]
+        assert unmount.returncode == 1 and mounted.mounted()
+    mounted.sh("echo -n data >f")
+    with meter.hold(step) as held:
         unmount = spawn("stagefs", "umount", mounted.point)
         held.wait()
-        time.sleep(0.2)
         assert unmount.poll() is None
     assert unmount.wait() == 0
     assert contents(origin) == {"f": "data"} and not mounted.mounted()
@@ -157,12 +167,30 @@ def test_an_input_that_is_replaced_in_mid_read(mount, origin):
         assert (mounted / "f").read_bytes().count(b"n") == len(new)
 
 
+@pytest.mark.parametrize("change", ["mv new f", "cat new 1<>f"])
+def test_an_input_that_changes_while_a_fetch_is_under_way(mount, meter, origin, change):
+    populate(origin, {"f": b"o" * 24 * MIB, "new": b"n" * 24 * MIB})
+    mounted = mount(origin=meter, ttl="1h")
+    with open(mounted / "f", "rb", buffering=0) as file, ThreadPoolExecutor(1) as thread:
+        wait_until(lambda: not mounted.status()["fetching"], "the end of read-ahead")
+        with meter.hold("read") as held:
+            reading = thread.submit(os.pread, file.fileno(), 4096, 20 * MIB)
+            held.wait()
+            next_tick()
+            sh(change, cwd=origin)
+        try:
+            assert reading.result() == b"o" * 4096
+        except OSError as error:
+            assert error.errno == errno.ESTALE
+    assert mounted.exec("tr -d n <f | wc -c; wc -c <f").stdout.split() == ["0", str(24 * MIB)]
+
+
 @pytest.mark.parametrize("rewrite", ["echo new 1<>f", "echo new 1<>f; touch -d @1 f"])
 def test_an_input_that_is_rewritten_at_the_same_size(mount, origin, rewrite):
     sh("echo old >f; touch -d @1 f", cwd=origin)
     mounted = mount(ttl="100ms")
     assert (mounted / "f").read_text() == "old\n"
-    time.sleep(0.02)
+    next_tick()
     sh(rewrite, cwd=origin)
     time.sleep(0.12)
     assert (mounted / "f").read_text() == "new\n"
@@ -214,7 +242,7 @@ def test_a_file_has_one_mtime(mount, origin):
         file.write(b"data")
         mtime = os.fstat(file.fileno()).st_mtime_ns
     for step in lambda: None, mounted.sync, mounted.evict, mounted.remount:
-        time.sleep(0.02)
+        next_tick()
         step()
         assert (mounted / "f").stat().st_mtime_ns == mtime
     assert (origin / "f").stat().st_mtime_ns == mtime

@@ -4,15 +4,14 @@ import json
 import os
 import shutil
 import stat
-import subprocess
-import time
 
 import pytest
 
 from harness import (
     OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, run, snapshot, spawn,
-    stagefs,
+    stagefs, wait_until,
 )
+from harness.faults import paused, preload
 from harness.mount import make_directory
 
 pytestmark = pytest.mark.once
@@ -87,15 +86,16 @@ def test_a_state_mounted_elsewhere_leaves_no_dead_mount_that_passes_for_it(mount
     assert contents(moved) == FILES and not gone.mounted()
 
 
-def test_a_recovery_that_waited_for_the_daemon_to_die_clears_its_mount(mount, origin):
+def test_a_recovery_that_waited_for_the_daemon_to_die_clears_its_mount(mount, origin, work):
     mounted = mount(flush_delay="1h")
     mounted.sh("echo x >f")
-    recovery = spawn("stagefs", "recover", "--state", mounted.state, stderr=subprocess.PIPE)
-    time.sleep(1.5)
+    # Its first pause between two tries of the state's lock lasts until the daemon is dead.
+    library = paused(work, "usleep", "unsigned span", work / "pause")
+    recovery = spawn("stagefs", "recover", "--state", mounted.state, env=preload(library))
+    wait_until((work / "pause").exists, "the recovery's wait for the lock")
     mounted.kill()
-    # On a busy machine its patience may end before the kill.
-    if "is in use" in recovery.communicate()[1]:
-        stagefs("recover", "--state", mounted.state)
+    (work / "pause").unlink()
+    assert recovery.wait() == 0
     assert contents(origin) == {"f": "x\n"} and not mounted.mounted()
 
 

@@ -19,6 +19,8 @@ SOURCE = Path(__file__).resolve().parents[2]
 # Two ordinary accounts that every system has.
 USER, OTHER_USER = "nobody", "daemon"
 
+CLOCK_REALTIME_COARSE = 5
+
 
 def spawn(*command, user=None, node=None, cwd=None, env=None, **popen):
     """Starts a program, as `user` and on `node` if given. `env` adds to the environment, and a
@@ -114,6 +116,12 @@ def wait_until(condition, what=None, timeout=60):
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
     return value
+
+
+def next_tick():
+    """Returns once files get later times than any has now: their clock moves in steps."""
+    now = time.time_ns()
+    wait_until(lambda: time.clock_gettime_ns(CLOCK_REALTIME_COARSE) > now, "the clock")
 
 
 def alive(pid):

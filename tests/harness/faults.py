@@ -38,20 +38,41 @@ def small_tmpfs(path, size):
     return path
 
 
+def preload(library):
+    """The variables that add a library to a program, also to one built with a sanitizer."""
+    return {"LD_PRELOAD": f"{library} {os.environ.get('LD_PRELOAD', '')}".strip(),
+            "ASAN_OPTIONS": os.environ["ASAN_OPTIONS"] + ":verify_asan_link_order=0"}
+
+
 def late(directory, function, parameters, condition, seconds):
     """Builds a library for LD_PRELOAD that sleeps before the calls of a C function for which
     `condition` holds, so that a narrow race is lost every time."""
+    return preceded(directory, function, parameters, f"if ({condition}) sleep({seconds});")
+
+
+def paused(directory, function, parameters, flag):
+    """Builds a library for LD_PRELOAD with which a process's first call of a C function makes the
+    file `flag`, and waits until it has been removed."""
+    return preceded(directory, function, parameters, f"""
+        static int calls;
+        if (!calls++)
+            for (close(creat("{flag}", 0600)); !access("{flag}", F_OK);)
+                poll(NULL, 0, 1);""")
+
+
+def preceded(directory, function, parameters, code):
     names = ", ".join(each.split()[-1].lstrip("*") for each in parameters.split(","))
     library = directory / f"late-{function}.so"
     run("cc", "-w", "-shared", "-fPIC", "-o", library, "-x", "c", "-", input=f"""
         #define _GNU_SOURCE
         #include <dlfcn.h>
         #include <fcntl.h>
+        #include <poll.h>
         #include <string.h>
         #include <unistd.h>
-        long {function}({parameters}) {{
-            if ({condition})
-                sleep({seconds});
+        long replacement({parameters}) __asm__("{function}");
+        long replacement({parameters}) {{
+            {code}
             return ((long (*)({parameters}))dlsym(RTLD_NEXT, "{function}"))({names});
         }}""")
     return library
