@@ -27,5 +27,6 @@ endif
 
 executable('origin_driver', 'origin_driver.c', dependencies: origin)
 
-# The tests compile this themselves, with their own pauses; it is here for clang-tidy.
+# The tests compile these themselves; they are here for clang-tidy.
 shared_module('lag', 'harness/lag.c', build_by_default: false)
+shared_module('plain_times', 'harness/plain_times.c', build_by_default: false)
