@@ -1,0 +1,33 @@
+/* The programs that run in a simulation. Each keeps its model across crashes, and its `run` is
+ * started again on a new thread after each.
+ */
+#pragma once
+
+#include "tests/sim/kernel.h"
+#include "tests/sim/store.h"
+
+#define SHARED_DIR "s"
+
+struct actor {
+    struct client client;
+    unsigned steps;                      /* that are left */
+    void (*restart)(struct actor *);     /* the daemon is new, and all files are closed */
+    void (*step)(struct actor *);        /* one random action */
+    void (*stop)(struct actor *);        /* closes what is open */
+    void (*after_delay)(struct actor *); /* checks, once all should have left by itself */
+    void (*after_sync)(struct actor *);  /* and after the last barrier */
+};
+
+/* worker.c: does anything, in a directory of its own */
+struct actor *worker_new(struct host *host, const char *top);
+
+/* sharer.c: one on each host, which all use the same few files and one log */
+void shared_init(void);
+struct actor *sharer_new(struct host *host);
+/* One change by a program at the origin itself. */
+void shared_change_directly(void);
+void shared_arrival(const char *path, const struct object *object);
+void shared_loss(const char *path, const struct object *object);
+
+/* Sleeps for a random time, from nothing to more than the flush delay. */
+void actor_pause(void);

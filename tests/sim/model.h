@@ -1,0 +1,97 @@
+/* The model of a top-level directory that one process has to itself, so that it is exact. */
+#pragma once
+
+#include "tests/sim/kernel.h"
+#include "tests/sim/store.h"
+
+#define MOST_NAMES 48
+#define MOST_INODES 96
+#define MOST_VERSIONS 256
+
+struct inode {
+    uint32_t mode;
+    unsigned version;              /* of the content, from 1 */
+    const struct content *content; /* or a symlink's target */
+    int64_t mtime;                 /* 0 unless it was set */
+    char xattr;
+};
+
+struct name {
+    char path[PATH_SIZE];
+    unsigned inode;
+};
+
+/* What a program would see. Inodes count from 1. */
+struct tree {
+    struct name names[MOST_NAMES];
+    unsigned count;
+    struct inode inodes[MOST_INODES];
+};
+
+/* What else is known about an inode. */
+struct past {
+    const struct content *versions[MOST_VERSIONS];
+    unsigned version_count;
+    const struct content *torn; /* the latest write that a crash has interrupted */
+    const char *last_names[16]; /* all that it has had */
+    unsigned kinds;             /* the rules of those, as bits */
+    unsigned delivered, packed; /* the latest version under a name at the origin, and in a pack */
+    uint64_t ino;               /* in the mount, once known */
+    bool fixed;                 /* is never moved, linked or overwritten */
+    bool brief;                 /* was removed within the delay, so it must never leave */
+    bool changed;               /* by the task that runs */
+    unsigned *vouches_for;      /* of a marker: a version of each inode, or 0 */
+};
+
+struct model {
+    char top[8];
+    struct host *host;
+    /* While `in_doubt`, a call may or may not have turned the first into the second. */
+    struct tree now, next;
+    bool in_doubt;
+    struct past *pasts[MOST_INODES];
+    unsigned inode_count;
+};
+
+#define KIND(kind) (1U << (kind))
+
+static inline enum rule_kind kind_of(const char *path)
+{
+    return rules_match(setup.rules, path, false).kind;
+}
+
+/* model.c. The changes are made to `next`. */
+
+struct model *model_new(struct host *host, const char *top);
+/* The model that has the path, or NULL. */
+struct model *model_of(const char *path);
+/* The inode at a path, or 0. */
+unsigned tree_find(const struct tree *tree, const char *path);
+unsigned tree_links(const struct tree *tree, unsigned inode);
+bool tree_has_children(const struct tree *tree, const char *path);
+
+unsigned model_make(struct model *model, const char *path, uint32_t mode,
+                    const struct content *content);
+void model_link(struct model *model, const char *path, unsigned inode);
+void model_unlink(struct model *model, const char *path);
+void model_rename(struct model *model, const char *from, const char *to, bool exchange);
+void model_write(struct model *model, unsigned inode, const struct content *content);
+/* Ends the doubt. */
+void model_settle(struct model *model, bool happened);
+
+/* audit.c: the mount against the model */
+
+/* Whether the origin's faults explain an error of a call that began at that time. */
+bool error_excused(const struct host *host, int error, int64_t began);
+void audit_stat(struct model *model, const char *path, const struct stat *st);
+/* Compares all names, and with `deep` all bytes. Settles a call that is in doubt. */
+void audit_tree(struct model *model, struct client *client, bool deep);
+
+/* delivery.c: the origin against the model */
+
+void delivery_watch(struct model *model, const char *path, const struct object *object);
+/* Each requires that the origin has something as the model has it, and names `cause` if not. */
+void require_inode(struct model *model, unsigned inode, bool held_too, const char *cause);
+void require_names_in(struct model *model, const char *dir, const char *cause);
+void require_tree(struct model *model, const char *top, const char *cause);
+bool is_archive(const char *path);

@@ -1,0 +1,512 @@
+/* The fake origin: origin/origin.h's contract on the store. A call is made of the same requests as
+ * in origin/dir, or, without ids, as at a URL. Each request takes time, may fail before or after
+ * its effect, and has a crash point on either side.
+ */
+#include <stdio.h>
+#include <sys/param.h>
+
+#include "tests/sim/store.h"
+
+#define PIECE (96 * KIB)
+
+struct fake {
+    struct origin origin;
+    int64_t outage_until;
+    int outage_error; /* 0: requests hang */
+};
+
+/* What this thread's stats have found since its last change. */
+static _Thread_local struct look {
+    uint64_t path_hash;
+    const struct object *object;
+} looks[2];
+
+static _Thread_local bool changing; /* its latest request was a change */
+
+static int trouble(int error, int64_t until)
+{
+    struct host *host = thread_host();
+
+    host->troubles++;
+    host->troubled_at = MAX(host->troubled_at, until);
+    if (error)
+        event("  fault: %s", strerror(-error));
+    return error;
+}
+
+static int suffer_outage(struct fake *fake, bool change)
+{
+    static const int errors[] = {0, -ETIMEDOUT, -EDQUOT};
+    static const int64_t spans[] = {SECOND / 2, 3 * SECOND, 15 * SECOND};
+
+    if (!setup.calm && sim_now > fake->outage_until && one_in(20 * setup.error_odds)) {
+        NOTE(outage);
+        fake->outage_until = sim_now + PICK(spans);
+        fake->outage_error = PICK(errors);
+    }
+    if (sim_now >= fake->outage_until || (fake->outage_error == -EDQUOT && !change))
+        return 0;
+    trouble(fake->outage_error, fake->outage_until);
+    if (!fake->outage_error)
+        thread_sleep(fake->outage_until - sim_now);
+    return fake->outage_error;
+}
+
+/* A crash in a request that changes nothing is much like any other. */
+static void travel(bool change)
+{
+    if (change || one_in(8))
+        crash_point(RARE_crash_at_origin);
+    thread_sleep((int64_t)random_below(setup.latency));
+}
+
+/* The way to the origin. After an error the request has no effect. */
+static int request(struct origin *origin, bool change, const char *what, const char *path)
+{
+    travel(changing = change);
+    int rc = suffer_outage((struct fake *)origin, change);
+    if (!rc && !setup.calm && one_in(setup.error_odds)) {
+        bool lasting = change && one_in(3);
+        tally->rare[lasting ? RARE_lasting_error : RARE_passing_error]++;
+        rc = trouble(lasting ? -EDQUOT : -EIO, sim_now);
+    }
+    event("  origin: %s %s%s", what, path, rc ? " fails" : "");
+    return rc;
+}
+
+/* The way back, from a request that has had its effect. */
+static int reply(void)
+{
+    travel(changing);
+    if (setup.calm || !one_in(setup.error_odds))
+        return 0;
+    NOTE(error_after_effect);
+    return trouble(-EIO, sim_now);
+}
+
+static void describe(struct object *object, struct origin_stat *st)
+{
+    int64_t *seen_at = &object->seen_at[thread_host()->index];
+
+    *st = (struct origin_stat){.version = object->version, .ctime = (int64_t)object->version.stamp};
+    if (!setup.ids)
+        st->version.nlink = 1;
+    *seen_at = *seen_at ? *seen_at : sim_now;
+}
+
+static uint64_t hash_of(const char *path)
+{
+    return text_hash(0, path, strlen(path));
+}
+
+static bool taken_since_look(const char *path)
+{
+    const struct object *now = store_find(path);
+    bool taken = false;
+
+    for (size_t i = 0; i < COUNT(looks); i++)
+        if (looks[i].path_hash == hash_of(path))
+            taken = now && now != looks[i].object && now->author != thread_host();
+    return taken;
+}
+
+/* Whether another writer has taken either name since this thread checked it. A real origin would
+ * let the change go ahead: that is the window of docs/semantics.md. */
+static bool taken_in_window(const char *from, const char *to)
+{
+    bool taken = taken_since_look(from) || taken_since_look(to);
+
+    memset(looks, 0, sizeof looks);
+    if (!taken || sim_options.open_window)
+        return false;
+    NOTE(window_closed);
+    return true;
+}
+
+static int fake_stat(struct origin *origin, const char *path, struct origin_stat *st)
+{
+    int rc = request(origin, false, "stat", path);
+    struct object *object = store_find(path);
+
+    if (rc)
+        return rc;
+    looks[0] = looks[1];
+    looks[1] = (struct look){hash_of(path), object};
+    if (object)
+        describe(object, st);
+    rc = reply();
+    return rc ? rc : object ? 0 : -ENOENT;
+}
+
+/* A request about an object that must exist. */
+static int reach(struct origin *origin, bool change, const char *what, const char *path,
+                 struct object **object)
+{
+    int rc = request(origin, change, what, path);
+
+    *object = store_find(path);
+    return rc ? rc : *object ? 0 : -ENOENT;
+}
+
+static int fake_readlink(struct origin *origin, const char *path, char **target)
+{
+    struct object *object;
+    int rc = reach(origin, false, "readlink", path, &object);
+
+    if (rc || !S_ISLNK(object->version.mode))
+        return rc ? rc : -ESTALE;
+    *target = must(strdup(object->bytes));
+    return 0;
+}
+
+static int fake_list(struct origin *origin, const char *path, origin_name_fn *each, void *context)
+{
+    struct object *dir;
+    int rc = reach(origin, false, "list", path, &dir);
+
+    if (rc || !S_ISDIR(dir->version.mode))
+        return rc ? rc : -ENOENT;
+    for (const struct stored *at = NULL; !rc && (at = store_next(path, at));)
+        if (is_child(at->path, path))
+            rc = each(context, path_name(at->path), at->object->version.mode & S_IFMT, NULL);
+    return rc ? rc : reply();
+}
+
+static int fake_read(struct origin *origin, const char *path, const struct version *version,
+                     uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
+{
+    struct object *object;
+    int rc = reach(origin, false, "read", path, &object);
+
+    if (rc)
+        return rc;
+    NOTE(fetch);
+    if (size < object->version.size)
+        NOTE(fetch_part);
+    for (uint64_t at = offset, end = offset + size; !rc; at += PIECE) {
+        if (!S_ISREG(object->version.mode) || object->version.size < end ||
+            (version && !version_same(version, &object->version)))
+            return -ESTALE;
+        if (at >= end)
+            break;
+        size_t piece = MIN(PIECE, end - at);
+        auto_free char *copy = memcpy(must(malloc(piece)), object->bytes + at, piece);
+        rc = reply();
+        rc = rc ? rc : sink(context, copy, piece, at);
+    }
+    return rc;
+}
+
+static int fake_xattrs(struct origin *origin, const char *path, struct origin_xattrs *xattrs)
+{
+    struct object *object;
+    int rc = reach(origin, false, "xattrs", path, &object);
+
+    if (rc)
+        return rc;
+    *xattrs = (struct origin_xattrs){0};
+    for (struct xattr each = {0}; xattr_next(&object->xattrs, &each);)
+        xattr_append(xattrs, &each);
+    return 0;
+}
+
+static int fake_statfs(struct origin *origin, struct statvfs *st)
+{
+    return -EOPNOTSUPP;
+}
+
+/* Ends a change that has been made. */
+static int done(struct object *object, struct origin_stat *st)
+{
+    describe(object, st);
+    return reply();
+}
+
+static int fake_mkdir(struct origin *origin, const char *path, const struct origin_attrs *attrs,
+                      struct origin_stat *st)
+{
+    int rc = request(origin, true, "mkdir", path);
+
+    if (rc || !store_has_parent(path) || store_find(path))
+        return rc ? rc : store_find(path) ? -EEXIST : -ENOENT;
+    NOTE(step_mkdir);
+    struct object *dir = object_new(setup.can & ORIGIN_MODES ? attrs->mode : S_IFDIR | 0755);
+    store_link(path, dir);
+    if (setup.ids && (rc = reply()))
+        return rc;
+    object_set(dir, attrs);
+    return done(dir, st);
+}
+
+/* Copies the source's stretches of data, and then takes its size. */
+static int copy_source(struct origin *origin, const char *path, struct object *object,
+                       const struct origin_source *source)
+{
+    for (uint64_t at = 0; at < source->size;) {
+        uint64_t start = at, end = source->size;
+        if (source->data && !source->data(source->context, at, &start, &end))
+            break;
+        start = MAX(start, at);
+        at = MIN(MIN(end, source->size), start + PIECE);
+        if (start >= at)
+            break;
+        auto_free char *buffer = must(malloc(at - start));
+        int rc = source->read(source->context, buffer, at - start, start);
+        rc = rc ? rc : request(origin, true, "write", path);
+        if (rc)
+            return rc;
+        object_resize(object, MAX(object->version.size, at));
+        memcpy(object->bytes + start, buffer, at - start);
+    }
+    object_resize(object, source->size);
+    return 0;
+}
+
+static int check_target(const struct origin_put *put)
+{
+    const struct object *old = store_find(put->path);
+
+    if (!store_has_parent(put->path))
+        return -ENOENT;
+    return !old || (put->replaces && version_same(put->replaces, &old->version)) ? 0 : -ESTALE;
+}
+
+static int announce(const struct origin_put *put, const struct version *version)
+{
+    return put->publishing ? put->publishing(put->context, version) : 0;
+}
+
+static int fill(struct origin *origin, const struct origin_put *put, struct object *object)
+{
+    const struct object *old = store_find(put->path);
+
+    if (put->link)
+        return 0;
+    if (old && put->keep_xattrs)
+        object->xattrs = old->xattrs;
+    if (put->target) {
+        object_resize(object, strlen(put->target));
+        memcpy(object->bytes, put->target, object->version.size);
+    }
+    int rc = S_ISREG(put->attrs.mode) ? copy_source(origin, put->path, object, &put->source) : 0;
+    if (!rc)
+        object_set(object, &put->attrs);
+    return rc;
+}
+
+/* In one request: an upload, or the creation of what has no content. */
+static int put_directly(struct origin *origin, struct origin_put *put, struct object *object,
+                        struct origin_stat *st)
+{
+    int rc = fill(origin, put, object);
+
+    rc = rc ? rc : announce(put, put->link ? &object->version : NULL);
+    rc = rc ? rc : request(origin, true, "create", put->path);
+    rc = rc ? rc : check_target(put);
+    if (rc)
+        return rc;
+    store_link(put->path, object);
+    return done(object, st);
+}
+
+static int put_by_rename(struct origin *origin, struct origin_put *put, struct object *object,
+                         struct origin_stat *st)
+{
+    int rc = request(origin, true, "create", put->temporary);
+
+    if (rc || !store_has_parent(put->temporary))
+        return rc ? rc : -ENOENT;
+    store_link(put->temporary, object);
+    rc = reply();
+    rc = rc ? rc : fill(origin, put, object);
+    rc = rc ? rc : request(origin, false, "check", put->path);
+    rc = rc ? rc : check_target(put);
+    rc = rc ? rc : announce(put, &object->version);
+    rc = rc ? rc : request(origin, true, "publish", put->path);
+    if (!rc && !sim_options.open_window && (rc = check_target(put)))
+        NOTE(window_closed);
+    if (!rc && store_find(put->temporary) != object)
+        rc = -ENOENT;
+    if (!rc) {
+        store_rename(put->temporary, put->path);
+        return done(object, st);
+    }
+    put->litter = request(origin, true, "unlink", put->temporary);
+    if (put->litter)
+        NOTE(temporary_left);
+    else
+        store_unlink(put->temporary);
+    return rc;
+}
+
+static int fake_put(struct origin *origin, struct origin_put *put, struct origin_stat *st)
+{
+    uint32_t mode = setup.can & ORIGIN_MODES ? put->attrs.mode : S_IFREG | 0644;
+    struct object *object = put->link ? store_find(put->link) : object_new(mode);
+
+    put->litter = false;
+    if (!object)
+        return -ENOENT;
+    tally->rare[put->link                 ? RARE_step_link
+                : is_temporary(put->path) ? RARE_spill
+                                          : RARE_step_put]++;
+    if (setup.ids && (put->replaces || (!put->link && S_ISREG(mode) && put->source.size)))
+        return put_by_rename(origin, put, object, st);
+    return put_directly(origin, put, object, st);
+}
+
+static int append_batch(struct origin *origin, struct origin_append *append, struct object *log)
+{
+    const struct origin_source *source = &append->source;
+
+    for (uint64_t at = append->from, size; at < source->size; at += size) {
+        size = one_in(3) ? 1 + random_below(source->size - at) : source->size - at;
+        auto_free char *buffer = must(malloc(size));
+        int rc = source->read(source->context, buffer, size, at);
+        rc = rc ? rc : request(origin, true, "append", append->path);
+        if (rc)
+            return rc;
+        log->cuts += (at == append->from) - (at + size == source->size);
+        object_resize(log, log->version.size + size);
+        memcpy(log->bytes + log->version.size - size, buffer, size);
+        watch_arrival(append->path, log);
+    }
+    return 0;
+}
+
+static int fake_append(struct origin *origin, struct origin_append *append, struct origin_stat *st)
+{
+    int rc = request(origin, true, "open", append->path);
+
+    if (rc || !store_has_parent(append->path))
+        return rc ? rc : -ENOENT;
+    if (!store_find(append->path))
+        store_link(append->path, object_new(append->attrs.mode));
+    struct object *log = store_find(append->path);
+    if (!S_ISREG(log->version.mode))
+        return -ESTALE;
+    while (log->appender && log->appender->crashes == log->appender_crashes)
+        thread_sleep(setup.latency);
+    NOTE(step_append);
+    log->appender = thread_host();
+    log->appender_crashes = log->appender->crashes;
+    if (log->cuts)
+        NOTE(cut_batch);
+    if (!log->version.size)
+        object_set(log, &append->attrs);
+    rc = append->starting ? append->starting(append->context, &log->version) : 0;
+    rc = rc ? rc : append_batch(origin, append, log);
+    log->appender = NULL;
+    return rc ? rc : done(log, st);
+}
+
+static int fake_patch(struct origin *origin, const char *path, uint64_t keep,
+                      const struct origin_source *source, const struct origin_attrs *attrs,
+                      struct origin_stat *st)
+{
+    struct object *object;
+    int rc = reach(origin, true, "patch", path, &object);
+
+    if (rc)
+        return rc;
+    NOTE(step_patch);
+    REQUIRE(is_temporary(path) && object->version.nlink == 1, "3 (whole)",
+            "%s is changed in place, where others can see it", path);
+    object_resize(object, MIN(keep, object->version.size));
+    if ((rc = copy_source(origin, path, object, source)))
+        return rc;
+    object_set(object, attrs);
+    watch_arrival(path, object);
+    return done(object, st);
+}
+
+/* Without ids, a file moves as a copy and a removal. */
+static int move_by_copy(struct origin *origin, const char *from, const char *to,
+                        struct origin_stat *st)
+{
+    struct object *object = store_find(from), *copy = NEW(struct object);
+
+    *copy = *object;
+    copy->version.nlink = 0;
+    store_link(to, copy);
+    if (reply() || request(origin, true, "remove", from))
+        return -EIO;
+    if (store_find(from) == object)
+        store_unlink(from);
+    return done(copy, st);
+}
+
+static int fake_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
+                       struct origin_stat *st)
+{
+    auto_free char *what = text_format("rename to %s:", to);
+    struct object *object;
+    int rc = reach(origin, true, what, from, &object);
+    const struct object *old = store_find(to);
+
+    if (rc || !store_has_parent(to))
+        return rc ? rc : -ENOENT;
+    if ((object->version.mode ^ type) & S_IFMT || taken_in_window(from, to) ||
+        (old && S_ISDIR(old->version.mode) != S_ISDIR(type)))
+        return -ESTALE;
+    if (!strcmp(from, to))
+        return done(object, st);
+    if (path_within(to, from) || store_has_children(to))
+        return path_within(to, from) ? -EINVAL : -ENOTEMPTY;
+    tally->rare[is_temporary(to) ? RARE_step_move_aside : RARE_step_move]++;
+    if (!setup.ids && !S_ISDIR(type))
+        return move_by_copy(origin, from, to, st);
+    store_rename(from, to);
+    return done(object, st);
+}
+
+static int fake_remove(struct origin *origin, const char *path, uint32_t type)
+{
+    struct object *object;
+    int rc = reach(origin, true, "remove", path, &object);
+
+    if (rc)
+        return rc;
+    if (S_ISDIR(object->version.mode) != S_ISDIR(type) || taken_in_window(path, path))
+        return -ESTALE;
+    if (store_has_children(path))
+        return -ENOTEMPTY;
+    NOTE(step_remove);
+    store_unlink(path);
+    return reply();
+}
+
+static int fake_setattr(struct origin *origin, const char *path, const struct origin_attrs *attrs,
+                        struct origin_stat *st)
+{
+    struct object *object;
+    int rc = reach(origin, true, "setattr", path, &object);
+
+    if (rc || (object->version.mode ^ attrs->mode) & S_IFMT)
+        return rc ? rc : -ESTALE;
+    bool opens = S_ISDIR(attrs->mode) && attrs->mode & ~object->version.mode & S_IWUSR;
+    tally->rare[opens ? RARE_step_open_up : RARE_step_setattr]++;
+    object_set(object, attrs);
+    return done(object, st);
+}
+
+struct origin *fake_origin_new(void)
+{
+    static const struct origin_ops ops = {.stat = fake_stat,
+                                          .readlink = fake_readlink,
+                                          .list = fake_list,
+                                          .read = fake_read,
+                                          .xattrs = fake_xattrs,
+                                          .statfs = fake_statfs,
+                                          .mkdir = fake_mkdir,
+                                          .put = fake_put,
+                                          .append = fake_append,
+                                          .patch = fake_patch,
+                                          .rename = fake_rename,
+                                          .remove = fake_remove,
+                                          .setattr = fake_setattr};
+    struct fake *fake = NEW(struct fake);
+
+    fake->origin = (struct origin){&ops, setup.can, must(strdup("fake:")), traffic_new()};
+    return &fake->origin;
+}

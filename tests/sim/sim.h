@@ -1,0 +1,144 @@
+/* What all of the simulation shares: the seed's numbers, the trace, the threads and the hosts.
+ *
+ * One seed runs in one process, on one real thread, and its end frees everything. Simulated threads
+ * switch only inside calls, so nothing here needs a lock.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "stage/ops.h"
+#include "util/cleanup.h"
+#include "util/clock.h"
+#include "util/text.h"
+#include "util/units.h"
+
+#define MOST_HOSTS 3
+#define PATH_SIZE 128
+
+/* What the fixed run must have met at least once. */
+/* clang-format off */
+#define RARE_THINGS(X) \
+    X(crash) X(crash_at_commit) X(crash_at_body) X(crash_at_unlink) X(crash_at_origin) \
+    X(crash_in_recovery) X(call_in_doubt_happened) X(call_in_doubt_did_not) X(call_parked) \
+    X(call_failed) X(retry_on_estale) X(late_release) X(no_space) \
+    X(passing_error) X(lasting_error) X(error_after_effect) X(outage) X(cut_batch) \
+    X(temporary_left) X(window_closed) X(origin_without_ids) X(origin_without_patch) \
+    X(step_mkdir) X(step_put) X(step_append) X(step_patch) X(step_move) X(step_move_aside) \
+    X(step_link) X(step_remove) X(step_setattr) X(step_open_up) X(fetch) X(fetch_part) \
+    X(spill) X(evicted) X(conflict) X(conflict_reported) X(replaced_anothers) \
+    X(rule_flush) X(rule_hold) X(rule_local) X(rule_log) X(rule_marker) X(rule_pack) \
+    X(rule_through) X(rule_private) X(rule_pin) X(rule_ttl) \
+    X(sync_checked) X(fsync_checked) X(task_checked) X(barrier_failed) X(marker_checked) \
+    X(brief_file) X(freshness_checked) X(stale_handle) X(directory_renamed) X(hole)
+/* clang-format on */
+
+#define RARE_ENUM(name) RARE_##name,
+enum rare {
+    RARE_THINGS(RARE_ENUM) RARE_COUNT
+};
+
+/* Shared with the parent process. */
+struct tally {
+    uint64_t rare[RARE_COUNT];
+    uint64_t hash; /* of the latest seed's events and switches */
+};
+
+extern struct tally *tally;
+#define NOTE(thing) ((void)tally->rare[RARE_##thing]++)
+
+struct sim_options {
+    bool verbose;
+    bool open_window; /* let a change come between the origin's check and its rename */
+    const char *scratch;
+};
+
+extern struct sim_options sim_options;
+
+/* What the seed has chosen for the whole run. */
+struct setup {
+    unsigned hosts, can;
+    bool ids;
+    uint64_t cache_size;
+    bool roomy; /* the cache is never under pressure */
+    int64_t flush_delay, ttl, latency;
+    unsigned error_odds;  /* one request in so many fails; 0: none */
+    unsigned crash_odds;  /* the mean number of crash points in a daemon's life; 0: no crashes */
+    unsigned switch_odds; /* one switch point in so many is taken */
+    bool calm;            /* the faults and crashes have ended */
+    struct rules *rules;
+};
+
+extern struct setup setup;
+
+/* A node. */
+struct host {
+    unsigned index;
+    char name[8];
+    char *state;
+    struct stage *stage; /* NULL until it has opened */
+    unsigned fuse;       /* crash points until the next crash; 0: none is planned */
+    unsigned crashes;
+    unsigned troubles;                 /* errors and stalls that the origin has given it */
+    int64_t troubled_at;               /* the end of the latest */
+    unsigned barriers, barriers_begun; /* in progress, and ever */
+    unsigned releases;                 /* closes that the stage has not heard of yet */
+    unsigned conflicts_made, conflicts_logged, conflicts_reported;
+    bool has_local; /* has had bytes that can never leave */
+};
+
+/* A new daemon does not know which task made what, so any conflict may withhold its markers. */
+static inline bool may_withhold(const struct host *host)
+{
+    return host->crashes && host->conflicts_logged;
+}
+
+/* report.c */
+
+void random_seed(uint64_t seed);
+uint64_t random_below(uint64_t bound);
+static inline bool one_in(unsigned odds)
+{
+    return odds && !random_below(odds);
+}
+#define PICK(array) ((array)[random_below(COUNT(array))])
+
+void event(const char *format, ...) PRINTF(1, 2);
+void event_mix(uint64_t number);
+void events_print(void);
+/* Adds what the host has not flushed to the events. */
+void trace_pending(const struct host *host);
+/* Ends the seed. `promise` is one of those in docs/simulation.md. */
+_Noreturn void broken(const char *promise, const char *format, ...) PRINTF(2, 3);
+#define REQUIRE(condition, promise, ...) ((condition) ? (void)0 : broken(promise, __VA_ARGS__))
+
+/* threads.c */
+
+extern int64_t sim_now;
+
+_Noreturn void threads_run(void (*first)(void *));
+/* The thread ends with the next crash of `host`, which may be NULL. */
+void thread_spawn(struct host *host, const char *name, void (*run)(void *), void *argument);
+struct host *thread_host(void);
+const char *thread_name(void);
+/* Lets another thread run, perhaps. */
+void thread_switch(void);
+void thread_sleep(int64_t span);
+/* Returns false if the deadline came before a thread_wake() of `what`. */
+bool thread_wait(const void *what, int64_t deadline);
+void thread_wake(const void *what);
+/* Ends the host's threads, of which the caller is one. */
+_Noreturn void threads_kill(struct host *host);
+bool threads_have_timer(const struct host *host);
+
+/* system.c */
+
+int64_t sim_wall(void);
+/* A switch point at which the calling thread's host may crash. */
+void crash_point(enum rare kind);
+
+/* scenario.c */
+
+_Noreturn void scenario_run(uint64_t seed);

@@ -1,0 +1,175 @@
+#include "tests/sim/store.h"
+
+#include <stdio.h>
+
+#define MOST_STORED 2048
+
+static struct stored table[MOST_STORED];
+static unsigned count;
+
+bool is_temporary(const char *path)
+{
+    return !strncmp(path_name(path), ".stagefs-", strlen(".stagefs-"));
+}
+
+bool is_hidden(const char *path)
+{
+    return strstr(path, ".stagefs-");
+}
+
+bool is_child(const char *path, const char *dir)
+{
+    size_t size = strlen(dir);
+
+    return *path && path_within(path, dir) && path_name(path) == path + size + !!size;
+}
+
+void path_move(char path[PATH_SIZE], const char *from, const char *to)
+{
+    auto_free char *moved = text_format("%s%s", to, path + strlen(from));
+
+    if (snprintf(path, PATH_SIZE, "%s", moved) >= PATH_SIZE)
+        abort();
+}
+
+struct object *object_new(uint32_t mode)
+{
+    static uint64_t ids;
+    struct object *object = NEW(struct object);
+    int64_t now = sim_wall();
+
+    object->version =
+        (struct version){.id = setup.ids ? ++ids : 0, .mtime = now, .stamp = now, .mode = mode};
+    object->version.size = S_ISDIR(mode) ? 4096 : 0;
+    object->bytes = must(calloc(1, 1));
+    object->author = thread_host();
+    return object;
+}
+
+/* A ctime moves with every change, and an ETag only with the bytes. */
+static void touch(struct object *object)
+{
+    if (setup.ids)
+        object->version.stamp = sim_wall();
+}
+
+void object_resize(struct object *object, uint64_t size)
+{
+    object->bytes = must(realloc(object->bytes, size + 1));
+    if (size > object->version.size)
+        memset(object->bytes + object->version.size, 0, size - object->version.size);
+    object->bytes[size] = 0;
+    object->version.size = size;
+    object->version.stamp = object->version.mtime = sim_wall();
+}
+
+void object_set(struct object *object, const struct origin_attrs *attrs)
+{
+    struct version *version = &object->version;
+
+    if (attrs->set & ORIGIN_SET_MODE && setup.can & ORIGIN_MODES)
+        version->mode = attrs->mode;
+    if (attrs->set & ORIGIN_SET_MTIME && setup.can & ORIGIN_MTIMES)
+        version->mtime = attrs->mtime;
+    if (attrs->set & ORIGIN_SET_OWNER && setup.can & ORIGIN_OWNERS) {
+        version->uid = attrs->uid;
+        version->gid = attrs->gid;
+    }
+    if (attrs->set & ORIGIN_SET_XATTRS) {
+        object->xattrs = (struct origin_xattrs){0};
+        for (struct xattr each = {0}; xattr_next(&attrs->xattrs, &each);)
+            xattr_append(&object->xattrs, &each);
+    }
+    touch(object);
+}
+
+char object_xattr(const struct object *object)
+{
+    struct xattr xattr;
+
+    return xattr_find(&object->xattrs, XATTR_NAME, &xattr) ? xattr.value[0] : '\0';
+}
+
+static struct stored *find(const char *path)
+{
+    for (unsigned i = 0; i < count; i++)
+        if (!strcmp(table[i].path, path))
+            return &table[i];
+    return NULL;
+}
+
+struct object *store_find(const char *path)
+{
+    const struct stored *stored = find(path);
+
+    return stored ? stored->object : NULL;
+}
+
+bool store_has_parent(const char *path)
+{
+    const char *name = path_name(path);
+    auto_free char *above = must(strndup(path, name == path ? 0 : name - path - 1));
+    const struct object *parent = store_find(above);
+
+    return parent && S_ISDIR(parent->version.mode);
+}
+
+const struct stored *store_next(const char *top, const struct stored *after)
+{
+    for (const struct stored *each = after ? after + 1 : table; each < table + count; each++)
+        if (path_within(each->path, top) && strcmp(each->path, top))
+            return each;
+    return NULL;
+}
+
+bool store_has_children(const char *path)
+{
+    return store_next(path, NULL);
+}
+
+void store_unlink(const char *path)
+{
+    struct stored *stored = find(path);
+
+    if (!stored)
+        return;
+    if (!--stored->object->version.nlink)
+        watch_loss(path, stored->object);
+    touch(stored->object);
+    *stored = table[--count];
+}
+
+void store_link(const char *path, struct object *object)
+{
+    object->version.nlink++;
+    store_unlink(path);
+    REQUIRE(count < MOST_STORED, "9 (idle)", "the origin fills up with names");
+    if (snprintf(table[count].path, PATH_SIZE, "%s", path) >= PATH_SIZE)
+        abort();
+    table[count++].object = object;
+    touch(object);
+    watch_arrival(path, object);
+}
+
+void store_rename(const char *from, const char *to)
+{
+    struct object *object = store_find(from);
+
+    if (is_temporary(to))
+        watch_loss(from, object);
+    store_link(to, object);
+    store_unlink(from);
+    for (unsigned i = 0; i < count; i++)
+        if (path_within(table[i].path, from))
+            path_move(table[i].path, from, to);
+}
+
+struct object *store_write(const char *path, const struct content *content)
+{
+    struct object *object = object_new(S_IFREG | 0644);
+
+    object_resize(object, content->size);
+    content_read(content, object->bytes, 0, content->size);
+    store_link(path, object);
+    return object;
+}
