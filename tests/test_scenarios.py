@@ -70,23 +70,29 @@ def test_a_directory_that_is_made_again_is_empty(mount, origin, delay):
 
 @pytest.mark.parametrize("step", ["write", "fsync", "rename"])
 def test_an_unmount_waits_for_the_flush(mount, meter, origin, step):
-    """Only an unmount that has waited for the origin's answer can tell what it was."""
     mounted = mount(origin=meter, flush_delay="1h")
     populate(mounted, {"f": "data"})
-    with meter.refuse(step, "*", errno.EDQUOT), meter.hold(step) as held:
-        unmount = spawn("stagefs", "umount", mounted.point, stderr=subprocess.PIPE)
-        held.wait()
-        assert unmount.poll() is None
-        held.end(errno.EDQUOT)
-        assert "Disk quota exceeded" in unmount.communicate()[1]
-        assert unmount.returncode == 1 and mounted.mounted()
-    mounted.sh("echo -n data >f")
     with meter.hold(step) as held:
         unmount = spawn("stagefs", "umount", mounted.point)
         held.wait()
         assert unmount.poll() is None
     assert unmount.wait() == 0
     assert contents(origin) == {"f": "data"} and not mounted.mounted()
+
+
+@pytest.mark.parametrize("step", ["write", "fsync", "rename"])
+def test_an_unmount_waits_for_the_origins_refusal(mount, meter, origin, step):
+    """Only an unmount that has waited for the answer can tell what it was."""
+    mounted = mount(origin=meter, flush_delay="1h")
+    populate(mounted, {"f": "data"})
+    with meter.refuse(step, "*", errno.EDQUOT), meter.hold(step) as held:
+        unmount = spawn("stagefs", "umount", mounted.point, stderr=subprocess.PIPE)
+        held.wait()
+        held.end(errno.EDQUOT)
+        assert "Disk quota exceeded" in unmount.communicate()[1]
+        assert unmount.returncode == 1 and mounted.mounted()
+    mounted.umount()
+    assert contents(origin) == {"f": "data"}
 
 
 def test_a_file_that_outlived_its_daemon_can_be_read_and_removed(mount, origin):

@@ -51,11 +51,10 @@ def late(directory, function, parameters, condition, seconds):
 
 
 def paused(directory, function, parameters, flag):
-    """Builds a library for LD_PRELOAD with which a process's first call of a C function makes the
-    file `flag`, and waits until it has been removed."""
+    """Builds a library for LD_PRELOAD with which the first call of a C function, in any process,
+    makes the file `flag`, and waits until it has been removed."""
     return preceded(directory, function, parameters, f"""
-        static int calls;
-        if (!calls++)
+        if (!symlink(".", "{flag}.once"))
             for (close(creat("{flag}", 0600)); !access("{flag}", F_OK);)
                 poll(NULL, 0, 1);""")
 
