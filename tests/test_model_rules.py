@@ -61,6 +61,7 @@ def explore(mount, seed, flush_delay, ttl, rounds):
 
 
 @pytest.mark.concurrent
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("flush_delay, ttl", SETTINGS)
 def test_quick(mount, request, flush_delay, ttl):
     explore(mount, request.config.option.seed, flush_delay, ttl, rounds=2)

@@ -150,7 +150,8 @@ class Pair:
             elif path in self.packed:
                 self.packed_sent.add(path)
             else:
-                self.possible[path] = {self.latest[path]}
+                self.possible[path] = set()
+                self.allow(path, {self.latest[path]})
 
     def take_over(self, node, path):
         """Keeps clear of conflicts: the other node flushes the file, and this one looks at it."""
