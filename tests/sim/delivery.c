@@ -34,8 +34,10 @@ static unsigned version_with(const struct past *past, const char *bytes, uint64_
     return 0;
 }
 
-static void watch_marker(const struct model *model, const char *path, const unsigned *versions)
+static void watch_marker(const struct model *model, const char *path, const struct past *marker)
 {
+    const unsigned *versions = marker->vouches_for;
+
     for (const struct name *name = model->now.names; name < model->now.names + model->now.count;
          name++) {
         const struct past *past = model->pasts[name->inode];
@@ -43,6 +45,8 @@ static void watch_marker(const struct model *model, const char *path, const unsi
             !tree_links(&model->next, name->inode))
             continue;
         NOTE(marker_checked);
+        if (past->delivered < versions[name->inode] && past->opened_at > marker->opened_at)
+            known_fault(KNOWN_marker_passes_reopened_file);
         REQUIRE(past->delivered >= versions[name->inode], "10 (marker)",
                 "%s is at the origin before %s", path, name->path);
     }
@@ -61,7 +65,7 @@ static void watch_file(struct model *model, const char *path, const char *bytes,
         known = true;
         REQUIRE(!past->brief, "2 (stays)", "%s has left, though it was removed in time", path);
         if (past->vouches_for && !past->delivered)
-            watch_marker(model, path, past->vouches_for);
+            watch_marker(model, path, past);
         past->delivered = MAX(past->delivered, version);
         past->packed = packed ? version : past->packed;
     }

@@ -36,6 +36,7 @@ struct past {
     const char *last_names[16]; /* all that it has had */
     unsigned kinds;             /* the rules of those, as bits */
     unsigned delivered, packed; /* the latest version under a name at the origin, and in a pack */
+    int64_t opened_at;          /* for writing, the latest time */
     uint64_t ino;               /* in the mount, once known */
     bool fixed;                 /* is never moved, linked or overwritten */
     bool brief;                 /* was removed within the delay, so it must never leave */

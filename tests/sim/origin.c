@@ -350,6 +350,8 @@ static int fake_put(struct origin *origin, struct origin_put *put, struct origin
     tally->rare[put->link                 ? RARE_step_link
                 : is_temporary(put->path) ? RARE_spill
                                           : RARE_step_put]++;
+    REQUIRE(!setup.roomy || !is_temporary(put->path), "2 (stays)",
+            "a file spills from a cache with room");
     if (setup.ids && (put->replaces || (!put->link && S_ISREG(mode) && put->source.size)))
         return put_by_rename(origin, put, object, st);
     return put_directly(origin, put, object, st);

@@ -249,6 +249,20 @@ static void finish(void *argument)
     thread_wake(&machine->finished);
 }
 
+/* One that has spilled stays under its hidden name. */
+static bool is_withheld_marker(const struct stored *stored)
+{
+    const struct model *model = model_of(stored->path);
+    const struct object *file = stored->object;
+
+    for (unsigned i = 1; model && may_withhold(model->host) && i <= model->inode_count; i++)
+        if (model->pasts[i]->vouches_for && !model->pasts[i]->delivered &&
+            content_is(model->pasts[i]->versions[model->pasts[i]->version_count], file->bytes,
+                       file->version.size))
+            return true;
+    return false;
+}
+
 static void direct(void *argument)
 {
     int64_t deadline = sim_now + LONGEST_RUN;
@@ -279,7 +293,8 @@ static void direct(void *argument)
         REQUIRE(!threads_have_timer(&machines[i].host), "9 (idle)",
                 "n%u is idle, and has a timer or a request", i);
     for (const struct stored *at = NULL; (at = store_next("", at));)
-        REQUIRE(!is_hidden(at->path), "3 (whole)", "%s is left at the origin", at->path);
+        REQUIRE(!is_hidden(at->path) || is_withheld_marker(at), "3 (whole)",
+                "%s is left at the origin", at->path);
     _exit(0);
 }
 

@@ -98,6 +98,8 @@ static void watch_log(const struct object *log)
     unsigned next[MOST_HOSTS] = {0}, fragments = 0;
 
     for (char *at = log->bytes, *end; *at; at = end) {
+        if (*at != '<' && fragments && log->cuts)
+            known_fault(KNOWN_log_line_in_two_pieces);
         REQUIRE(*at == '<', "3 (log)", "the shared log has the rest of a line without its start");
         end = at + 1 + strcspn(at + 1, "<\n");
         if (*end != '\n') {
@@ -202,9 +204,12 @@ static bool write_file(struct sharer *sharer, const char *path, const struct wri
     struct file *file;
 
     content_read(write->content, bytes, 0, size);
-    if (!succeeded(sharer, sys_open(CLIENT, path, O_WRONLY | O_CREAT | O_TRUNC, &file), began))
+    HOST->truncating = true;
+    int rc = sys_open(CLIENT, path, O_WRONLY | O_CREAT | O_TRUNC, &file);
+    HOST->truncating = false;
+    if (!succeeded(sharer, rc, began))
         return false;
-    int rc = sys_write(CLIENT, file, bytes, size, 0);
+    rc = sys_write(CLIENT, file, bytes, size, 0);
     sys_close(CLIENT, file);
     return succeeded(sharer, rc, began);
 }

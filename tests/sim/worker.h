@@ -46,6 +46,7 @@ void close_all(struct worker *worker);
 void act_use(struct worker *worker);
 void act_close(struct worker *worker);
 void act_open(struct worker *worker);
+void act_edit(struct worker *worker);
 void act_log(struct worker *worker);
 void act_pack(struct worker *worker);
 void act_marker(struct worker *worker);

@@ -54,6 +54,8 @@ static struct descriptor *open_file(struct worker *worker, const char *path, int
         open->inode = make_file(worker, path, flags);
     else if (!expected && flags & O_TRUNC)
         model_write(model, open->inode, &no_content);
+    if (!expected && flags & O_ACCMODE)
+        model->pasts[open->inode]->opened_at = sim_now;
     int rc = sys_open(CLIENT, path, flags, &open->file);
     return ended(worker, rc, expected, is_through(worker, path)) ? open : NULL;
 }
@@ -163,6 +165,31 @@ void act_open(struct worker *worker)
     use_file(worker, open);
     if (!one_in(3))
         close_file(worker, open);
+}
+
+/* Changes a large file where it has gaps, often with a crash in that very call. */
+void act_edit(struct worker *worker)
+{
+    struct host *host = worker->model->host;
+    const struct name *name = NULL;
+    struct stage_amount dropped;
+
+    for (unsigned tries = 0; tries < 8; tries++) {
+        const struct name *other = pick_name(worker, S_IFREG, false);
+        if (other && (!name || inode_at(worker, other->path)->content->size >
+                                   inode_at(worker, name->path)->content->size))
+            name = other;
+    }
+    if (!name)
+        return;
+    struct path path = path_in("", name->path);
+    stage_evict(host->stage, path.text, &dropped);
+    struct descriptor *open = open_file(worker, path.text, O_RDWR);
+    if (!open)
+        return;
+    if (host->fuse && one_in(2))
+        host->fuse = 1 + random_below(12);
+    change_some(worker, open);
 }
 
 void act_log(struct worker *worker)
