@@ -39,7 +39,8 @@ struct sharer {
     struct file *reader, *log;
     size_t reader_name;
     const struct write *reading;
-    bool acknowledged[MOST_WRITES]; /* of its lines */
+    char *texts[MOST_WRITES]; /* of its lines */
+    bool acknowledged[MOST_WRITES];
     unsigned lines, lines_delivered;
 };
 
@@ -106,10 +107,13 @@ static void watch_log(const struct object *log)
             fragments++;
             continue;
         }
-        unsigned long host = strtoul(at + 1, &at, 10), line = strtoul(at, &at, 10);
-        REQUIRE(host < setup.hosts && line < sharers[host]->lines &&
-                    at + strspn(at, " ") == end - 1 && end[-1] == '>',
-                "3 (log)", "the shared log has a line that nobody wrote");
+        char *rest;
+        unsigned long host = strtoul(at + 1, &rest, 10), line = strtoul(rest, NULL, 10);
+        bool whole = host < setup.hosts && line < sharers[host]->lines &&
+                     !strncmp(at, sharers[host]->texts[line], end + 1 - at);
+        if (!whole && fragments && log->cuts > 1)
+            known_fault(KNOWN_log_line_in_two_pieces); /* its rest follows another cut line */
+        REQUIRE(whole, "3 (log)", "the shared log has a line that nobody wrote");
         REQUIRE(line >= next[host], "3 (log)", "line %lu of n%lu comes twice or late", line, host);
         for (; next[host] < line; next[host]++)
             REQUIRE(!sharers[host]->acknowledged[next[host]], "3 (log)",
@@ -315,8 +319,8 @@ static void append_line(struct sharer *sharer)
     if (!sharer->log && !succeeded(sharer, sys_open(CLIENT, LOG, flags, &sharer->log), began))
         return;
     unsigned number = sharer->lines++;
-    auto_free char *line =
-        text_format("<%u %u %*s>\n", HOST->index, number, (int)random_below(100), "");
+    char *line = sharer->texts[number] = text_format("<%u %u %*s%u>\n", HOST->index, number,
+                                                     (int)random_below(100), "", HOST->index);
     sharer->acknowledged[number] =
         succeeded(sharer, sys_write(CLIENT, sharer->log, line, strlen(line), AT_END), began);
     if (one_in(2))

@@ -86,7 +86,7 @@ extern struct setup setup;
 /* A node. */
 struct host {
     unsigned index;
-    char name[8];
+    char name[16];
     char *state;
     struct stage *stage; /* NULL until it has opened */
     unsigned fuse;       /* crash points until the next crash; 0: none is planned */

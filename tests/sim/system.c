@@ -68,6 +68,7 @@ WRAP(void, log_at, enum log_level level, const char *format, ...)
     REQUIRE(level != LEVEL_ERROR, "6 (state)", "the daemon logs an error: %s", text);
     thread_host()->conflicts_logged += !!strstr(text, "conflict at ");
     event("log: %s", text);
+    REQUIRE(!strstr(text, "conflict at w"), "7 (conflict)", "nobody else writes there: %s", text);
     if (thread_host()->crashed_truncating && strstr(text, "cannot flush s/") &&
         strstr(text, "parts that were not fetched"))
         known_fault(KNOWN_truncation_leaves_gaps);
