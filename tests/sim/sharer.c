@@ -173,7 +173,7 @@ void shared_change_directly(void)
         return;
     }
     struct object *object =
-        store_write(path, write_new(one_in(8) ? MIB + 1 : random_below(8 * KIB))->content);
+        store_write(path, write_new(one_in(5) ? MIB + 64 * KIB : random_below(8 * KIB))->content);
     if (old && one_in(2))
         object->version.id = old->version.id; /* it was overwritten in place */
 }
@@ -359,6 +359,12 @@ static void step(struct actor *actor)
     struct sharer *sharer = (struct sharer *)actor;
     uint64_t choice = random_below(20);
 
+    /* Only a large file still has gaps once it is open. */
+    if (sharer->reader && sharer->reading->content->size > MIB && one_in(2)) {
+        thread_sleep((int64_t)random_below(5 * SECOND));
+        read_on(sharer);
+        return;
+    }
     if (choice < 3)
         change_name(sharer, random_below(PATHS));
     else if (choice < 8)
