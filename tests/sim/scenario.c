@@ -256,7 +256,8 @@ static bool is_withheld_marker(const struct stored *stored)
     const struct object *file = stored->object;
 
     for (unsigned i = 1; model && may_withhold(model->host) && i <= model->inode_count; i++)
-        if (model->pasts[i]->vouches_for && !model->pasts[i]->delivered &&
+        if (model->pasts[i]->vouches_for &&
+            model->pasts[i]->delivered < model->pasts[i]->version_count &&
             content_is(model->pasts[i]->versions[model->pasts[i]->version_count], file->bytes,
                        file->version.size))
             return true;
