@@ -1,9 +1,8 @@
 /* Bodies, and the gaps in them. */
-#include <dirent.h>
+
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
-#include <stdio.h>
+
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
@@ -74,30 +73,11 @@ bool entry_complete(struct cache *cache, const struct entry *entry)
     return entry->flags & ENTRY_BODY ? !gap_next(cache, entry->ino, 0, &gap) : !entry->size;
 }
 
-struct body_name {
-    char text[24];
-};
-
-static struct body_name body_name(uint64_t ino)
-{
-    struct body_name name;
-
-    snprintf(name.text, sizeof name.text, "%" PRIu64, ino);
-    return name;
-}
-
 int body_open(struct cache *cache, uint64_t ino, int flags)
 {
     int fd = openat(cache->bodies, body_name(ino).text, flags | O_CLOEXEC | O_NOFOLLOW, 0600);
 
     return fd < 0 ? -errno : fd;
-}
-
-int body_create(struct cache *cache, uint64_t ino)
-{
-    if (map_get(&cache->dropped, ino).key)
-        cache_commit(cache);
-    return body_open(cache, ino, O_RDWR | O_CREAT | O_TRUNC);
 }
 
 int body_scratch(struct cache *cache)
@@ -112,34 +92,19 @@ void body_drop(struct cache *cache, struct entry *entry)
     if (!(entry->flags & ENTRY_BODY))
         return;
     gap_remove(cache, entry->ino, (struct range){0, UINT64_MAX});
-    map_put(&cache->dropped, entry->ino)->number = 1;
-    entry->flags &= ~(ENTRY_BODY | ENTRY_PINNED);
-    entry->stored = 0;
+    map_put(&cache->dropped, entry->ino)->number = entry->stored + 1;
+    entry_body_dropped(entry);
 }
 
-void body_remove_dropped(struct cache *cache)
+void body_abandon(struct cache *cache, uint64_t ino)
 {
-    map_each (slot, &cache->dropped)
-        unlinkat(cache->bodies, body_name(slot->key).text, 0);
-    map_clear(&cache->dropped);
-}
-
-void body_sweep(struct cache *cache)
-{
-    DIR *dir = fdopendir(openat(cache->bodies, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    struct entry entry;
-
-    if (!dir)
-        return;
-    for (struct dirent *file; (file = readdir(dir));) {
-        uint64_t ino = strtoull(file->d_name, NULL, 10);
-        if (ino && !(entry_get(cache, ino, &entry) && entry.flags & ENTRY_BODY))
-            unlinkat(cache->bodies, file->d_name, 0);
-    }
-    closedir(dir);
+    map_put(&cache->dropped, ino)->number = 1;
 }
 
 int body_space(struct cache *cache, struct statvfs *st)
 {
-    return fstatvfs(cache->bodies, st) < 0 ? -errno : 0;
+    if (fstatvfs(cache->bodies, st) < 0)
+        return -errno;
+    st->f_bavail += st->f_frsize ? cache->removals.bytes / st->f_frsize : 0;
+    return 0;
 }

@@ -1,8 +1,9 @@
 /* The cache: the namespace in LMDB, and the bodies of files. It knows neither FUSE nor origins.
  *
- * Its owner serialises all calls with one lock. Changes gather in one transaction until
- * cache_commit(); a killed process keeps exactly what was committed. Changes to the namespace
- * cannot fail, because each commit leaves room for the next ones; see cache_full().
+ * The stage owns it, and serialises all calls with its lock, but where a call says otherwise.
+ * Changes gather in one transaction until cache_commit(); a killed process keeps exactly what was
+ * committed. Changes to the namespace cannot fail, because each commit leaves room for the next
+ * ones; see cache_full().
  */
 #pragma once
 
@@ -22,8 +23,12 @@ int cache_open(const char *state, const char *data, bool read_only, struct cache
 /* Drops what was not committed. */
 void cache_close(struct cache *cache);
 
-/* Also removes the bodies that were dropped. Call it at least every few hundred changes. */
+/* Call it at least every few hundred changes. */
 void cache_commit(struct cache *cache);
+/* Removes the bodies whose drop has been committed. Call it without the lock. */
+void cache_remove_dropped(struct cache *cache);
+/* From now on a test build aborts at the commit of an entry that has an entry_fault(). */
+void cache_check_commits(struct cache *cache);
 /* A commit for the middle of long work: it does nothing until many changes have gathered. */
 void cache_checkpoint(struct cache *cache);
 /* Whether the namespace cannot grow. What adds to it must then be refused. */
@@ -52,6 +57,8 @@ bool entry_next(struct cache *cache, uint64_t ino, struct entry *entry);
 /* Steps through the entries with a clean body, least recently used first. Start with a zeroed
  * entry. */
 bool entry_next_clean(struct cache *cache, struct entry *entry);
+/* Which invariant the entry breaks, or NULL. */
+const char *entry_fault(struct cache *cache, const struct entry *entry);
 /* The entry of the origin's object `id`, if that is known to have several names; or 0. */
 uint64_t entry_with_id(struct cache *cache, uint64_t id);
 
@@ -131,11 +138,15 @@ bool entry_complete(struct cache *cache, const struct entry *entry);
 /* Bodies: one sparse file per entry. These return a descriptor or a negative errno. */
 
 int body_create(struct cache *cache, uint64_t ino);
+/* Safe without the lock, for a body that may have gone. */
 int body_open(struct cache *cache, uint64_t ino, int flags);
 /* A nameless file beside the bodies. Safe without the lock. */
 int body_scratch(struct cache *cache);
-/* Clears the entry's body and gaps; the caller puts it. The file goes at the next commit. */
+/* Clears the entry's body and gaps; the caller puts it. The file goes after the next commit. */
 void body_drop(struct cache *cache, struct entry *entry);
-/* Removes the files that no entry claims. */
+/* The same for a body that was created, and that no entry has come to claim. */
+void body_abandon(struct cache *cache, uint64_t ino);
+/* Removes the files that no entry claims. Call it before other threads use the cache, unlocked. */
 void body_sweep(struct cache *cache);
+/* What the bodies that are about to go occupy counts as free. */
 int body_space(struct cache *cache, struct statvfs *st);

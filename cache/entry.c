@@ -80,6 +80,7 @@ void entry_put(struct cache *cache, const struct entry *entry)
     entry_pack(entry, &packed);
     store_put(cache, TABLE_ENTRIES, &key, packed.bytes, packed.size);
     reindex(cache, &old, entry);
+    invariant_note(cache, entry->ino);
 }
 
 void entry_delete(struct cache *cache, uint64_t ino)
@@ -162,6 +163,7 @@ void blob_put(struct cache *cache, enum blob kind, uint64_t ino, const void *byt
     struct key key;
 
     store_put(cache, TABLE_BLOBS, blob_key(&key, kind, ino), bytes, size);
+    invariant_note(cache, ino);
 }
 
 void blob_delete(struct cache *cache, enum blob kind, uint64_t ino)
@@ -170,8 +172,10 @@ void blob_delete(struct cache *cache, enum blob kind, uint64_t ino)
     MDB_val value;
 
     /* LMDB copies the page even where it finds nothing to delete. */
-    if (store_get(cache, TABLE_BLOBS, blob_key(&key, kind, ino), &value))
-        store_delete(cache, TABLE_BLOBS, &key);
+    if (!store_get(cache, TABLE_BLOBS, blob_key(&key, kind, ino), &value))
+        return;
+    store_delete(cache, TABLE_BLOBS, &key);
+    invariant_note(cache, ino);
 }
 
 uint64_t blob_next(struct cache *cache, enum blob kind, uint64_t ino)

@@ -1,6 +1,8 @@
-/* What the namespace holds about one inode. This is the stored format: see CACHE_FORMAT. */
+/* What the namespace holds about one inode, as part of cache.h. This is the stored format: see
+ * CACHE_FORMAT. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "util/version.h"
@@ -67,3 +69,76 @@ struct entry {
     int64_t checked; /* when the origin last confirmed `seen` */
     int64_t used;    /* a file's last use; a directory's last listing */
 };
+
+/* Transitions. An entry's flags change only through these, and its caller then puts it. */
+
+/* The first state: made by a call; known from the origin by its name; an archive with its body in
+ * place; or what the origin still has under the other names of a file that was written anew. */
+void entry_born_here(struct entry *entry);
+void entry_born_there(struct entry *entry);
+void entry_born_as_archive(struct entry *entry);
+void entry_born_as_old_copy(struct entry *entry, const struct entry *of);
+
+/* Calls */
+
+void entry_require_free_name(struct entry *entry);
+void entry_accept_any_name(struct entry *entry);
+/* In any way: it is no longer as its archive has it, nor withheld. */
+void entry_changed(struct entry *entry);
+void entry_bytes_changed(struct entry *entry, uint64_t offset);
+/* `which` has ENTRY_NEW_* bits. */
+void entry_attrs_changed(struct entry *entry, uint32_t which);
+void entry_mode_set_here(struct entry *entry, uint32_t mode);
+void entry_writing_began(struct entry *entry);
+void entry_kernel_writes(struct entry *entry, bool mapped);
+void entry_writing_ended(struct entry *entry);
+
+/* The body */
+
+void entry_body_made(struct entry *entry);
+void entry_body_pinned(struct entry *entry);
+/* The origin has lost its copy, or is about to: what is here must stay until it is written. */
+void entry_body_is_only_copy(struct entry *entry);
+
+/* Flushes */
+
+/* The step takes over the changes `taken`, and hands back those that it has not made. */
+void entry_intent_began(struct entry *entry, uint32_t taken);
+void entry_intent_ended(struct entry *entry, uint32_t returned);
+void entry_changes_need_no_step(struct entry *entry, uint32_t which);
+/* It has a real name at the origin. */
+void entry_published(struct entry *entry);
+/* The origin has a new copy of all of it, under a hidden name or its own. */
+void entry_copy_written(struct entry *entry, bool hidden);
+void entry_copy_gone(struct entry *entry);
+void entry_withheld(struct entry *entry);
+void entry_archived(struct entry *entry);
+/* With `new_copy`, to another file at the origin than the one that it had. */
+void entry_log_appended(struct entry *entry, bool new_copy);
+void entry_log_diverged(struct entry *entry);
+void entry_log_shed(struct entry *entry);
+void entry_log_agrees(struct entry *entry);
+
+/* The origin's answers */
+
+void entry_stated(struct entry *entry, bool fixed, bool whole);
+void entry_mode_set_there(struct entry *entry, uint32_t mode);
+void entry_xattrs_learned(struct entry *entry);
+/* Unless they were changed here. */
+void entry_xattrs_outdated(struct entry *entry);
+void entry_detached(struct entry *entry);
+/* By a new daemon, for which nothing is open or listed. */
+void entry_taken_over(struct entry *entry);
+
+/* Directories */
+
+/* A `whole` listing has also brought back what was evicted. */
+void entry_dir_listed(struct entry *dir, bool whole);
+void entry_dir_unlisted(struct entry *dir);
+/* The origin may have names in it that the cache has dropped. */
+void entry_dir_lacks_names(struct entry *dir);
+/* Made empty by a flush; or found to exist already. */
+void entry_dir_made_there(struct entry *dir);
+void entry_dir_found_there(struct entry *dir);
+/* It `stays` here for what is unflushed in it. */
+void entry_dir_gone_there(struct entry *dir, bool stays);

@@ -1,4 +1,15 @@
-cache_sources = files('body.c', 'entry.c', 'names.c', 'packing.c', 'store.c')
+cache_sources = files(
+  'body.c',
+  'commit.c',
+  'entry.c',
+  'invariant.c',
+  'names.c',
+  'open.c',
+  'packing.c',
+  'removal.c',
+  'store.c',
+  'transition.c',
+)
 
 cache = declare_dependency(
   link_with: static_library('cache', cache_sources, dependencies: [util, lmdb]),

@@ -55,6 +55,7 @@ static void update_link(struct cache *cache, uint64_t ino, const struct place *p
     unsigned char sides = (slot->here == ino) << HERE | (slot->there == ino) << THERE;
     struct key key;
 
+    invariant_note(cache, ino);
     if (ino && sides)
         store_put(cache, TABLE_LINKS, link_key(&key, ino, place), &sides, sizeof sides);
     else if (ino)

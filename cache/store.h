@@ -1,10 +1,19 @@
 /* The LMDB tables, for the cache's own files. Numbers in keys are big-endian, so that they sort. */
 #pragma once
 
+#include <inttypes.h>
 #include <lmdb.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
 
 #include "cache/cache.h"
 #include "util/map.h"
+#include "util/units.h"
+
+/* The map is always backed by allocated space: a store into a hole of a full tmpfs is SIGBUS. Of
+ * its free part, the last HEADROOM is kept for the changes that cannot be refused. */
+#define HEADROOM MIB
 
 enum table {
     TABLE_ENTRIES, /* ino -> struct entry */
@@ -23,6 +32,18 @@ struct meta {
     uint64_t numbers; /* none at or above this has been given out */
 };
 
+/* The files of bodies whose drop is committed. `lock` guards them, and is taken after the owner's.
+ */
+struct removals {
+    pthread_mutex_t lock;
+    pthread_cond_t removed;
+    struct map files; /* number -> its bytes + 1 */
+    uint64_t *queue;
+    size_t room;
+    _Atomic size_t count;
+    _Atomic uint64_t bytes;
+};
+
 struct cache {
     MDB_env *env;
     MDB_txn *txn;
@@ -35,7 +56,10 @@ struct cache {
     struct meta meta;
     uint64_t next_number;
     struct cache_totals totals;
-    struct map dropped; /* bodies to remove at the commit */
+    struct map dropped; /* in this transaction: a body's number -> its bytes + 1 */
+    struct removals removals;
+    bool checked;
+    struct map touched; /* entries to check at the commit */
 };
 
 struct key {
@@ -61,6 +85,35 @@ void store_put(struct cache *cache, enum table table, const struct key *key, con
 void store_delete(struct cache *cache, enum table table, const struct key *key);
 /* Ends the process: the namespace holds what no release wrote. */
 _Noreturn void store_damaged(const char *what);
+/* The same, if LMDB has returned an error. */
+void store_check(int rc);
+void store_close_cursors(struct cache *cache);
+void store_put_meta(struct cache *cache);
+/* Commits, and begins the next transaction. */
+void store_restart(struct cache *cache);
 
 void entry_count_all(struct cache *cache);
-void body_remove_dropped(struct cache *cache);
+void entry_body_dropped(struct entry *entry);
+
+struct body_name {
+    char text[24];
+};
+
+static inline struct body_name body_name(uint64_t ino)
+{
+    struct body_name name;
+
+    snprintf(name.text, sizeof name.text, "%" PRIu64, ino);
+    return name;
+}
+
+void removals_init(struct removals *removals);
+void removals_free(struct removals *removals);
+void removals_commit(struct cache *cache);
+
+static inline void invariant_note(struct cache *cache, uint64_t ino)
+{
+    if (STAGEFS_CHECKS && cache->checked && ino)
+        map_put(&cache->touched, ino)->number = 1;
+}
+void invariant_check(struct cache *cache);

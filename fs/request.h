@@ -10,7 +10,7 @@
 #include <stdatomic.h>
 
 #include "fs/fs.h"
-#include "stage/ops.h"
+#include "stage/ops/ops.h"
 
 /* clang-format off */
 #define REQUEST_KINDS(X) \

@@ -3,7 +3,11 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "stage/flush.h"
+#include "stage/flush/flush.h"
+#include "stage/ops/ops.h"
+#include "stage/stage.h"
+#include "util/cleanup.h"
+#include "util/text.h"
 
 static void fault(struct stage *stage, json_t *faults, uint64_t ino, const char *what)
 {
@@ -50,12 +54,10 @@ static const char *children_fault(struct stage *stage, const struct entry *dir)
 
 static const char *content_fault(struct stage *stage, const struct entry *entry)
 {
-    size_t size = 0;
-    auto_free void *intent = blob_get(stage->cache, BLOB_INTENT, entry->ino, &size);
     auto_free void *target = blob_get(stage->cache, BLOB_TARGET, entry->ino, NULL);
     struct stat st;
 
-    if (size != (entry->flags & ENTRY_INTENT ? sizeof(struct intent) : 0))
+    if (!flush_intent_sound(stage->cache, entry))
         return "the record of its flush is damaged";
     if (S_ISLNK(entry->mode) && entry->names && !(entry->flags & ENTRY_UNSTATED) && !target)
         return "its target is missing";
@@ -75,7 +77,7 @@ json_t *stage_verify(struct stage *stage)
 {
     json_t *faults = json_array();
 
-    LOCKED(stage);
+    LOCKED(stage->core);
     for (struct entry entry = {0}; entry_next(stage->cache, entry.ino, &entry);) {
         const char *what = names_fault(stage, &entry);
         what = what ? what : children_fault(stage, &entry);
@@ -96,34 +98,49 @@ static int by_path(const void *a, const void *b)
     return strcmp(((const struct name *)a)->path, ((const struct name *)b)->path);
 }
 
-static size_t unflushed_names(struct stage *stage, struct name **names)
-{
-    size_t count = 0, room = 0;
+struct names {
+    struct cache *cache;
+    struct name *all;
+    size_t count, room;
+};
 
-    LOCKED(stage);
-    passthrough_look_all(stage);
-    map_each (slot, &stage->pends)
-        for (struct link link = {0}; link_next(stage->cache, slot->key, &link);) {
-            char *path = link.here ? place_path(stage->cache, &link.place, HERE) : NULL;
-            if (!path)
-                continue;
-            if (count == room)
-                *names = must(reallocarray(*names, room = 2 * room + 64, sizeof **names));
-            (*names)[count++] = (struct name){slot->key, path};
+static void add_names(void *context, uint64_t ino)
+{
+    struct names *names = context;
+
+    for (struct link link = {0}; link_next(names->cache, ino, &link);) {
+        char *path = link.here ? place_path(names->cache, &link.place, HERE) : NULL;
+        if (!path)
+            continue;
+        if (names->count == names->room) {
+            names->room = 2 * names->room + 64;
+            names->all = must(reallocarray(names->all, names->room, sizeof *names->all));
         }
-    if (count)
-        qsort(*names, count, sizeof **names, by_path);
-    return count;
+        names->all[names->count++] = (struct name){ino, path};
+    }
+}
+
+static size_t unflushed_names(struct stage *stage, struct name **all)
+{
+    struct names names = {stage->cache};
+
+    LOCKED(stage->core);
+    passthrough_look_all(stage->inodes);
+    flush_each(stage->flusher, add_names, &names);
+    if (names.count)
+        qsort(names.all, names.count, sizeof *names.all, by_path);
+    *all = names.all;
+    return names.count;
 }
 
 static bool describe(struct stage *stage, uint64_t ino, struct stage_file *file)
 {
     struct entry entry;
 
-    LOCKED(stage);
-    if (!entry_load(stage, ino, &entry))
+    LOCKED(stage->core);
+    if (!entry_load(stage->inodes, ino, &entry))
         return false;
-    entry_stat(stage, &entry, &file->st);
+    entry_stat(stage->inodes, &entry, &file->st);
     file->target = blob_get(stage->cache, BLOB_TARGET, ino, NULL);
     if (entry.flags & ENTRY_BODY)
         file->fd = body_open(stage->cache, ino, O_RDONLY);

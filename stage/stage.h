@@ -1,5 +1,7 @@
 /* A stage: one state and one origin, with the fetcher and the flusher between them. This header is
- * for the daemon's life and its control socket; stage/ops.h has the filesystem's calls.
+ * for the daemon's life and its control socket; stage/ops/ops.h has the filesystem's calls. The
+ * daemon owns the stage, which lasts until the process ends. Each call takes the stage's lock (see
+ * stage/core/core.h) itself.
  *
  * All calls are safe from any thread. Paths are relative to the mount's root, which is "". In JSON
  * they are escaped with text_json(), and ages are seconds.
@@ -7,30 +9,12 @@
 #pragma once
 
 #include <jansson.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <sys/stat.h>
-#include <sys/types.h>
 
-#include "origin/origin.h"
-#include "rules/rules.h"
-#include "util/log.h"
-
-struct stage_config {
-    /* Two directories that exist and that the caller has locked. The stage keeps `namespace.mdb` in
-     * the first and `bodies/` in the second; they may be the same. */
-    const char *state, *data;
-    /* Both stay the caller's. Without an origin the state is only read, and never changed: just
-     * stage_verify, stage_pending, stage_export and stage_unflushed may be called. */
-    struct origin *origin;
-    const struct rules *rules;
-    uint64_t cache_size;
-    int64_t flush_delay, ttl;
-    bool fsync_local, xattrs;
-    bool data_in_memory;
-};
+#include "stage/core/core.h"
 
 struct stage;
+struct barrier;
+struct task;
 
 /* Opens a new state, or takes over a dead daemon's and goes on with its flush. Starts threads, so
  * call it after any fork, and with a umask of 0. Does not wait for the origin, but for one stat of
@@ -44,10 +28,6 @@ bool stage_close(struct stage *stage);
 
 /* Whether the kernel may still write to a body without the daemon, even after its end. */
 bool stage_outlived(struct stage *stage);
-
-struct stage_amount {
-    uint64_t entries, bytes;
-};
 
 /* What an unmount would have to flush. */
 struct stage_amount stage_unflushed(struct stage *stage);
@@ -66,15 +46,7 @@ json_t *stage_status(struct stage *stage);
  * whether a writer has it. */
 json_t *stage_pending(struct stage *stage);
 
-/* A barrier flushes what had changed when it began. */
-struct barrier;
-
-enum barrier_scope {
-    BARRIER_ALL,
-    BARRIER_CLOSED /* leaves out files that are open for writing, which go when they are closed */
-};
-
-/* Covers `path` and everything below it, `hold` files too. */
+/* A barrier that flushes what has changed by now at and below `path`, `hold` files too. */
 struct barrier *stage_sync(struct stage *stage, const char *path, enum barrier_scope scope);
 
 /* Waits up to `timeout` (or FOREVER), and returns whether the barrier has ended. `left` and `total`

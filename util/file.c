@@ -5,12 +5,14 @@
 #include <ftw.h>
 #include <stdio.h>
 
+#include "util/check.h"
 #include "util/cleanup.h"
 
 ssize_t file_read_at(int fd, void *buffer, size_t size, uint64_t offset)
 {
     size_t done = 0;
 
+    CHECK_UNLOCKED("a file read");
     while (done < size) {
         ssize_t n = TEMP_FAILURE_RETRY(
             pread(fd, (char *)buffer + done, size - done, (off_t)(offset + done)));
@@ -25,6 +27,7 @@ ssize_t file_read_at(int fd, void *buffer, size_t size, uint64_t offset)
 
 int file_write_at(int fd, const void *buffer, size_t size, uint64_t offset)
 {
+    CHECK_UNLOCKED("a file write");
     for (size_t done = 0; done < size;) {
         ssize_t n = TEMP_FAILURE_RETRY(
             pwrite(fd, (const char *)buffer + done, size - done, (off_t)(offset + done)));

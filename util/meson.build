@@ -4,6 +4,7 @@ util_sources = files(
   'check.c',
   'descriptors.c',
   'file.c',
+  'heap.c',
   'log.c',
   'map.c',
   'pool.c',

@@ -4,6 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "util/check.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/text.h"
@@ -26,6 +27,7 @@ int process_read(pid_t pid, struct process *process)
     auto_free char *path = text_format("/proc/%d/status", pid);
     auto_free char *status = NULL;
 
+    CHECK_UNLOCKED("a read of /proc");
     int rc = file_load(path, 1 << 20, &status, NULL);
     if (rc < 0)
         return rc;

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "util/check.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/lazy.h"
@@ -101,6 +102,7 @@ static int write_stamp(int fd)
 
 int tar_open(int fd, struct tar **tar)
 {
+    CHECK_UNLOCKED("building a tar");
     int rc = tar_available(NULL);
 
     if (rc == 0)
@@ -138,6 +140,7 @@ int tar_add(struct tar *tar, const char *path, const struct stat *st, const char
 
 int tar_write(struct tar *tar, const void *bytes, size_t size)
 {
+    CHECK_UNLOCKED("building a tar");
     return note(tar, size && lib.archive_write_data(tar->archive, bytes, size) != (ssize_t)size);
 }
 

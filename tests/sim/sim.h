@@ -9,7 +9,8 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "stage/ops.h"
+#include "stage/ops/ops.h"
+#include "stage/stage.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/text.h"

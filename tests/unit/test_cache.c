@@ -124,10 +124,12 @@ static void a_dropped_body_stays_until_the_commit(void **state)
     close(body_create(cache, 2));
     entry_put(cache, &entry);
     cache_commit(cache);
+    cache_remove_dropped(cache);
     entry_delete(cache, 2);
     auto_close int fd = body_open(cache, 2, O_RDONLY);
     assert_true(fd >= 0);
     cache_commit(cache);
+    cache_remove_dropped(cache);
     assert_int_equal(body_open(cache, 2, O_RDONLY), -ENOENT);
 }
 

@@ -6,10 +6,11 @@
 #include <sys/stat.h>
 
 #include "origin/origin.h"
-#include "stage/plan.h"
+#include "stage/flush/plan.h"
 #include "tests/unit/scratch_cache.h"
 
 static struct cache *cache;
+static struct core core;
 static struct planner planner;
 static unsigned activities[4096];
 static char journal[1 << 16];
@@ -37,7 +38,8 @@ static void begin(void **state, const char *rules)
     rules_free(TAKE(set));
     assert_int_equal(rules_add(&set, "test", rules, strlen(rules), NULL), 0);
     cache = ((struct scratch *)*state)->cache;
-    planner = (struct planner){cache, set, ORIGIN_MODES | ORIGIN_PATCH, 100, activity};
+    core = (struct core){{.rules = set}, cache, ORIGIN_MODES | ORIGIN_PATCH, 100};
+    planner = (struct planner){&core, activity};
     memset(activities, 0, sizeof activities);
     entry_put(cache, &(struct entry){ROOT, .mode = S_IFDIR | 0755, .names = 1});
 }
@@ -276,7 +278,7 @@ static void an_open_file_outlives_its_name(void **state)
     drain();
     for (size_t i = 0; i < COUNT(files); i++) {
         struct entry entry = get(files[i]);
-        entry.size = planner.fetch_limit + i;
+        entry.size = core.fetch_limit + i;
         entry_put(cache, &entry);
         activities[entry.ino] = ACTIVE_OPEN;
         name(at(i ? "large" : "small"), 0);

@@ -1,0 +1,6 @@
+stage_sources += files(
+  'call.c',
+  'core.c',
+  'task.c',
+  'timer.c',
+)

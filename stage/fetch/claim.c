@@ -1,0 +1,58 @@
+/* The paths that flushes have claimed. */
+#include <string.h>
+
+#include "stage/fetch/internal.h"
+
+static bool covers(const struct claim *claim, const char *path)
+{
+    const char *const own[] = {claim->from, claim->to};
+
+    for (size_t i = 0; path && i < COUNT(own); i++)
+        if (own[i] && (claim->below ? path_within(path, own[i]) : !strcmp(path, own[i])))
+            return true;
+    return false;
+}
+
+bool path_claimed(const struct fetcher *fetcher, const char *path)
+{
+    const struct claim *claim;
+
+    TAILQ_FOREACH (claim, &fetcher->claims, all)
+        if (covers(claim, path))
+            return true;
+    return false;
+}
+
+static bool touches(const struct claim *claim, const struct claim *other)
+{
+    return covers(claim, other->from) || covers(claim, other->to) || covers(claim, other->source);
+}
+
+const struct claim *claim_blocker(const struct fetcher *fetcher, const struct claim *claim)
+{
+    const struct claim *other;
+
+    TAILQ_FOREACH (other, &fetcher->claims, all)
+        if (touches(claim, other) || touches(other, claim))
+            break;
+    return other;
+}
+
+void claim_take(struct fetcher *fetcher, struct claim *claim)
+{
+    if (!TAKE_AS(claim->taken, true))
+        TAILQ_INSERT_TAIL(&fetcher->claims, claim, all);
+    queries_outdate(fetcher, claim);
+}
+
+void claim_drop(struct fetcher *fetcher, struct claim *claim)
+{
+    if (TAKE_AS(claim->taken, false))
+        TAILQ_REMOVE(&fetcher->claims, claim, all);
+}
+
+void claims_review(struct fetcher *fetcher)
+{
+    calls_wake(fetcher->core, &fetcher->displaced, 0);
+    queries_resume(fetcher);
+}

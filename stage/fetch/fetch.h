@@ -1,0 +1,61 @@
+/* The fetcher: all that is asked of the origin, about names and about bytes. A call that needs an
+ * answer is parked on the query or the fetch that brings it, and calls share those.
+ *
+ * The stage owns `struct fetcher`, and the lock guards it. A query or a fetch belongs to its thread
+ * while it runs. Functions that take a call return 0, PARKED or the origin's error.
+ */
+#pragma once
+
+#include "stage/space/space.h"
+
+struct fetcher;
+
+struct fetcher *fetcher_new(struct core *core, struct inodes *inodes, struct space *space);
+unsigned fetcher_running(const struct fetcher *fetcher);
+
+/* Names and attributes, as of `since` where that is given */
+
+/* The entry that has a name; -ENOENT if there is none. */
+int fetch_name(struct fetcher *fetcher, struct call *call, const struct place *place,
+               const struct rule *rule, int64_t since, struct entry *entry);
+int fetch_entry(struct fetcher *fetcher, struct call *call, const struct entry *entry,
+                const struct rule *rule, int64_t since);
+int fetch_listing(struct fetcher *fetcher, struct call *call, uint64_t ino);
+/* The call has made a name in the directory, under that rule. Never parks. */
+void fetch_listing_ahead(struct fetcher *fetcher, struct call *call, uint64_t ino,
+                         const struct rule *rule);
+int fetch_xattrs(struct fetcher *fetcher, struct call *call, const struct entry *entry);
+/* Zeroed where the origin has no such figures, or does not answer. */
+int fetch_statfs(struct fetcher *fetcher, struct call *call, struct statvfs *st);
+
+/* Bytes */
+
+/* Returns 0 if the body of an entry that is held has `needed`. Also starts on the `ahead` bytes
+ * after it. */
+int fetch_range(struct fetcher *fetcher, struct call *call, uint64_t ino, struct range needed,
+                uint64_t ahead);
+/* These two block, and are called without the lock. The second bypasses the body. */
+int fetch_whole(struct fetcher *fetcher, uint64_t ino);
+int fetch_into(struct origin *origin, const struct source *source, struct range range,
+               origin_sink_fn *sink, void *context);
+
+/* Claims: the origin's paths that a flush is working on. Answers about those are thrown out, and
+ * asked for again afterwards. */
+
+/* The flusher owns it, and its paths. Any of them may be NULL. */
+struct claim {
+    uint64_t ino;
+    char *from, *to;
+    char *source; /* a copy that it reads: other flushes may read that, but not change it */
+    bool below;   /* also all that is below `from` and `to` */
+    bool taken;
+    TAILQ_ENTRY(claim) all;
+};
+
+/* The claim that this one would collide with, or NULL. */
+const struct claim *claim_blocker(const struct fetcher *fetcher, const struct claim *claim);
+/* Call it again for each new attempt. */
+void claim_take(struct fetcher *fetcher, struct claim *claim);
+void claim_drop(struct fetcher *fetcher, struct claim *claim);
+/* Once a flush's outcome is in the cache: goes on with what waited for claims that are gone. */
+void claims_review(struct fetcher *fetcher);

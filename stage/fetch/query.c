@@ -1,0 +1,337 @@
+/* Questions to the origin about names. Calls that need the same answer share one query. An answer
+ * that a flush may have overtaken is thrown away, and asked for again when the flush has ended.
+ */
+#include <string.h>
+#include <sys/param.h>
+
+#include "stage/fetch/internal.h"
+
+#define NAMES_PER_LOCK 512
+
+struct listed {
+    char *name;
+    uint32_t type;
+    struct origin_stat *st;
+};
+
+struct query {
+    struct transfer transfer;
+    struct fetcher *fetcher;
+    enum query_kind kind;
+    struct place place;
+    char *path;
+    bool running, outdated;
+    struct map touched;    /* of a listing: the names that flushes have worked on meanwhile */
+    struct open_file *dir; /* and the directory, whose entries must not be evicted meanwhile */
+    struct call_list waiters;
+    TAILQ_ENTRY(query) all;
+
+    struct origin_stat st;
+    struct statvfs space;
+    char *target;
+    struct origin_xattrs xattrs;
+    struct listed *names;
+    size_t count, room;
+};
+
+static const char *const operations[] = {"stat", "list", "xattrs", "statfs"};
+
+static void finish(struct fetcher *fetcher, struct query *query, int error)
+{
+    calls_wake(fetcher->core, &query->waiters, error);
+    TAILQ_REMOVE(&fetcher->queries, query, all);
+    transfer_end(fetcher->core, &query->transfer);
+    if (query->dir)
+        open_file_release(query->dir);
+    map_clear(&query->touched);
+    for (size_t i = 0; i < query->count; i++) {
+        free(query->names[i].name);
+        free(query->names[i].st);
+    }
+    free(query->names);
+    free(query->xattrs.bytes);
+    free(query->target);
+    free(query->path);
+    free(query);
+}
+
+static char *path_there(struct fetcher *fetcher, enum query_kind kind, const struct place *place)
+{
+    if (kind == QUERY_STAT && place->dir)
+        return place_path(fetcher->cache, place, THERE);
+    return entry_path(fetcher->cache, place->dir ? place->dir : ROOT, THERE);
+}
+
+static bool still_holds(struct fetcher *fetcher, const struct query *query)
+{
+    auto_free char *path = path_there(fetcher, query->kind, &query->place);
+
+    return !query->outdated && path && !strcmp(path, query->path);
+}
+
+static int gather(void *context, const char *name, uint32_t type, const struct origin_stat *st)
+{
+    struct query *query = context;
+
+    if (!*name || strlen(name) > NAME_MAX || strchr(name, '/') || !strcmp(name, ".") ||
+        !strcmp(name, "..") || name_hidden(name))
+        return 0;
+    if (query->count == query->room) {
+        query->room = 2 * query->room + 64;
+        query->names = must(reallocarray(query->names, query->room, sizeof *query->names));
+        query->transfer.progressed = clock_now();
+    }
+    struct listed *listed = &query->names[query->count++];
+    *listed = (struct listed){must(strdup(name)), type};
+    if (st && !S_ISLNK(st->version.mode))
+        *(listed->st = NEW(struct origin_stat)) = *st;
+    return 0;
+}
+
+static int by_name(const void *a, const void *b)
+{
+    return strcmp(((const struct listed *)a)->name, ((const struct listed *)b)->name);
+}
+
+static int ask(struct origin *origin, struct query *query)
+{
+    int rc;
+
+    if (query->kind == QUERY_STATFS)
+        return origin->ops->statfs(origin, &query->space);
+    if (query->kind == QUERY_XATTRS)
+        return origin->ops->xattrs(origin, query->path, &query->xattrs);
+    if (query->kind == QUERY_LIST) {
+        rc = origin->ops->list(origin, query->path, gather, query);
+        if (query->count)
+            qsort(query->names, query->count, sizeof *query->names, by_name);
+        return rc;
+    }
+    rc = origin->ops->stat(origin, query->path, &query->st);
+    if (!rc && S_ISLNK(query->st.version.mode))
+        rc = origin->ops->readlink(origin, query->path, &query->target);
+    return rc;
+}
+
+/* Lets other requests in during a long listing. Returns whether it still holds. */
+static bool yield_lock(struct fetcher *fetcher, struct query *query, size_t done)
+{
+    cache_checkpoint(fetcher->cache);
+    if (done % NAMES_PER_LOCK)
+        return true;
+    core_unlock(fetcher->core);
+    query->transfer.progressed = clock_now();
+    core_lock(fetcher->core);
+    return still_holds(fetcher, query);
+}
+
+static int take_listing(struct fetcher *fetcher, struct query *query, bool whole)
+{
+    int64_t time = query->transfer.began;
+    uint64_t ino = query->place.dir;
+    struct entry dir;
+    struct slot slot;
+    size_t done = 0;
+
+    for (struct place place = {ino}; whole && slot_next(fetcher->cache, &place, &slot);) {
+        if (slot.there && !map_get(&query->touched, place_hash(&place)).key &&
+            !(query->count && bsearch(&(struct listed){place.name}, query->names, query->count,
+                                      sizeof *query->names, by_name)))
+            learn_stat(fetcher->inodes, &place, NULL, NULL, time);
+        if (!yield_lock(fetcher, query, ++done))
+            return 0;
+    }
+    for (const struct listed *listed = query->names; listed < query->names + query->count;
+         listed++) {
+        struct place place = place_of(ino, listed->name);
+        if (!yield_lock(fetcher, query, ++done))
+            return 0;
+        if (cache_full(fetcher->cache))
+            return -ENOSPC;
+        if (map_get(&query->touched, place_hash(&place)).key ||
+            place_asked(fetcher->inodes, &place) > time)
+            continue;
+        if (listed->st)
+            learn_stat(fetcher->inodes, &place, listed->st, NULL, time);
+        else
+            learn_name(fetcher->inodes, &place, listed->type);
+    }
+    if (entry_get(fetcher->cache, ino, &dir)) {
+        dir.used = dir.flags & ENTRY_LISTED ? MAX(dir.used, time) : time;
+        entry_dir_listed(&dir, whole);
+        entry_put(fetcher->cache, &dir);
+    }
+    return 0;
+}
+
+static void take_xattrs(struct fetcher *fetcher, const struct query *query)
+{
+    struct entry entry;
+
+    if (!entry_get(fetcher->cache, query->place.dir, &entry) || entry.flags & ENTRY_XATTRS_KNOWN)
+        return;
+    if (query->xattrs.size)
+        blob_put(fetcher->cache, BLOB_XATTRS, entry.ino, query->xattrs.bytes, query->xattrs.size);
+    else
+        blob_delete(fetcher->cache, BLOB_XATTRS, entry.ino);
+    entry_xattrs_learned(&entry);
+    entry_put(fetcher->cache, &entry);
+}
+
+static int take_answer(struct fetcher *fetcher, struct query *query, int rc)
+{
+    bool of_root = query->place.dir == (query->kind == QUERY_STAT ? 0 : ROOT);
+
+    if (query->kind == QUERY_STATFS) {
+        fetcher->origin_space = rc ? (struct statvfs){0} : query->space;
+        fetcher->origin_space_at = query->transfer.began;
+        return 0;
+    }
+    if (rc == -ENOENT && of_root)
+        return -EIO;
+    if (query->kind == QUERY_STAT && (!rc || rc == -ENOENT)) {
+        if (!rc && cache_full(fetcher->cache) && !of_root &&
+            !slot_get(fetcher->cache, &query->place).here)
+            return -ENOSPC;
+        learn_stat(fetcher->inodes, &query->place, rc ? NULL : &query->st, query->target,
+                   query->transfer.began);
+        return 0;
+    }
+    if (rc == -ENOENT && !origin_can(fetcher->core, ORIGIN_DISCARD)) {
+        learn_all_gone(fetcher->inodes, query->place.dir);
+        return 0;
+    }
+    if (rc && rc != -ENOENT && (rc != -EOPNOTSUPP || query->kind == QUERY_STAT))
+        return rc == -ESTALE ? 0 : rc;
+    if (query->kind == QUERY_LIST)
+        return take_listing(fetcher, query,
+                            !rc &&
+                                !origin_can(fetcher->core, ORIGIN_PARTIAL_LISTS | ORIGIN_DISCARD));
+    take_xattrs(fetcher, query);
+    return 0;
+}
+
+static void run(struct job *job)
+{
+    struct query *query = CONTAINER(job, struct query, transfer.job);
+    struct fetcher *fetcher = query->fetcher;
+    int64_t span = trace_begin();
+
+    transfer_enter(&query->transfer);
+    int rc = ask(fetcher->core->config.origin, query);
+    trace_span("fetch", operations[query->kind], span, trace_cause, query->path);
+    LOCKED(fetcher->core);
+    /* A stat says this only of a symlink that was replaced before it could be read. */
+    if (rc == -ESTALE && query->kind != QUERY_STAT)
+        rc = -EIO;
+    rc = still_holds(fetcher, query) ? take_answer(fetcher, query, rc) : 0;
+    query->running = false;
+    if (query->outdated && path_claimed(fetcher, query->path))
+        return;
+    if (rc)
+        log_at(rc == -EACCES ? LEVEL_INFO : LEVEL_WARNING, "cannot %s %s at the origin: %s",
+               query->kind == QUERY_LIST ? "list" : "look up", *query->path ? query->path : ".",
+               *origin_detail()->text ? origin_detail()->text : strerror(-rc));
+    bool passes_on = !rc || rc == -EACCES || rc == -ENAMETOOLONG || rc == -ENOSPC;
+    finish(fetcher, query, passes_on ? rc : -EIO);
+}
+
+static void outdate_path(struct query *query, const char *path, bool below)
+{
+    const char *name = path_name(path);
+    size_t parent = name == path ? 0 : name - path - 1;
+
+    if (below ? path_within(query->path, path)
+              : query->kind != QUERY_LIST && !strcmp(query->path, path)) {
+        query->outdated = true;
+    } else if (query->kind == QUERY_LIST && strlen(query->path) == parent &&
+               !strncmp(query->path, path, parent)) {
+        struct place place = place_of(query->place.dir, name);
+        map_put(&query->touched, place_hash(&place))->number = 1;
+    }
+}
+
+static void outdate(struct query *query, const struct claim *claim)
+{
+    if (claim->from)
+        outdate_path(query, claim->from, claim->below);
+    if (claim->to)
+        outdate_path(query, claim->to, claim->below);
+}
+
+void queries_outdate(struct fetcher *fetcher, const struct claim *claim)
+{
+    struct query *query;
+
+    TAILQ_FOREACH (query, &fetcher->queries, all)
+        outdate(query, claim);
+}
+
+void queries_resume(struct fetcher *fetcher)
+{
+    for (struct query *query = TAILQ_FIRST(&fetcher->queries), *next; query; query = next) {
+        next = TAILQ_NEXT(query, all);
+        if (!query->running && !path_claimed(fetcher, query->path))
+            finish(fetcher, query, 0);
+    }
+}
+
+static struct query *start(struct fetcher *fetcher, const struct call *call, enum query_kind kind,
+                           const struct place *place, char *path)
+{
+    struct query *query = NEW(struct query);
+    const struct claim *claim;
+    struct entry dir;
+
+    query->fetcher = fetcher;
+    query->kind = kind;
+    query->place = *place;
+    query->path = path;
+    query->transfer.job.run = run;
+    transfer_begin(fetcher->core, &query->transfer, operations[kind], path, call->id);
+    TAILQ_INSERT_TAIL(&fetcher->queries, query, all);
+    if (kind == QUERY_LIST && entry_get(fetcher->cache, place->dir, &dir))
+        query->dir = open_file_hold(fetcher->inodes, &dir);
+    TAILQ_FOREACH (claim, &fetcher->claims, all)
+        outdate(query, claim);
+    query->running = !query->outdated;
+    if (query->running)
+        core_after_commit(fetcher->core, LANE_QUERY, &query->transfer.job);
+    return query;
+}
+
+void query_list_ahead(struct fetcher *fetcher, const struct call *call, uint64_t dir)
+{
+    struct query *query;
+
+    TAILQ_FOREACH (query, &fetcher->queries, all)
+        if (query->kind == QUERY_LIST && query->place.dir == dir)
+            return;
+    char *path = entry_path(fetcher->cache, dir, THERE);
+    if (path)
+        start(fetcher, call, QUERY_LIST, &(struct place){dir}, path);
+}
+
+int query_ask(struct fetcher *fetcher, struct call *call, enum query_kind kind,
+              const struct place *place, int64_t since, bool cached)
+{
+    auto_free char *path = path_there(fetcher, kind, place);
+    int64_t now = clock_now(), stalls = FOREVER;
+    struct query *query, *shared = NULL;
+
+    if (call->error || !path)
+        return cached ? 0 : path ? call->error : -ESTALE;
+    TAILQ_FOREACH (query, &fetcher->queries, all) {
+        if (path_within(path, query->path) && (query->kind == kind || query->kind == QUERY_STAT))
+            stalls = MIN(stalls, query->transfer.progressed + STALL);
+        if (query->kind == kind && !strcmp(query->path, path) &&
+            (query->transfer.began >= since || !query->running))
+            shared = query;
+    }
+    if (cached && stalls <= now)
+        return 0;
+    if (!shared)
+        shared = start(fetcher, call, kind, place, TAKE(path));
+    return call_park(fetcher->core, call, &shared->waiters,
+                     cached ? MIN(stalls, now + STALL) : FOREVER);
+}

@@ -1,0 +1,195 @@
+/* What a step that has happened means for its entry. The names here may have changed in any way
+ * since it began; only the names there, which the op has claimed, are as it left them.
+ */
+#include <string.h>
+#include <sys/param.h>
+
+#include "stage/flush/op.h"
+
+/* One of an object's links has gone, which also moves its ctime. */
+static void unlinked(struct entry *entry)
+{
+    entry->seen.nlink -= entry->seen.nlink > 1;
+    entry->seen.stamp = 0;
+}
+
+/* Gives `to` to the entry there. Returns the entry that had it, if another. */
+static uint64_t take_name_there(struct flusher *flusher, const struct entry *entry,
+                                const struct place *to)
+{
+    uint64_t holder = slot_get(flusher->cache, to).there;
+    struct entry old;
+
+    slot_set(flusher->cache, to, THERE, entry->ino);
+    if (holder == entry->ino || !entry_get(flusher->cache, holder, &old))
+        return 0;
+    unlinked(&old);
+    entry_put(flusher->cache, &old);
+    return holder;
+}
+
+static void drop_name_there(struct flusher *flusher, const struct entry *entry,
+                            const struct place *from)
+{
+    if (slot_get(flusher->cache, from).there == entry->ino)
+        slot_set(flusher->cache, from, THERE, 0);
+    place_forget_answer(flusher->inodes, from);
+}
+
+/* The entry is a new object at `to`. Its other names there still lead to the old one, which lives
+ * on as an entry without a name here, until they are replaced or removed. */
+static uint64_t split(struct flusher *flusher, const struct entry *entry, const struct place *to)
+{
+    struct entry old = {0};
+
+    for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);) {
+        if (!link.there || (link.place.dir == to->dir && !strcmp(link.place.name, to->name)))
+            continue;
+        if (!old.ino) {
+            old = entry_new(flusher->inodes, entry->mode, entry->uid, entry->gid);
+            entry_born_as_old_copy(&old, entry);
+            if (slot_get(flusher->cache, to).there == entry->ino)
+                unlinked(&old);
+            entry_put(flusher->cache, &old);
+        }
+        slot_set(flusher->cache, &link.place, THERE, old.ino);
+    }
+    return old.ino;
+}
+
+static void take_version(struct flusher *flusher, struct entry *entry, const struct flush_op *op)
+{
+    entry->seen = op->st.version;
+    entry->checked = op->transfer.began;
+    entry->sent = MIN(entry->sent, op->intent.bytes.end);
+    if (op->attrs.set & ORIGIN_SET_MTIME || entry->flags & (ENTRY_DIRTY | ENTRY_NEW_MTIME) ||
+        origin_can(flusher->core, ORIGIN_DISCARD))
+        return;
+    entry->mtime = entry->seen.mtime;
+    open_file_adopt_mtime(flusher->inodes, entry->ino, entry->mtime);
+}
+
+/* After a step that keeps the bytes. What others did to mode and owner is left to be found. */
+static void take_identity(struct entry *entry, const struct flush_op *op)
+{
+    const struct version *now = &op->st.version;
+
+    if (op->foreign) {
+        entry->checked = LONG_AGO;
+        if (op->shared)
+            entry_log_diverged(entry);
+        return;
+    }
+    entry->seen = (struct version){now->id,    now->size,        now->mtime,      now->stamp,
+                                   now->nlink, entry->seen.mode, entry->seen.uid, entry->seen.gid};
+}
+
+static void apply_directory(struct entry *dir, const struct flush_op *op)
+{
+    const struct version *now = &op->st.version;
+    bool ours = op->outcome == OUTCOME_DONE || (op->again && now->uid == geteuid());
+
+    dir->checked = dir->used = op->transfer.began;
+    entry_dir_made_there(dir);
+    if (op->outcome == OUTCOME_MERGED) {
+        entry_dir_found_there(dir);
+        entry_attrs_changed(dir, op->intent.taken);
+    }
+    if (!ours) {
+        entry_xattrs_outdated(dir);
+        learn_attributes(dir, &op->st);
+        return;
+    }
+    dir->seen = *now;
+    if (op->outcome == OUTCOME_MERGED)
+        entry_attrs_changed(
+            dir, (now->mode != dir->mode ? ENTRY_NEW_MODE : 0) |
+                     (now->uid != dir->uid || now->gid != dir->gid ? ENTRY_NEW_OWNER : 0));
+    else if ((dir->mode & S_IRWXU) != S_IRWXU)
+        entry_attrs_changed(dir, ENTRY_NEW_MODE);
+}
+
+static void apply_append(struct entry *entry, const struct flush_op *op, bool kept)
+{
+    const struct intent *intent = &op->intent;
+    bool apart = intent->expected.size != intent->bytes.start ||
+                 op->st.version.size != intent->bytes.end ||
+                 (kept && entry->seen.id != op->st.version.id);
+
+    entry_log_appended(entry, !kept);
+    if (kept &&
+        (entry->seen.id != op->st.version.id || intent->expected.size < intent->bytes.start))
+        entry_log_shed(entry);
+    if (apart)
+        entry_log_diverged(entry);
+}
+
+static void apply_attributes(struct entry *entry, const struct flush_op *op)
+{
+    const struct origin_attrs *attrs = &op->attrs;
+    const struct version *now = &op->st.version;
+
+    take_identity(entry, op);
+    if (attrs->set & ORIGIN_SET_MODE)
+        entry->seen.mode = op->foreign ? attrs->mode : now->mode;
+    if (attrs->set & ORIGIN_SET_OWNER && !op->foreign) {
+        entry->seen.uid = now->uid;
+        entry->seen.gid = now->gid;
+    }
+    if (op->intent.kind == STEP_OPEN_UP && entry->mode != attrs->mode)
+        entry_attrs_changed(entry, ENTRY_NEW_MODE);
+}
+
+struct applied apply_step(const struct flush_op *op, struct entry *entry)
+{
+    struct flusher *flusher = op->flusher;
+    const struct intent *intent = &op->intent;
+    bool kept = intent->to.dir && slot_get(flusher->cache, &intent->to).there == entry->ino;
+    bool redo = op->redo && intent->kind != STEP_LINK;
+    uint32_t content = S_ISREG(entry->mode) ? ENTRY_DIRTY : ENTRY_NEW_ATTRS & ~ENTRY_NEW_XATTRS;
+    struct applied applied = {0};
+
+    intent_end(flusher->cache, entry, redo ? intent->taken | content : 0);
+    if (intent->kind == STEP_PUT || (intent->kind == STEP_APPEND && !kept))
+        applied.split = split(flusher, entry, &intent->to);
+    if (intent->kind == STEP_MOVE || intent->kind == STEP_REMOVE)
+        drop_name_there(flusher, entry, &intent->from);
+    if (intent->to.dir) {
+        applied.replaced = take_name_there(flusher, entry, &intent->to);
+        if (!name_hidden(intent->to.name))
+            entry_published(entry);
+    }
+    switch (intent->kind) {
+    case STEP_MKDIR:
+        apply_directory(entry, op);
+        break;
+    case STEP_PUT:
+        entry_copy_written(entry, name_hidden(intent->to.name));
+        take_version(flusher, entry, op);
+        break;
+    case STEP_APPEND:
+        apply_append(entry, op, kept);
+        take_version(flusher, entry, op);
+        break;
+    case STEP_PATCH:
+        take_version(flusher, entry, op);
+        break;
+    case STEP_REMOVE:
+        unlinked(entry);
+        break;
+    case STEP_SETATTR:
+    case STEP_OPEN_UP:
+        apply_attributes(entry, op);
+        break;
+    default:
+        take_identity(entry, op);
+    }
+    if (origin_can(flusher->core, ORIGIN_DISCARD))
+        entry_log_agrees(entry);
+    if (!entry_is_there(flusher->cache, entry->ino)) {
+        entry_copy_gone(entry);
+        entry->sent = 0;
+    }
+    entry_put(flusher->cache, entry);
+    return applied;
+}

@@ -1,0 +1,229 @@
+/* Barriers. Each waits for a set of dirty entries, and ends when every one has flushed what it had
+ * changed by then, or has failed. Barriers that want one entry share its ops.
+ */
+#include <sys/param.h>
+
+#include "stage/flush/internal.h"
+
+#define PATIENCE (10 * SECOND) /* with errors that may pass */
+#define NOTICE_WAIT (200 * MILLISECOND)
+
+struct barrier {
+    struct wait wait;
+    struct flusher *flusher;
+    uint64_t cause;
+    int64_t began, span;
+    struct map conflicts; /* ino -> its index in `failures` + 1 */
+    struct stage_amount total, kept;
+    uint64_t failed;
+    json_t *failures;
+    int error;
+    bool passing, lenient;
+    struct call_list waiters;
+};
+
+static struct barrier *barrier_of(struct wait *wait)
+{
+    return CONTAINER(wait, struct barrier, wait);
+}
+
+static json_t *failure_json(const char *path, const char *text, bool conflict)
+{
+    return json_pack("{so so sb}", "path", text_json(path), "error", text_json(text), "conflict",
+                     conflict);
+}
+
+static void record(struct barrier *barrier, int error, const char *path, const char *text,
+                   bool conflict)
+{
+    if (barrier->failed++ < MOST_LISTED)
+        json_array_append_new(barrier->failures, failure_json(path, text, conflict));
+    if (!barrier->error)
+        barrier->error = error == -ESTALE || !origin_lasting(error) ? -EIO : error;
+}
+
+void barrier_add_conflict(struct barrier *barrier, uint64_t ino, const char *path, const char *text)
+{
+    struct map_slot *slot = map_put(&barrier->conflicts, ino);
+
+    if (slot->number) {
+        json_array_set_new(barrier->failures, slot->number - 1, failure_json(path, text, true));
+        return;
+    }
+    slot->number = barrier->failed + 1;
+    record(barrier, -EIO, path, text, true);
+}
+
+void barrier_join(struct barrier *barrier, struct dirty_entry *dirty)
+{
+    struct entry entry;
+
+    if (!dirty || wait_has(&barrier->wait, dirty) ||
+        !entry_load(barrier->flusher->inodes, dirty->ino, &entry))
+        return;
+    uint64_t bytes = bytes_to_send(&entry);
+    wait_add(&barrier->wait, dirty, bytes);
+    barrier->total.entries++;
+    barrier->total.bytes += bytes;
+    dirty_urge(barrier->flusher, dirty, barrier->wait.seq);
+}
+
+void barrier_add(struct barrier *barrier, uint64_t ino)
+{
+    struct flusher *flusher = barrier->flusher;
+    const char *text;
+    auto_free char *path = conflict_load(flusher->cache, ino, &text);
+
+    if (path)
+        barrier_add_conflict(barrier, ino, path, text);
+    barrier_join(barrier, dirty_find(flusher, ino));
+    /* A file is not at its path until the directories above it have moved. */
+    for (struct place place = {ino}; link_find(flusher->cache, place.dir, HERE, &place);)
+        if (dirty_find(flusher, place.dir) && entry_is_there(flusher->cache, place.dir))
+            barrier_join(barrier, dirty_find(flusher, place.dir));
+    barrier_join(barrier, dirty_carrier(flusher, ino));
+}
+
+static void give_up(struct barrier *barrier, struct dirty_entry *dirty, int error, const char *text)
+{
+    auto_free char *path =
+        barrier->failed < MOST_LISTED ? entry_path_any(barrier->flusher->cache, dirty->ino) : NULL;
+
+    record(barrier, error, path, text, false);
+    barrier->passing |= error != -ETIME && !failure_lasts(error);
+    barrier->kept.entries++;
+    barrier->kept.bytes += wait_remove(&barrier->wait, dirty);
+    dirty_set_stays_urgent(dirty, true);
+}
+
+static void on_ended(struct wait *wait)
+{
+    struct barrier *barrier = barrier_of(wait);
+
+    calls_wake(barrier->flusher->core, &barrier->waiters, 0);
+    core_signal_progress(barrier->flusher->core);
+}
+
+/* An attempt from before the barrier does not count: the cause may have been mended since. */
+static void on_failed(struct wait *wait, struct dirty_entry *dirty, const struct failure *failure)
+{
+    struct barrier *barrier = barrier_of(wait);
+
+    if ((failure_lasts(failure->error) && failure->seq > wait->seq) ||
+        failure->last - MAX(failure->first, barrier->began) > PATIENCE)
+        give_up(barrier, dirty, failure->error, failure->text);
+}
+
+static void on_conflict(struct wait *wait, uint64_t ino, const char *path, const char *text)
+{
+    barrier_add_conflict(barrier_of(wait), ino, path, text);
+}
+
+static void on_inherit(struct wait *wait, struct dirty_entry *heir)
+{
+    if (!heir->failure || heir->failure->seq < wait->seq)
+        barrier_join(barrier_of(wait), heir);
+}
+
+struct barrier *barrier_new(struct flusher *flusher, enum urgency urgency)
+{
+    static const struct wait_owner owner = {on_ended, on_failed, on_conflict, on_inherit};
+    struct barrier *barrier = NEW(struct barrier);
+
+    flusher->schedule_follows = true;
+    passthrough_look_all(flusher->inodes);
+    *barrier = (struct barrier){{&owner, UNTIL_FLUSHED, urgency, ++flusher->seq},
+                                flusher,
+                                trace_cause,
+                                clock_now(),
+                                trace_begin(),
+                                .failures = json_array()};
+    return barrier;
+}
+
+void barrier_start(struct barrier *barrier)
+{
+    schedule(barrier->flusher);
+}
+
+static void abandon(struct barrier *barrier)
+{
+    for (struct dirty_entry *dirty; (dirty = wait_first(&barrier->wait));)
+        give_up(barrier, dirty, -ETIME,
+                dirty->failure ? dirty->failure->text : "the origin has not taken it yet");
+}
+
+static void barrier_free(struct barrier *barrier)
+{
+    abandon(barrier);
+    trace_span("barrier", barrier->wait.urgency == URGENT_SYNC ? "sync" : "task", barrier->span,
+               barrier->cause, NULL);
+    map_clear(&barrier->conflicts);
+    json_decref(barrier->failures);
+    free(barrier);
+}
+
+int barrier_start_for(struct barrier *barrier, struct call *call, bool lenient)
+{
+    barrier->lenient = lenient;
+    call->barrier = barrier;
+    barrier_start(barrier);
+    return flush_call_resume(call);
+}
+
+/* A call can only give an errno, so its conflicts stay stored for a barrier that can name them. */
+int flush_call_resume(struct call *call)
+{
+    struct barrier *barrier = call->barrier;
+
+    if (barrier->wait.left.entries)
+        return call_park(barrier->flusher->core, call, &barrier->waiters, FOREVER);
+    int error = barrier->lenient ? 0 : barrier->error;
+    flush_call_abandon(call);
+    return error;
+}
+
+void flush_call_abandon(struct call *call)
+{
+    barrier_free(TAKE(call->barrier));
+}
+
+bool flush_barrier_wait(struct barrier *barrier, int64_t timeout, struct stage_amount *left,
+                        struct stage_amount *total)
+{
+    struct flusher *flusher = barrier->flusher;
+    int64_t deadline = clock_after(clock_now(), timeout);
+
+    LOCKED(flusher->core);
+    while (barrier->wait.left.entries && clock_now() < deadline)
+        core_await_progress(flusher->core, deadline);
+    /* So that the name of a conflict already shows the origin's file. */
+    deadline = clock_now() + NOTICE_WAIT;
+    while (!barrier->wait.left.entries && barrier->conflicts.count &&
+           kernel_notices(flusher->inodes) && clock_now() < deadline)
+        core_await_progress(flusher->core, deadline);
+    if (left)
+        *left = barrier->wait.left;
+    if (total)
+        *total = barrier->total;
+    return !barrier->wait.left.entries;
+}
+
+json_t *flush_barrier_finish(struct barrier *barrier)
+{
+    struct flusher *flusher = barrier->flusher;
+
+    LOCKED(flusher->core);
+    map_each (slot, &barrier->conflicts) {
+        if (!barrier->wait.left.entries)
+            blob_delete(flusher->cache, BLOB_CONFLICT, slot->key);
+        cache_checkpoint(flusher->cache);
+    }
+    abandon(barrier);
+    json_t *result = json_pack(
+        "{sb sb sO sI s{sI sI}}", "ok", !barrier->failed, "passing", barrier->passing, "failures",
+        barrier->failures, "failed", (json_int_t)barrier->failed, "kept", "entries",
+        (json_int_t)barrier->kept.entries, "bytes", (json_int_t)barrier->kept.bytes);
+    barrier_free(barrier);
+    return result;
+}

@@ -1,0 +1,170 @@
+/* The end of an op: what its outcome means for the cache, and for those who wait. */
+#include <string.h>
+
+#include "stage/flush/op.h"
+
+#define LEFT_OPEN (10 * MILLISECOND)
+
+static void complete_conflict(struct flusher *flusher, uint64_t ino, const struct place *place)
+{
+    struct entry entry;
+
+    learn_gone(flusher->inodes, place);
+    learn_unknown(flusher->inodes, place);
+    if (slot_get(flusher->cache, place).here != ino || !entry_load(flusher->inodes, ino, &entry))
+        return;
+    if (entry.flags & ENTRY_EXCLUSIVE && !entry_has_children(flusher->cache, ino, HERE) &&
+        !open_file_find(flusher->inodes, ino) && !entry.sent) {
+        entry_unname(flusher->cache, &entry, place);
+        entry_put(flusher->cache, &entry);
+    } else {
+        conflict_rename(flusher, ino, place);
+    }
+}
+
+static void complete_changed(struct flusher *flusher, const struct flush_op *op)
+{
+    const struct place *from = &op->intent.from;
+    enum step_kind kind = op->intent.kind;
+
+    if (op->outcome == OUTCOME_CHANGED && !S_ISDIR(op->intent.type) &&
+        (kind == STEP_REMOVE || kind == STEP_SETATTR))
+        flush_conflict(flusher, op->ino, op->claim.from,
+                       kind == STEP_REMOVE
+                           ? "it has changed at the origin, so it was not removed there"
+                           : "it has changed at the origin, so its attributes were not set there");
+    learn_gone(flusher->inodes, from);
+    if (op->outcome != OUTCOME_VANISHED)
+        learn_unknown(flusher->inodes, from);
+}
+
+static bool paths_hold(struct flusher *flusher, const struct flush_op *op)
+{
+    auto_free char *to = op->claim.to ? place_path(flusher->cache, &op->intent.to, THERE) : NULL;
+
+    return !op->claim.to || (to && !strcmp(to, op->claim.to));
+}
+
+/* Turns outcomes that would repeat for ever into failures. */
+static void judge(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
+                  const struct entry *entry)
+{
+    enum outcome *outcome = &op->outcome;
+    bool of_root = *outcome == OUTCOME_NO_PARENT ? op->intent.to.dir == ROOT : entry->ino == ROOT;
+
+    if (*outcome == OUTCOME_MERGED && entry->flags & ENTRY_EXCLUSIVE && !op->again)
+        *outcome = OUTCOME_CONFLICT;
+    if (*outcome <= OUTCOME_MERGED && !paths_hold(flusher, op))
+        *outcome = OUTCOME_UNDONE;
+    bool futile = *outcome > OUTCOME_MERGED && *outcome < OUTCOME_SPARED && op->error != -ECANCELED;
+    if (dirty_count_step(dirty, futile) || (futile && of_root && *outcome != OUTCOME_UNDONE)) {
+        op->error = of_root ? -ENOENT : -EIO;
+        *outcome = OUTCOME_FAILED;
+    }
+}
+
+static const char *explain(const struct flush_op *op, const char *detail)
+{
+    if (op->error == -ESTALE)
+        return "the origin's copy, which has the parts that were not fetched, has changed or gone; "
+               "remove the file, or save the rest with 'stagefs check'";
+    return *detail ? detail : strerror(-op->error);
+}
+
+static void complete_fetch(struct flusher *flusher, struct flush_op *op, struct entry *entry)
+{
+    if (op->outcome == OUTCOME_DONE && entry_complete(flusher->cache, entry)) {
+        entry_body_is_only_copy(entry);
+        entry_put(flusher->cache, entry);
+    } else if (op->error == -ESTALE) {
+        op->outcome = OUTCOME_UNDONE;
+        learn_all_gone(flusher->inodes, entry->ino);
+    }
+}
+
+static void complete_step(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
+                          struct entry *entry)
+{
+    const struct intent *intent = &op->intent;
+
+    if (op->outcome <= OUTCOME_MERGED) {
+        struct applied applied = apply_step(op, entry);
+        /* What it was opened for must get its turn before it is closed. */
+        if (intent->kind == STEP_OPEN_UP)
+            dirty_hold_until(dirty, clock_now() + LEFT_OPEN);
+        if (applied.split)
+            flush_bequeath(flusher, dirty, applied.split);
+        if (applied.replaced)
+            flush_review(flusher, applied.replaced);
+        if (op->last && !op->redo && intent->kind != STEP_OPEN_UP &&
+            !(S_ISDIR(entry->mode) && entry->flags & ENTRY_NEW_ATTRS) &&
+            plan_names_agree(&flusher->planner, entry) && !(entry->flags & ENTRY_SPILLED))
+            dirty_flushed(dirty, op->seq, op->transfer.began);
+        return;
+    }
+    intent_withdraw(flusher->cache, entry, intent);
+    if (op->outcome == OUTCOME_CONFLICT)
+        complete_conflict(flusher, entry->ino, &intent->to);
+    else if (op->outcome == OUTCOME_NO_PARENT)
+        learn_all_gone(flusher->inodes, intent->to.dir);
+    else if (op->outcome != OUTCOME_UNDONE && op->outcome != OUTCOME_FAILED)
+        complete_changed(flusher, op);
+}
+
+static void take_outcome(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
+                         struct entry *entry)
+{
+    if (op->intent.kind == STEP_FETCH) {
+        complete_fetch(flusher, op, entry);
+        return;
+    }
+    judge(flusher, dirty, op, entry);
+    if (op->outcome == OUTCOME_UNCERTAIN)
+        return;
+    claim_drop(flusher->fetcher, &op->claim);
+    complete_step(flusher, dirty, op, entry);
+}
+
+static void release_covered(struct flusher *flusher, const struct flush_op *op)
+{
+    for (size_t i = 0; i < op->covered_count; i++) {
+        dirty_op_stopped(dirty_find(flusher, op->covered[i]), true);
+        flush_review(flusher, op->covered[i]);
+        cache_checkpoint(flusher->cache);
+    }
+}
+
+void flush_complete(struct flush_op *op, const char *detail)
+{
+    struct flusher *flusher = op->flusher;
+    struct dirty_entry *dirty = dirty_find(flusher, op->ino);
+    uint64_t ino = op->ino;
+    struct entry entry;
+
+    op_unload(op);
+    bool exists = entry_load(flusher->inodes, ino, &entry);
+    if (op->pack)
+        pack_complete(TAKE(op->pack), op->outcome == OUTCOME_DONE);
+    else if (exists)
+        take_outcome(flusher, dirty, op, &entry);
+    dirty_op_stopped(dirty, op->outcome != OUTCOME_UNCERTAIN);
+    if (op->outcome >= OUTCOME_FAILED) {
+        dirty_fail(flusher, dirty, op->seq, op->error, explain(op, detail), false);
+    } else {
+        if (op->outcome != OUTCOME_UNDONE)
+            dirty_clear_failure(dirty);
+        if (op->outcome <= OUTCOME_MERGED && S_ISREG(op->intent.type))
+            dirty_set_spill(dirty, false);
+        waits_flushed(dirty, false);
+    }
+    if (!dirty->op) {
+        release_covered(flusher, op);
+        op_free(op);
+    }
+    /* A file that was removed meanwhile need not keep its body until the removal is flushed. */
+    if (exists && !entry.names)
+        entry_reap(flusher->inodes, ino);
+    flush_review(flusher, ino);
+    claims_review(flusher->fetcher);
+    space_review(flusher->space);
+}

@@ -1,0 +1,299 @@
+/* Dirty entries. The set follows from the entries and their names, so it is never out of step with
+ * them, and needs no storage of its own; a dirty entry only adds when to flush, and who is waiting.
+ */
+#include <string.h>
+#include <sys/param.h>
+#include <sys/random.h>
+
+#include "stage/flush/internal.h"
+
+#define FIRST_BACKOFF (100 * MILLISECOND)
+#define MOST_BACKOFF (60 * SECOND)
+#define MOST_URGENT_BACKOFF SECOND
+#define MOST_GRAIN (20 * MILLISECOND) /* flushes that are due this close share a wake-up */
+#define MOST_FUTILE_STEPS 100
+
+/* An entry's wait for others, before its own next step. */
+struct step_wait {
+    struct wait wait;
+    struct flusher *flusher;
+    struct dirty_entry *dirty;
+};
+
+static int64_t random_below(int64_t bound)
+{
+    uint64_t number = 0;
+
+    return bound > 0 && getrandom(&number, sizeof number, 0) > 0 ? (int64_t)(number % bound) : 0;
+}
+
+struct dirty_entry *dirty_ensure(struct flusher *flusher, const struct entry *entry)
+{
+    struct map_slot *slot = map_put(&flusher->dirty, entry->ino);
+
+    if (!slot->pointer) {
+        struct dirty_entry *dirty = slot->pointer = NEW(struct dirty_entry);
+        dirty->ino = entry->ino;
+        dirty->seq = ++flusher->seq;
+        dirty->since = dirty->due = clock_now();
+        trace_count("flush queue", (int64_t)flusher->dirty.count);
+    }
+    return slot->pointer;
+}
+
+void dirty_free(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    waits_flushed(dirty, true);
+    waits_moved(dirty);
+    dirty_idle(flusher, dirty);
+    dirty_clear_failure(dirty);
+    map_remove(&flusher->dirty, dirty->ino);
+    trace_count("flush queue", (int64_t)flusher->dirty.count);
+    free(dirty);
+}
+
+void dirty_set_rule(struct dirty_entry *dirty, enum rule_kind kind)
+{
+    dirty->kind = kind;
+}
+
+void dirty_note_change(struct dirty_entry *dirty, const struct call *call)
+{
+    dirty->changed_in_op = true;
+    dirty->cause = call ? call->id : dirty->cause;
+}
+
+void dirty_idle(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    if (dirty->state == DIRTY_QUEUED)
+        heap_remove(&flusher->queue, &dirty->item);
+    else if (dirty->state == DIRTY_RETRY)
+        heap_remove(&flusher->retries, &dirty->item);
+    else if (dirty->state == DIRTY_WAITING)
+        wait_cancel(&dirty->blocked->wait);
+    free(TAKE(dirty->blocked));
+    dirty->state = DIRTY_IDLE;
+}
+
+static void needs_schedule(struct flusher *flusher, int64_t time)
+{
+    if (!flusher->schedule_follows)
+        timer_arm(flusher->core, &flusher->timer, time);
+}
+
+void dirty_queue(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    if (dirty->state == DIRTY_RUNNING)
+        return;
+    dirty_idle(flusher, dirty);
+    dirty->item.due = dirty->urgent_waits[URGENT_TASK]      ? URGENT_TASK
+                      : dirty_urgent(dirty) || dirty->spill ? URGENT_SYNC
+                                                            : dirty->due;
+    if (dirty->not_before && dirty->not_before > clock_now())
+        dirty->item.due = MAX(dirty->item.due, dirty->not_before);
+    dirty->item.order = dirty->seq;
+    dirty->state = DIRTY_QUEUED;
+    heap_add(&flusher->queue, &dirty->item);
+    if (dirty->item.due <= URGENT_SYNC || space_pressure(flusher->space))
+        needs_schedule(flusher, 0);
+    else if (heap_first(&flusher->queue) == &dirty->item && !flusher->saturated)
+        needs_schedule(flusher, dirty->item.due);
+}
+
+void dirty_queue_now(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    int64_t now = clock_now();
+
+    dirty->due = MIN(dirty->due, now);
+    dirty_queue(flusher, dirty);
+}
+
+void dirty_hold_until(struct dirty_entry *dirty, int64_t time)
+{
+    dirty->not_before = time;
+}
+
+void dirty_set_spill(struct dirty_entry *dirty, bool spill)
+{
+    dirty->spill = spill;
+}
+
+static void unblocked(struct wait *wait)
+{
+    struct step_wait *blocked = CONTAINER(wait, struct step_wait, wait);
+
+    dirty_queue(blocked->flusher, blocked->dirty);
+}
+
+void dirty_wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct dirty_entry *other)
+{
+    static const struct wait_owner step = {unblocked};
+
+    dirty_idle(flusher, dirty);
+    dirty->state = DIRTY_WAITING;
+    dirty->blocked = NEW(struct step_wait);
+    *dirty->blocked = (struct step_wait){{&step, UNTIL_MOVED}, flusher, dirty};
+    wait_add(&dirty->blocked->wait, other, 0);
+}
+
+void dirty_settle(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    dirty_clear_failure(dirty);
+    if (dirty_urgent(dirty))
+        dirty->seq = ++flusher->seq;
+    dirty->stays_urgent = false;
+    waits_flushed(dirty, true);
+    waits_moved(dirty);
+}
+
+/* Nodes that start together would flush together, so each burst is late by up to a quarter. */
+static int64_t due_after_delay(struct flusher *flusher)
+{
+    int64_t delay = flusher->core->config.flush_delay, now = clock_now();
+    int64_t grain = MAX(MIN(delay / 16, MOST_GRAIN), 1);
+
+    if (delay > FOREVER / 4)
+        return FOREVER;
+    if (now > flusher->jitter_until)
+        flusher->jitter = random_below(delay / 4);
+    flusher->jitter_until = now + delay + flusher->jitter;
+    return roundup(flusher->jitter_until, grain);
+}
+
+void dirty_restart_delay(struct flusher *flusher, struct dirty_entry *dirty,
+                         const struct entry *entry, bool fresh)
+{
+    bool open = entry->flags & ENTRY_WRITING && entry->flags & ENTRY_DIRTY;
+    bool stays = (dirty->kind == RULE_HOLD || dirty->kind == RULE_LOCAL) && !entry->seen.mode;
+
+    /* A log's batch is due a delay after its first line, not after its last. */
+    if (fresh || dirty->kind != RULE_LOG || dirty->state != DIRTY_QUEUED)
+        dirty->due = due_after_delay(flusher);
+    waits_moved(dirty);
+    if (dirty->state == DIRTY_RUNNING ||
+        (dirty->state == DIRTY_RETRY && entry->flags & ENTRY_WRITING))
+        return;
+    if ((stays || (open && dirty->kind != RULE_LOG)) && !dirty_urgent(dirty) && !dirty->spill &&
+        !dirty->op)
+        dirty_idle(flusher, dirty);
+    else
+        dirty_queue(flusher, dirty);
+}
+
+void dirty_closed(struct flusher *flusher, struct dirty_entry *dirty, const struct entry *entry)
+{
+    dirty->not_before = 0;
+    if (TAKE_AS(dirty->urgent_at_close, false)) {
+        dirty->stays_urgent = true;
+        dirty->barrier_seq = ++flusher->seq;
+    }
+    dirty_restart_delay(flusher, dirty, entry, false);
+}
+
+void dirty_urge(struct flusher *flusher, struct dirty_entry *dirty, uint64_t seq)
+{
+    dirty->seq = MIN(dirty->seq, seq);
+    dirty->barrier_seq = MAX(dirty->barrier_seq, seq);
+    dirty_queue(flusher, dirty);
+}
+
+void dirty_set_stays_urgent(struct dirty_entry *dirty, bool stays)
+{
+    dirty->stays_urgent = stays;
+}
+
+void dirty_urge_at_close(struct dirty_entry *dirty)
+{
+    dirty->urgent_at_close = true;
+}
+
+void dirty_bequeath(const struct dirty_entry *dirty, struct dirty_entry *heir)
+{
+    heir->seq = MIN(heir->seq, dirty->seq);
+    heir->stays_urgent |= dirty->stays_urgent;
+}
+
+void dirty_op_began(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op)
+{
+    dirty_idle(flusher, dirty);
+    dirty->state = DIRTY_RUNNING;
+    dirty->op = op;
+    dirty->changed_in_op = false;
+}
+
+void dirty_op_stopped(struct dirty_entry *dirty, bool over)
+{
+    dirty->state = DIRTY_IDLE;
+    dirty->op = over ? NULL : dirty->op;
+}
+
+void dirty_flushed(struct dirty_entry *dirty, uint64_t seq, int64_t time)
+{
+    dirty->seq = seq;
+    dirty->since = time;
+    dirty->stays_urgent &= dirty->barrier_seq > seq;
+}
+
+bool dirty_count_step(struct dirty_entry *dirty, bool futile)
+{
+    bool too_many = futile && ++dirty->futile_steps >= MOST_FUTILE_STEPS;
+
+    if (!futile || too_many)
+        dirty->futile_steps = 0;
+    return too_many;
+}
+
+bool failure_lasts(int error)
+{
+    return origin_lasting(error) || error == -ESTALE || error == -ENOENT;
+}
+
+void dirty_fail(struct flusher *flusher, struct dirty_entry *dirty, uint64_t attempt, int error,
+                const char *text, bool inherited)
+{
+    struct failure *failure =
+        dirty->failure ? dirty->failure : (dirty->failure = NEW(struct failure));
+    int64_t now = clock_now();
+
+    if (!inherited && (!failure->attempts || failure->error != error)) {
+        auto_free char *path = entry_path_any(flusher->cache, dirty->ino);
+        log_at(failure_lasts(error) ? LEVEL_WARNING : LEVEL_INFO,
+               "cannot flush %s: %s; it is kept on this node, and will be tried again", path, text);
+    }
+    free(failure->text);
+    *failure = (struct failure){
+        error,     failure->attempts + 1, failure->attempts ? failure->first : now, now, attempt,
+        inherited, must(strdup(text))};
+    waits_failed(dirty, failure);
+    int64_t backoff = (failure_lasts(error) ? SECOND : FIRST_BACKOFF)
+                      << MIN(failure->attempts - 1, 10U);
+    backoff = MIN(backoff, dirty_in_barrier(dirty) ? MOST_URGENT_BACKOFF : MOST_BACKOFF);
+    if (dirty_in_barrier(dirty) && dirty->barrier_seq > attempt)
+        backoff = 0;
+    dirty_idle(flusher, dirty);
+    dirty->state = DIRTY_RETRY;
+    dirty->item.due = now + backoff / 2 + random_below(backoff / 2);
+    heap_add(&flusher->retries, &dirty->item);
+    needs_schedule(flusher, dirty->item.due);
+    waits_moved(dirty);
+}
+
+void dirty_refuse(struct flusher *flusher, struct dirty_entry *dirty, int error)
+{
+    dirty_fail(flusher, dirty, ++flusher->seq, error, strerror(-error), false);
+}
+
+void dirty_clear_failure(struct dirty_entry *dirty)
+{
+    if (dirty->failure)
+        free(dirty->failure->text);
+    free(TAKE(dirty->failure));
+}
+
+uint64_t bytes_to_send(const struct entry *entry)
+{
+    if (!S_ISREG(entry->mode) || !entry->names || !(entry->flags & (ENTRY_DIRTY | ENTRY_INTENT)))
+        return 0;
+    bool appends = (entry->flags & (ENTRY_APPENDED | ENTRY_REWRITTEN)) == ENTRY_APPENDED;
+    return entry->size - (appends ? MIN(entry->sent, entry->size) : 0);
+}

@@ -1,0 +1,116 @@
+/* What the flusher does when it is told of an event. */
+#include "stage/flush/op.h"
+
+void flush_changed(struct flusher *flusher, struct call *call, struct entry *entry,
+                   const struct rule *rule)
+{
+    if (entry->flags & ENTRY_WITHHELD)
+        blob_delete(flusher->cache, BLOB_WITHHELD, entry->ino);
+    entry_changed(entry);
+    entry_put(flusher->cache, entry);
+    struct dirty_entry *dirty = dirty_find(flusher, entry->ino);
+    if (dirty)
+        dirty_note_change(dirty, call);
+    if (!plan_needed(flusher->cache, entry)) {
+        flush_review(flusher, entry->ino);
+        return;
+    }
+    bool fresh = !dirty;
+    if (fresh)
+        dirty_note_change(dirty = dirty_ensure(flusher, entry), call);
+    dirty_set_rule(dirty, rule && !packed_into(entry) ? rule->kind
+                                                      : entry_rule(flusher->core, entry).kind);
+    dirty_restart_delay(flusher, dirty, entry, fresh);
+    marker_note(flusher, dirty, call ? task_note(flusher, call, entry->ino) : 0);
+}
+
+void flush_involved(struct flusher *flusher, const struct call *call, uint64_t ino)
+{
+    task_note(flusher, call, ino);
+}
+
+void flush_closed(struct flusher *flusher, const struct entry *entry)
+{
+    struct dirty_entry *dirty = dirty_find(flusher, entry->ino);
+
+    if (dirty)
+        dirty_closed(flusher, dirty, entry);
+}
+
+void flush_review(struct flusher *flusher, uint64_t ino)
+{
+    struct dirty_entry *dirty = dirty_find(flusher, ino);
+    struct entry entry;
+    bool exists = entry_get(flusher->cache, ino, &entry);
+
+    if ((dirty && dirty->op) ||
+        (exists && (plan_needed(flusher->cache, &entry) || (dirty && dirty->spill)))) {
+        if (!dirty) {
+            dirty = dirty_ensure(flusher, &entry);
+            dirty_set_rule(dirty, entry_rule(flusher->core, &entry).kind);
+            marker_note(flusher, dirty, 0);
+        }
+        waits_moved(dirty);
+        if (dirty->state != DIRTY_RETRY)
+            dirty_queue(flusher, dirty);
+        return;
+    }
+    if (dirty) {
+        marker_forget(flusher, dirty);
+        dirty_free(flusher, dirty);
+    }
+    entry_reap(flusher->inodes, ino);
+}
+
+void flush_directory_moved(struct flusher *flusher)
+{
+    const struct rules *rules = flusher->core->config.rules;
+    struct entry entry;
+
+    if (!rules_use(rules, RULE_HOLD) && !rules_use(rules, RULE_LOCAL))
+        return;
+    map_each (slot, &flusher->dirty) {
+        struct dirty_entry *dirty = slot->pointer;
+        if ((dirty->kind != RULE_HOLD && dirty->kind != RULE_LOCAL) ||
+            !entry_get(flusher->cache, dirty->ino, &entry))
+            continue;
+        enum rule_kind kind = entry_rule(flusher->core, &entry).kind;
+        if (kind == dirty->kind)
+            continue;
+        dirty_set_rule(dirty, kind);
+        dirty_restart_delay(flusher, dirty, &entry, true);
+        marker_note(flusher, dirty, 0);
+    }
+}
+
+void flush_bequeath(struct flusher *flusher, struct dirty_entry *dirty, uint64_t heir)
+{
+    flush_review(flusher, heir);
+    struct dirty_entry *next = dirty_find(flusher, heir);
+    if (!next)
+        return;
+    dirty_bequeath(dirty, next);
+    tasks_bequeath(flusher, dirty->ino, heir);
+    waits_bequeath(dirty, next);
+    dirty_queue(flusher, next);
+}
+
+int flush_before_overwrite(struct flusher *flusher, struct call *call, uint64_t ino,
+                           struct range range)
+{
+    return flush_reads_body(flusher, ino)
+               ? snapshot_protect(dirty_find(flusher, ino)->op->snapshot, call, range)
+               : 0;
+}
+
+bool flush_is_pending(const struct flusher *flusher, uint64_t ino)
+{
+    return dirty_find(flusher, ino);
+}
+
+bool flush_reads_body(const struct flusher *flusher, uint64_t ino)
+{
+    const struct dirty_entry *dirty = dirty_find(flusher, ino);
+
+    return dirty && dirty->op && dirty->op->snapshot;
+}

@@ -1,0 +1,277 @@
+/* The flusher's own structures. An entry that differs from the origin has a dirty_entry, which the
+ * scheduler moves between its queues. Each step at the origin is a flush_op, stored as an intent
+ * before it starts. Whatever must come after other entries' flushes has a wait for them.
+ */
+#pragma once
+
+#include "stage/flush/flush.h"
+#include "stage/flush/plan.h"
+#include "util/cleanup.h"
+#include "util/heap.h"
+#include "util/map.h"
+#include "util/text.h"
+#include "util/trace.h"
+#include "util/units.h"
+
+/* The kernel tells of a close late. This is how long to wait for that, where it matters. */
+#define RELEASE_GRACE (250 * MILLISECOND)
+
+struct flusher {
+    struct core *core;
+    struct cache *cache;
+    struct inodes *inodes;
+    struct space *space;
+    struct fetcher *fetcher;
+    struct planner planner;
+    char host[HOST_NAME_MAX + 1];
+
+    uint64_t seq;     /* orders changes, attempts and barriers */
+    struct map dirty; /* ino -> struct dirty_entry */
+    int64_t jitter, jitter_until;
+
+    struct heap queue, retries;
+    struct timer timer;
+    bool schedule_follows; /* this thread calls schedule() before it unlocks */
+    bool saturated;        /* the scheduler waits for an op to end */
+    TAILQ_HEAD(, flush_op) running;
+    unsigned running_count;
+
+    struct map tasks;  /* number -> struct task */
+    bool markers;      /* some rule says so */
+    struct map groups; /* see marker.c */
+    json_t *conflicts; /* the latest ones */
+    uint64_t conflict_count;
+};
+
+/* The earliest times in the queue are kept for barriers. */
+enum urgency {
+    NOT_URGENT,
+    URGENT_TASK,
+    URGENT_SYNC
+};
+
+enum wait_until {
+    UNTIL_MOVED,   /* each has taken a step, failed in one, or been changed */
+    UNTIL_FLUSHED, /* each has flushed all that it had changed by the wait's `seq` */
+    UNTIL_COUNT
+};
+
+enum dirty_state {
+    DIRTY_IDLE,    /* held, local or open: only a change or a barrier wakes it */
+    DIRTY_QUEUED,  /* for its time, or for a free thread */
+    DIRTY_WAITING, /* for another entry */
+    DIRTY_RUNNING,
+    DIRTY_RETRY
+};
+
+struct failure {
+    int error;
+    unsigned attempts;
+    int64_t first, last;
+    uint64_t seq;   /* at which the attempt began */
+    bool inherited; /* from what it waits for */
+    char *text;
+};
+
+/* Only dirty.c changes it, but for the last three fields, which say whose they are. */
+struct dirty_entry {
+    uint64_t ino;
+    uint64_t seq; /* of the oldest change that is not flushed */
+    int64_t since, due;
+    int64_t not_before; /* holds even against a barrier */
+    struct heap_item item;
+    enum dirty_state state : 8;
+    enum rule_kind kind : 8;
+    bool spill;
+    bool stays_urgent;    /* a barrier has left it unflushed */
+    bool urgent_at_close; /* it becomes urgent when its last writer closes it */
+    bool changed_in_op;
+    uint8_t futile_steps; /* in a row */
+    uint64_t cause;       /* the latest request that changed it, for the trace */
+    uint64_t barrier_seq; /* of the latest barrier that wants it */
+    struct flush_op *op;
+    struct failure *failure;
+    struct step_wait *blocked; /* while it is DIRTY_WAITING */
+
+    LIST_HEAD(, wait_link) waits[UNTIL_COUNT]; /* wait.c: who waits for it */
+    unsigned urgent_waits[URGENT_SYNC + 1];    /* wait.c: how many of those have each urgency */
+    struct order *order;                       /* marker.c */
+};
+
+static inline struct dirty_entry *dirty_find(const struct flusher *flusher, uint64_t ino)
+{
+    return map_get(&flusher->dirty, ino).pointer;
+}
+
+static inline bool dirty_in_barrier(const struct dirty_entry *dirty)
+{
+    return dirty->urgent_waits[URGENT_TASK] || dirty->urgent_waits[URGENT_SYNC];
+}
+
+static inline bool dirty_urgent(const struct dirty_entry *dirty)
+{
+    return dirty_in_barrier(dirty) || dirty->stays_urgent;
+}
+
+/* wait.c: the one way in which a barrier, a marker or a step waits for other entries */
+
+struct wait;
+
+/* All but the first may be NULL. Each may remove the entry from its own wait, and no other. */
+struct wait_owner {
+    /* The last entry has left it. */
+    void (*ended)(struct wait *wait);
+    void (*failed)(struct wait *wait, struct dirty_entry *dirty, const struct failure *failure);
+    void (*conflict)(struct wait *wait, uint64_t ino, const char *path, const char *text);
+    /* One of its entries is not done before `heir` is. */
+    void (*inherit)(struct wait *wait, struct dirty_entry *heir);
+};
+
+/* Its owner fills in the first four fields, and zeroes the rest. */
+struct wait {
+    const struct wait_owner *owner;
+    enum wait_until until;
+    enum urgency urgency; /* which its entries get */
+    uint64_t seq;
+    struct stage_amount left;
+    LIST_HEAD(, wait_link) links;
+};
+
+bool wait_has(const struct wait *wait, const struct dirty_entry *dirty);
+void wait_add(struct wait *wait, struct dirty_entry *dirty, uint64_t bytes);
+/* Returns the entry's bytes. */
+uint64_t wait_remove(struct wait *wait, struct dirty_entry *dirty);
+/* One of its entries, or NULL. */
+struct dirty_entry *wait_first(const struct wait *wait);
+/* Leaves it empty, without telling its owner. */
+void wait_cancel(struct wait *wait);
+
+/* News of an entry, for all who wait for it. */
+void waits_moved(struct dirty_entry *dirty);
+/* As far as its `seq` says; or with `all`, there is nothing more to wait for. */
+void waits_flushed(struct dirty_entry *dirty, bool all);
+void waits_failed(struct dirty_entry *dirty, const struct failure *failure);
+void waits_conflict(struct dirty_entry *dirty, const char *path, const char *text);
+void waits_bequeath(struct dirty_entry *dirty, struct dirty_entry *heir);
+
+/* dirty.c: the states of a dirty entry */
+
+/* The entry's, made if need be. Changes nothing in the cache. */
+struct dirty_entry *dirty_ensure(struct flusher *flusher, const struct entry *entry);
+void dirty_free(struct flusher *flusher, struct dirty_entry *dirty);
+void dirty_set_rule(struct dirty_entry *dirty, enum rule_kind kind);
+/* A call, which may be NULL, has changed it. */
+void dirty_note_change(struct dirty_entry *dirty, const struct call *call);
+/* Queues it for the end of a new delay, or leaves it idle while it is open or held. */
+void dirty_restart_delay(struct flusher *flusher, struct dirty_entry *dirty,
+                         const struct entry *entry, bool fresh);
+void dirty_closed(struct flusher *flusher, struct dirty_entry *dirty, const struct entry *entry);
+
+void dirty_idle(struct flusher *flusher, struct dirty_entry *dirty);
+void dirty_queue(struct flusher *flusher, struct dirty_entry *dirty);
+/* Queues it with no more delay or back-off. */
+void dirty_queue_now(struct flusher *flusher, struct dirty_entry *dirty);
+/* It takes no step before `time`, whoever wants it. */
+void dirty_hold_until(struct dirty_entry *dirty, int64_t time);
+void dirty_set_spill(struct dirty_entry *dirty, bool spill);
+/* Until `other` has moved. */
+void dirty_wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct dirty_entry *other);
+/* There is no step for it now, so nobody need wait for it. */
+void dirty_settle(struct flusher *flusher, struct dirty_entry *dirty);
+
+/* A barrier of that `seq` wants it; has given up on it; wants it once it is closed. */
+void dirty_urge(struct flusher *flusher, struct dirty_entry *dirty, uint64_t seq);
+void dirty_set_stays_urgent(struct dirty_entry *dirty, bool stays);
+void dirty_urge_at_close(struct dirty_entry *dirty);
+/* `heir` is as old and as urgent. */
+void dirty_bequeath(const struct dirty_entry *dirty, struct dirty_entry *heir);
+
+/* An op covers it; has stopped, and with `over` lets go of it. */
+void dirty_op_began(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op);
+void dirty_op_stopped(struct dirty_entry *dirty, bool over);
+/* All that it had changed before the attempt `seq`, which began at `time`, is at the origin. */
+void dirty_flushed(struct dirty_entry *dirty, uint64_t seq, int64_t time);
+/* Counts a step that came to nothing, or one that did not. Returns whether there were too many. */
+bool dirty_count_step(struct dirty_entry *dirty, bool futile);
+/* Its step, begun at the `seq` of `attempt`, has failed, and will be tried again. */
+void dirty_fail(struct flusher *flusher, struct dirty_entry *dirty, uint64_t attempt, int error,
+                const char *text, bool inherited);
+/* The same for a step that could not begin. */
+void dirty_refuse(struct flusher *flusher, struct dirty_entry *dirty, int error);
+void dirty_clear_failure(struct dirty_entry *dirty);
+/* Whether an error will come again until a person acts. */
+bool failure_lasts(int error);
+/* The bytes that the entry's flush has to send. */
+uint64_t bytes_to_send(const struct entry *entry);
+
+/* events.c: `heir` takes over work from `dirty`, with its tasks and waits. */
+void flush_bequeath(struct flusher *flusher, struct dirty_entry *dirty, uint64_t heir);
+
+/* schedule.c */
+
+/* Starts what is due. Set `schedule_follows` first, so that the timer is not woken for it. */
+void schedule(struct flusher *flusher);
+int64_t schedule_on_time(struct timer *timer, int64_t now);
+
+/* conflict.c */
+
+/* Gives the entry a conflict name instead of `place`. */
+void conflict_rename(struct flusher *flusher, uint64_t ino, const struct place *place);
+/* Lists it for `status`. */
+void conflict_show(struct flusher *flusher, const char *path, const char *text);
+/* The stored conflict's path, for the caller to free; its text follows the NUL. */
+char *conflict_load(struct cache *cache, uint64_t ino, const char **text);
+
+/* barrier.c */
+
+/* Add to it, then start it. */
+struct barrier *barrier_new(struct flusher *flusher, enum urgency urgency);
+void barrier_start(struct barrier *barrier);
+/* Covers the entry; with what its path depends on; a conflict that it has had. */
+void barrier_join(struct barrier *barrier, struct dirty_entry *dirty);
+void barrier_add(struct barrier *barrier, uint64_t ino);
+void barrier_add_conflict(struct barrier *barrier, uint64_t ino, const char *path,
+                          const char *text);
+/* Starts it, and goes on as flush_call_resume(). */
+int barrier_start_for(struct barrier *barrier, struct call *call, bool lenient);
+
+/* task.c: what each task has changed */
+
+struct task {
+    struct flusher *flusher;
+    uint64_t number;
+    struct map changed;
+    size_t pruned;
+};
+
+/* Records that the call's task has changed the entry. Returns the task's number, or 0. */
+uint64_t task_note(struct flusher *flusher, const struct call *call, uint64_t ino);
+/* The tasks that changed `ino` have also changed `heir`. */
+void tasks_bequeath(struct flusher *flusher, uint64_t ino, uint64_t heir);
+/* The changes of a task that still runs, or NULL. */
+const struct map *task_changes(const struct flusher *flusher, uint64_t number);
+void task_free(struct task *task);
+
+/* marker.c: what must reach the origin before a marker */
+
+/* What a dead daemon left counts as the work of one task. */
+#define RECOVERED_TASK UINT64_MAX
+
+/* Records the entry's place in the order of changes. `task` may be 0. */
+void marker_note(struct flusher *flusher, struct dirty_entry *dirty, uint64_t task);
+void marker_forget(struct flusher *flusher, struct dirty_entry *dirty);
+/* Whether the marker may go. If not, *blocker is the entry that it waits for, or NULL. */
+bool marker_ready(struct flusher *flusher, struct dirty_entry *dirty, struct dirty_entry **blocker);
+/* A task has ended, with these changes. */
+void markers_release(struct flusher *flusher, uint64_t task, const struct map *changed);
+/* The entry is in conflict. */
+void markers_withhold(struct flusher *flusher, uint64_t ino, const char *path);
+/* An archive takes the place of a file in that order. */
+void marker_bequeath(struct flusher *flusher, const struct dirty_entry *dirty,
+                     struct dirty_entry *heir);
+
+/* The dirty entry of the archive that carries the entry's changes, or NULL. */
+static inline struct dirty_entry *dirty_carrier(const struct flusher *flusher, uint64_t ino)
+{
+    return dirty_find(flusher, packed_archive(flusher->cache, ino));
+}

@@ -1,0 +1,333 @@
+/* Preparing a step at the origin. An op claims its paths, so that no other op and no query
+ * works on them meanwhile, and takes over the entry's record of the changes that it carries. Its
+ * intent is committed before its thread starts.
+ */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "stage/flush/op.h"
+
+static struct place hidden_place(struct flusher *flusher, uint64_t dir, uint64_t number)
+{
+    struct place place = {dir};
+
+    snprintf(place.name, sizeof place.name, HIDDEN_PREFIX "%016" PRIx64 "-%" PRIx64 ".tmp",
+             cache_identity(flusher->cache), number);
+    return place;
+}
+
+struct flush_op *op_new(struct flusher *flusher, uint64_t ino, enum step_kind kind)
+{
+    struct flush_op *op = NEW(struct flush_op);
+
+    op->flusher = flusher;
+    op->claim.ino = op->ino = ino;
+    op->intent.kind = kind;
+    return op;
+}
+
+void op_cover(struct flush_op *op, uint64_t ino)
+{
+    size_t count = op->covered_count++;
+
+    if (powerof2(count))
+        op->covered = must(reallocarray(op->covered, 2 * count + 1, sizeof ino));
+    op->covered[count] = ino;
+}
+
+void op_unload(struct flush_op *op)
+{
+    if (op->file)
+        open_file_release(TAKE(op->file));
+    snapshot_release(TAKE(op->snapshot));
+    free(TAKE(op->claim.source));
+    free(TAKE(op->target));
+    free(TAKE(op->attrs.xattrs.bytes));
+}
+
+void op_free(struct flush_op *op)
+{
+    op_unload(op);
+    claim_drop(op->flusher->fetcher, &op->claim);
+    free(op->claim.from);
+    free(op->claim.to);
+    free(op->temporary);
+    free(op->covered);
+    free(op);
+}
+
+void op_record(struct flush_op *op)
+{
+    LOCKED(op->flusher->core);
+    blob_put(op->flusher->cache, BLOB_INTENT, op->ino, &op->intent, sizeof op->intent);
+}
+
+void intent_end(struct cache *cache, struct entry *entry, uint32_t returned)
+{
+    entry_intent_ended(entry, returned);
+    blob_delete(cache, BLOB_INTENT, entry->ino);
+}
+
+void intent_withdraw(struct cache *cache, struct entry *entry, const struct intent *intent)
+{
+    intent_end(cache, entry, intent->taken);
+    entry->sent = MIN(entry->sent, intent->sent);
+    /* A link that was removed again, or some of the extended attributes, may have moved the ctime
+     * and left no other trace. */
+    if (intent->kind == STEP_LINK ||
+        (intent->kind == STEP_SETATTR && intent->taken & ENTRY_NEW_XATTRS))
+        entry->seen.stamp = 0;
+    entry_put(cache, entry);
+}
+
+bool flush_intent_sound(struct cache *cache, const struct entry *entry)
+{
+    size_t size = 0;
+
+    free(blob_get(cache, BLOB_INTENT, entry->ino, &size));
+    return size == (entry->flags & ENTRY_INTENT ? sizeof(struct intent) : 0);
+}
+
+/* Returns NULL if the origin no longer has a directory that the intent names. */
+static struct flush_op *op_for_intent(struct flusher *flusher, const struct entry *entry,
+                                      const struct intent *intent)
+{
+    enum step_kind kind = intent->kind;
+    struct flush_op *op = op_new(flusher, entry->ino, kind);
+
+    op->intent = *intent;
+    if (intent->from.dir)
+        op->claim.from = place_path(flusher->cache, &intent->from, THERE);
+    else if (entry->ino == ROOT)
+        op->claim.from = must(strdup(""));
+    if (intent->to.dir) {
+        struct place hidden = hidden_place(flusher, intent->to.dir, intent->temporary);
+        op->claim.to = place_path(flusher->cache, &intent->to, THERE);
+        op->temporary = place_path(flusher->cache, &hidden, THERE);
+    }
+    op->claim.below = S_ISDIR(intent->type) && kind != STEP_OPEN_UP &&
+                      (kind != STEP_SETATTR || (entry->mode & S_IRWXU) != S_IRWXU);
+    if ((intent->from.dir && !op->claim.from) || (intent->to.dir && !op->claim.to)) {
+        op_free(op);
+        return NULL;
+    }
+    return op;
+}
+
+static void load_attrs(struct flusher *flusher, struct flush_op *op, const struct entry *entry,
+                       enum rule_kind rule)
+{
+    struct origin_attrs *attrs = &op->attrs;
+    enum step_kind kind = op->intent.kind;
+    bool own_mtime = rule != RULE_LOG && rule != RULE_MARKER && kind != STEP_APPEND;
+
+    *attrs = (struct origin_attrs){ORIGIN_SET_MODE | ORIGIN_SET_OWNER,
+                                   entry->mode,
+                                   entry->uid,
+                                   entry->gid,
+                                   entry->mtime,
+                                   entry->size};
+    if (kind == STEP_SETATTR) {
+        attrs->set = op->intent.taken & ENTRY_NEW_ATTRS;
+        attrs->set |= attrs->set & ORIGIN_SET_OWNER ? ORIGIN_SET_MODE : 0;
+    } else if (kind == STEP_OPEN_UP) {
+        attrs->set = ORIGIN_SET_MODE;
+        attrs->mode = entry->seen.mode | S_IRWXU;
+    } else if (kind == STEP_MKDIR) {
+        attrs->mode |= S_IRWXU;
+    } else if (own_mtime) {
+        attrs->set |= ORIGIN_SET_MTIME;
+    }
+    op->shared = entry->flags & ENTRY_APPENDED;
+    if (S_ISLNK(entry->mode))
+        op->target = blob_get(flusher->cache, BLOB_TARGET, entry->ino, NULL);
+    if (!(entry->flags & ENTRY_XATTRS_KNOWN)) {
+        op->keep_xattrs = op->intent.replaced == entry->ino;
+    } else if (flusher->core->config.xattrs && origin_can(flusher->core, ORIGIN_XATTRS) &&
+               kind != STEP_OPEN_UP) {
+        attrs->xattrs.bytes =
+            blob_get(flusher->cache, BLOB_XATTRS, entry->ino, &attrs->xattrs.size);
+        if (kind != STEP_SETATTR && (attrs->xattrs.size || kind == STEP_PATCH))
+            attrs->set |= ORIGIN_SET_XATTRS;
+    }
+}
+
+static bool sends_bytes(const struct intent *intent)
+{
+    return S_ISREG(intent->type) &&
+           (intent->kind == STEP_PUT || intent->kind == STEP_APPEND || intent->kind == STEP_PATCH);
+}
+
+/* A version that no stat can match stands for a log whose other lines this node has not seen. */
+static struct version version_seen(const struct entry *entry)
+{
+    struct version seen = entry->seen;
+
+    seen.mtime = entry->flags & ENTRY_DIVERGED ? INT64_MIN : seen.mtime;
+    return seen;
+}
+
+/* The origin's last copy is about to go: a body that somebody still uses must stay. */
+static void keep_body(struct flusher *flusher, struct entry *entry)
+{
+    unsigned theres = 0;
+
+    for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);)
+        theres += link.there;
+    if (theres == 1 && S_ISREG(entry->mode) &&
+        (entry->names || open_file_find(flusher->inodes, entry->ino)))
+        entry_body_is_only_copy(entry);
+}
+
+/* Fixes which bytes go. Returns 1 if there are none to send yet. */
+static int load_bytes(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
+                      struct entry *entry, bool lines)
+{
+    struct intent *intent = &op->intent;
+    bool appends = intent->kind == STEP_APPEND, kept = intent->replaced == entry->ino;
+
+    op->file = open_file_hold(flusher->inodes, entry);
+    open_file_begin_flush(op->file, entry);
+    lines = lines && open_info(flusher->inodes, entry->ino).writers;
+    intent->bytes = (struct range){0, entry->size};
+    intent->taken = entry->flags & ENTRY_CHANGES;
+    if (appends) {
+        intent->bytes.start =
+            kept || !entry_is_there(flusher->cache, entry->ino) ? MIN(entry->sent, entry->size) : 0;
+        if (lines)
+            intent->bytes.end = contents_last_line_end(op->file, intent->bytes);
+        intent->taken &= ENTRY_NEW_MTIME | (intent->bytes.end == entry->size ? ENTRY_DIRTY : 0) |
+                         (kept ? 0 : ENTRY_NEW_ATTRS);
+        if (intent->bytes.start == intent->bytes.end && (kept || lines)) {
+            entry_changes_need_no_step(entry, kept ? intent->taken : 0);
+            entry_put(flusher->cache, entry);
+            return 1;
+        }
+    }
+    bool firm = intent->kind != STEP_PUT || dirty_urgent(dirty) || dirty->spill ||
+                !LIST_EMPTY(&dirty->waits[UNTIL_MOVED]);
+    return snapshot_take(flusher, entry, intent->bytes.end, firm, &op->snapshot);
+}
+
+/* What was never fetched comes from the origin's copy, which may have another name. */
+static void find_source(struct flusher *flusher, struct flush_op *op, const struct entry *entry)
+{
+    op->copy_xattrs = flusher->core->config.xattrs && origin_can(flusher->core, ORIGIN_XATTRS) &&
+                      !(entry->flags & ENTRY_XATTRS_KNOWN) && op->intent.kind == STEP_PUT &&
+                      op->intent.replaced != entry->ino;
+    if (!op->copy_xattrs && entry_complete(flusher->cache, entry))
+        return;
+    struct source source = source_of(flusher->core, entry);
+    op->claim.source = source.path;
+    op->copy_xattrs &= !source.member;
+}
+
+static void commit_intent(struct flusher *flusher, struct flush_op *op, struct entry *entry)
+{
+    struct intent *intent = &op->intent;
+    struct entry other;
+
+    if (intent->kind == STEP_MKDIR || intent->kind == STEP_SETATTR ||
+        (intent->kind == STEP_PUT && !S_ISREG(entry->mode)))
+        intent->taken =
+            entry->flags & ENTRY_CHANGES & (intent->kind == STEP_SETATTR ? ENTRY_NEW_ATTRS : ~0U);
+    intent->seen = version_seen(entry);
+    intent->sent = entry->sent;
+    intent->expected.mtime = entry->mtime;
+    if (intent->replaced && entry_get(flusher->cache, intent->replaced, &other)) {
+        intent->replaces = version_seen(&other);
+        if (other.ino != entry->ino) {
+            keep_body(flusher, &other);
+            entry_put(flusher->cache, &other);
+        }
+    }
+    if (intent->kind == STEP_REMOVE)
+        keep_body(flusher, entry);
+    if (sends_bytes(intent))
+        entry->sent = intent->bytes.end;
+    entry_intent_began(entry, intent->taken);
+    op->last = !(entry->flags & ENTRY_CHANGES);
+    entry_put(flusher->cache, entry);
+    blob_put(flusher->cache, BLOB_INTENT, entry->ino, intent, sizeof *intent);
+}
+
+struct flush_op *op_prepare(struct flusher *flusher, struct dirty_entry *dirty,
+                            const struct step *step, bool lines, uint64_t *blocker)
+{
+    struct intent intent = {.kind = step->kind, .from = step->from, .to = step->to};
+    struct entry entry;
+
+    entry_load(flusher->inodes, step->ino, &entry);
+    intent.type = entry.mode & S_IFMT;
+    if (intent.to.dir) {
+        if (!intent.to.name[0])
+            intent.to = hidden_place(flusher, intent.to.dir, cache_new_number(flusher->cache));
+        intent.temporary = cache_new_number(flusher->cache);
+        intent.replaced = slot_get(flusher->cache, &intent.to).there;
+    }
+    struct flush_op *op = op_for_intent(flusher, &entry, &intent);
+    if (op && sends_bytes(&intent))
+        find_source(flusher, op, &entry);
+    const struct claim *other = op ? claim_blocker(flusher->fetcher, &op->claim) : NULL;
+    int rc = !op ? -EUCLEAN : other ? 1 : 0;
+    if (!rc && sends_bytes(&intent))
+        rc = load_bytes(flusher, dirty, op, &entry, lines);
+    if (rc) {
+        if (op)
+            op_free(op);
+        if (rc < 0)
+            dirty_refuse(flusher, dirty, rc);
+        else if (!other && (!lines || !(entry.flags & ENTRY_DIRTY)))
+            dirty_queue(flusher, dirty);
+        else if (!other)
+            dirty_idle(flusher, dirty);
+        *blocker = other ? other->ino : 0;
+        return NULL;
+    }
+    if (step->kind != STEP_FETCH)
+        commit_intent(flusher, op, &entry);
+    load_attrs(flusher, op, &entry, dirty->kind);
+    return op;
+}
+
+int op_prepare_again(struct flush_op *op, const struct dirty_entry *dirty)
+{
+    struct flusher *flusher = op->flusher;
+    struct entry entry;
+
+    entry_load(flusher->inodes, op->ino, &entry);
+    op->again = true;
+    op->last = false;
+    if (op->intent.kind == STEP_APPEND) {
+        int rc = snapshot_take(flusher, &entry, MIN(op->intent.bytes.end, entry.size), true,
+                               &op->snapshot);
+        if (rc)
+            return rc;
+        op->file = open_file_hold(flusher->inodes, &entry);
+    }
+    load_attrs(flusher, op, &entry, dirty->kind);
+    return 0;
+}
+
+int op_restore(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    struct entry entry;
+    size_t size = 0;
+    auto_free struct intent *intent = blob_get(flusher->cache, BLOB_INTENT, dirty->ino, &size);
+
+    if (!intent || size != sizeof *intent || !intent->kind || intent->kind > STEP_OPEN_UP ||
+        !entry_get(flusher->cache, dirty->ino, &entry))
+        return -EUCLEAN;
+    struct flush_op *op = op_for_intent(flusher, &entry, intent);
+    if (!op) {
+        intent_withdraw(flusher->cache, &entry, intent);
+        return 0;
+    }
+    claim_take(flusher->fetcher, &op->claim);
+    dirty_op_began(flusher, dirty, op);
+    dirty_op_stopped(dirty, false);
+    dirty_queue(flusher, dirty);
+    return 0;
+}

@@ -1,0 +1,183 @@
+/* What the flusher says about itself: its status, and what is pending. */
+#include <string.h>
+
+#include "stage/flush/internal.h"
+
+#define STUCK_AFTER (5 * SECOND)
+
+static double seconds(int64_t span)
+{
+    return (double)span / SECOND;
+}
+
+/* Whether it is pending only under `local`. */
+static bool pending_local(struct flusher *flusher, const struct entry *entry)
+{
+    return !(entry->flags & ENTRY_INTENT) && entry_rule(flusher->core, entry).kind == RULE_LOCAL &&
+           plan_names_agree(&flusher->planner, entry);
+}
+
+struct stage_amount flush_amount(struct flusher *flusher, bool local)
+{
+    struct stage_amount amount = {0};
+    struct entry entry;
+
+    map_each (slot, &flusher->dirty) {
+        bool candidate = ((const struct dirty_entry *)slot->pointer)->kind == RULE_LOCAL;
+        if ((candidate || !local) && entry_load(flusher->inodes, slot->key, &entry) &&
+            (candidate && pending_local(flusher, &entry)) == local) {
+            amount.entries++;
+            amount.bytes += bytes_to_send(&entry);
+        }
+    }
+    return amount;
+}
+
+void flush_each(struct flusher *flusher, void (*each)(void *context, uint64_t ino), void *context)
+{
+    map_each (slot, &flusher->dirty)
+        each(context, slot->key);
+}
+
+static json_t *amount_json(struct stage_amount amount)
+{
+    return json_pack("{sI sI}", "entries", (json_int_t)amount.entries, "bytes",
+                     (json_int_t)amount.bytes);
+}
+
+struct listing {
+    json_t *items;
+    json_int_t count;
+};
+
+static bool list_more(struct listing *listing)
+{
+    return listing->count++ < MOST_LISTED;
+}
+
+static void list_error(struct flusher *flusher, struct listing *listing,
+                       const struct dirty_entry *dirty, const char *text, int64_t age)
+{
+    if (!list_more(listing))
+        return;
+    auto_free char *path = entry_path_any(flusher->cache, dirty->ino);
+    json_array_append_new(listing->items, json_pack("{so so sf}", "path", text_json(path), "error",
+                                                    text_json(text), "age", seconds(age)));
+}
+
+static void list_stuck(struct flusher *flusher, struct listing *stuck, int64_t now)
+{
+    for (const struct transfer *transfer = NULL;
+         (transfer = transfer_next(flusher->core, transfer));)
+        if (now - transfer->progressed > STUCK_AFTER && list_more(stuck))
+            json_array_append_new(stuck->items,
+                                  json_pack("{so ss sf}", "path", text_json(transfer->path),
+                                            "operation", transfer->operation, "age",
+                                            seconds(now - transfer->progressed)));
+}
+
+json_t *flush_status(struct flusher *flusher)
+{
+    struct listing failed = {json_array()}, stuck = {json_array()}, withheld = {json_array()};
+    int64_t now = clock_now(), oldest = now;
+
+    map_each (slot, &flusher->dirty) {
+        const struct dirty_entry *dirty = slot->pointer;
+        const struct failure *failure = dirty->failure;
+        bool marker = dirty->kind == RULE_MARKER;
+        auto_free char *why =
+            marker ? blob_get(flusher->cache, BLOB_WITHHELD, dirty->ino, NULL) : NULL;
+        if (dirty->kind != RULE_LOCAL && dirty->since < oldest)
+            oldest = dirty->since;
+        if (why)
+            list_error(flusher, &withheld, dirty, why, now - dirty->since);
+        else if (failure)
+            list_error(flusher, marker && failure->inherited ? &withheld : &failed, dirty,
+                       failure->text, now - failure->first);
+    }
+    list_stuck(flusher, &stuck, now);
+    json_t *pending = amount_json(flush_amount(flusher, false));
+    json_object_set_new(pending, "oldest", json_real(seconds(now - oldest)));
+    json_t *counts =
+        json_pack("{sI sI sI sI}", "failed", failed.count, "stuck", stuck.count, "conflicts",
+                  (json_int_t)flusher->conflict_count, "withheld", withheld.count);
+    return json_pack("{so so si so so so so so}", "pending", pending, "local",
+                     amount_json(flush_amount(flusher, true)), "flushing", flusher->running_count,
+                     "failed", failed.items, "stuck", stuck.items, "conflicts",
+                     json_deep_copy(flusher->conflicts), "withheld", withheld.items, "counts",
+                     counts);
+}
+
+static const char *change_of(struct flusher *flusher, const struct entry *entry)
+{
+    if (!entry->names)
+        return "remove";
+    if (!entry_is_there(flusher->cache, entry->ino))
+        return "create";
+    if (entry->flags & (ENTRY_DIRTY | ENTRY_SPILLED))
+        return "write";
+    for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);)
+        if (link.here != link.there)
+            return "rename";
+    return entry->flags & ENTRY_NEW_ATTRS ? "attributes" : "write";
+}
+
+static const char *reason_of(struct flusher *flusher, const struct dirty_entry *dirty,
+                             const struct entry *entry)
+{
+    if (dirty->failure)
+        return dirty->failure->text;
+    if (dirty->state == DIRTY_RUNNING)
+        return "being flushed";
+    if (dirty->kind == RULE_LOCAL && pending_local(flusher, entry))
+        return "local: never flushed";
+    if (!flusher->core->config.origin)
+        return "no daemon";
+    if (dirty->state == DIRTY_WAITING)
+        return dirty->kind == RULE_MARKER ? "waits for the files before it"
+                                          : "waits for another name";
+    if (entry->flags & ENTRY_WRITING && dirty->kind != RULE_LOG && dirty->kind != RULE_HOLD)
+        return "open for writing";
+    if (dirty->state == DIRTY_QUEUED)
+        return dirty->item.due > clock_now() ? "waits for its flush delay" : "waits for its turn";
+    if (dirty->kind == RULE_HOLD)
+        return "held until a sync or its task's end";
+    return dirty->kind == RULE_MARKER ? "waits for its task's end" : "still open";
+}
+
+static int by_age(const void *a, const void *b)
+{
+    const struct dirty_entry *x = *(struct dirty_entry *const *)a,
+                             *y = *(struct dirty_entry *const *)b;
+
+    return x->since != y->since ? (x->since > y->since) - (x->since < y->since)
+                                : (x->ino > y->ino) - (x->ino < y->ino);
+}
+
+json_t *flush_listing(struct flusher *flusher)
+{
+    json_t *list = json_array();
+    struct entry entry;
+    size_t count = 0;
+
+    auto_free void **sorted = must(calloc(flusher->dirty.count + 1, sizeof *sorted));
+    map_each (slot, &flusher->dirty)
+        sorted[count++] = slot->pointer;
+    qsort(sorted, count, sizeof *sorted, by_age);
+    for (size_t i = 0; i < count; i++) {
+        const struct dirty_entry *dirty = sorted[i];
+        if (!entry_load(flusher->inodes, dirty->ino, &entry))
+            continue;
+        auto_free char *path = entry_path_any(flusher->cache, dirty->ino);
+        auto_free char *why = blob_get(flusher->cache, BLOB_WITHHELD, dirty->ino, NULL);
+        json_array_append_new(list,
+                              json_pack("{so ss ss sI sf so sb}", "path", text_json(path), "change",
+                                        change_of(flusher, &entry), "rule",
+                                        rule_kind_name(entry_rule(flusher->core, &entry).kind),
+                                        "bytes", (json_int_t)bytes_to_send(&entry), "age",
+                                        seconds(clock_now() - dirty->since), "reason",
+                                        text_json(why ? why : reason_of(flusher, dirty, &entry)),
+                                        "open", !!(entry.flags & ENTRY_WRITING)));
+    }
+    return list;
+}

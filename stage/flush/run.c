@@ -1,0 +1,59 @@
+/* An op's time on its thread. */
+#include "stage/flush/op.h"
+
+static const char *const operations[] = {
+    [STEP_MKDIR] = "mkdir",   [STEP_PUT] = "write",       [STEP_APPEND] = "append",
+    [STEP_PATCH] = "spill",   [STEP_MOVE] = "rename",     [STEP_LINK] = "link",
+    [STEP_REMOVE] = "remove", [STEP_SETATTR] = "setattr", [STEP_OPEN_UP] = "setattr",
+    [STEP_FETCH] = "fetch",   [STEP_PACK] = "pack",
+};
+
+static void work(struct flush_op *op)
+{
+    struct flusher *flusher = op->flusher;
+
+    if (op->intent.kind == STEP_FETCH || op->intent.kind == STEP_PACK) {
+        op->error = op->pack ? pack_write(op->pack) : fetch_whole(flusher->fetcher, op->ino);
+        op->outcome = op->error ? OUTCOME_FAILED : OUTCOME_DONE;
+        return;
+    }
+    snapshot_open(op->snapshot, &op->transfer);
+    perform(flusher->core->config.origin, op);
+    snapshot_close(op->snapshot);
+}
+
+static void run(struct job *job)
+{
+    struct flush_op *op = CONTAINER(job, struct flush_op, transfer.job);
+    struct flusher *flusher = op->flusher;
+    int64_t span = trace_begin();
+
+    transfer_enter(&op->transfer);
+    work(op);
+    trace_span("flush", op->transfer.operation, span, trace_cause, op->transfer.path);
+    LOCKED(flusher->core);
+    transfer_end(flusher->core, &op->transfer);
+    TAILQ_REMOVE(&flusher->running, op, running);
+    trace_count("flushing", --flusher->running_count);
+    flusher->schedule_follows = true;
+    flush_complete(op, origin_detail()->text);
+    schedule(flusher);
+}
+
+void op_launch(struct flush_op *op)
+{
+    struct flusher *flusher = op->flusher;
+    struct dirty_entry *dirty = dirty_find(flusher, op->ino);
+    const char *path = op->claim.to ? op->claim.to : op->claim.from ? op->claim.from : "";
+
+    dirty_op_began(flusher, dirty, op);
+    for (size_t i = 0; i < op->covered_count; i++)
+        dirty_op_began(flusher, dirty_find(flusher, op->covered[i]), op);
+    op->seq = ++flusher->seq;
+    op->transfer.job.run = run;
+    transfer_begin(flusher->core, &op->transfer, operations[op->intent.kind], path, dirty->cause);
+    claim_take(flusher->fetcher, &op->claim);
+    TAILQ_INSERT_TAIL(&flusher->running, op, running);
+    trace_count("flushing", ++flusher->running_count);
+    core_after_commit(flusher->core, LANE_FLUSH, &op->transfer.job);
+}

@@ -1,0 +1,216 @@
+/* The scheduler: asks the planner about each dirty entry that is due, and starts the step or notes
+ * what the entry waits for.
+ */
+#include <string.h>
+#include <sys/param.h>
+
+#include "stage/flush/op.h"
+
+/* At once: all ops, and those that no barrier of a task waits for. */
+#define MOST_OPS MOST_FLUSH_THREADS
+#define MOST_BACKGROUND_OPS 32
+#define LONG_OP (2 * SECOND) /* one that is older no longer holds others up */
+
+static bool failed_since(const struct dirty_entry *dirty, const struct dirty_entry *asker)
+{
+    return dirty->state == DIRTY_RETRY && dirty->failure->seq > asker->barrier_seq;
+}
+
+static void wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct dirty_entry *other)
+{
+    if (!failed_since(other, dirty)) {
+        if (other->state == DIRTY_RETRY)
+            dirty_queue_now(flusher, other);
+        dirty_wait_for(flusher, dirty, other);
+        return;
+    }
+    auto_free char *path = entry_path_any(flusher->cache, other->ino);
+    auto_free char *text = other->failure->inherited
+                               ? must(strdup(other->failure->text))
+                               : text_format("waits for %s: %s", path, other->failure->text);
+    dirty_fail(flusher, dirty, ++flusher->seq, other->failure->error, text, true);
+}
+
+static bool marker_may_go(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    struct dirty_entry *blocker = NULL;
+
+    if (marker_ready(flusher, dirty, &blocker))
+        return true;
+    if (blocker) {
+        waits_bequeath(dirty, blocker);
+        wait_for(flusher, dirty, blocker);
+        return false;
+    }
+    auto_free char *why = blob_get(flusher->cache, BLOB_WITHHELD, dirty->ino, NULL);
+    if (why)
+        waits_failed(dirty,
+                     &(struct failure){.error = -ESTALE, .seq = ++flusher->seq, .text = why});
+    if (dirty->state != DIRTY_QUEUED)
+        dirty_set_stays_urgent(dirty, false);
+    return false;
+}
+
+static void start_pack(struct flusher *flusher, struct dirty_entry *dirty,
+                       struct dirty_entry *actor, const struct place *place)
+{
+    struct flush_op *op;
+    int rc = pack_prepare(flusher, actor, place, &op);
+
+    if (rc) {
+        dirty_refuse(flusher, dirty, rc);
+        return;
+    }
+    op_launch(op);
+    if (!dirty->op)
+        wait_for(flusher, dirty, actor);
+}
+
+static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const struct step *step)
+{
+    struct entry entry;
+
+    if (!entry_get(flusher->cache, step->ino, &entry))
+        return;
+    struct dirty_entry *actor = dirty_ensure(flusher, &entry);
+    if (actor != dirty && (step->kind == STEP_WAIT || actor->op || failed_since(actor, dirty))) {
+        wait_for(flusher, dirty, actor);
+        return;
+    }
+    if (step->kind == STEP_PACK) {
+        start_pack(flusher, dirty, actor, &step->to);
+        return;
+    }
+    /* Whoever waits for the step also waits for the directory to be closed again. */
+    if (step->kind == STEP_OPEN_UP) {
+        tasks_bequeath(flusher, dirty->ino, actor->ino);
+        waits_bequeath(dirty, actor);
+    }
+    bool lines = actor == dirty && !dirty_urgent(dirty);
+    uint64_t blocker = 0;
+    struct flush_op *op = op_prepare(flusher, actor, step, lines, &blocker);
+    if (op)
+        op_launch(op);
+    if (blocker) {
+        wait_for(flusher, dirty, dirty_find(flusher, blocker));
+        if (actor != dirty && actor->state == DIRTY_IDLE)
+            flush_review(flusher, step->ino);
+    } else if (actor != dirty) {
+        wait_for(flusher, dirty, actor);
+    }
+}
+
+/* Only a closed file can be packed. */
+static bool awaits_release(struct flusher *flusher, struct dirty_entry *dirty,
+                           const struct entry *entry)
+{
+    if (dirty->kind != RULE_PACK || !dirty_urgent(dirty) || !(entry->flags & ENTRY_WRITING) ||
+        entry->seen.mode || dirty->not_before)
+        return false;
+    dirty_hold_until(dirty, clock_now() + RELEASE_GRACE);
+    dirty_queue(flusher, dirty);
+    return true;
+}
+
+static void advance(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    struct step step = {STEP_NONE};
+    struct entry entry;
+
+    dirty_idle(flusher, dirty);
+    if (dirty->op) {
+        int rc = op_prepare_again(dirty->op, dirty);
+        if (rc)
+            dirty_refuse(flusher, dirty, rc);
+        else
+            op_launch(dirty->op);
+        return;
+    }
+    bool spilling = dirty->spill;
+    if (spilling && space_pressure(flusher->space) && !dirty_urgent(dirty))
+        step = plan_spill(&flusher->planner, dirty->ino,
+                          open_info(flusher->inodes, dirty->ino).last_dir);
+    dirty_set_spill(dirty, step.kind);
+    if (!entry_get(flusher->cache, dirty->ino, &entry) ||
+        !(step.kind || plan_needed(flusher->cache, &entry))) {
+        flush_review(flusher, dirty->ino);
+        return;
+    }
+    dirty_set_rule(dirty, entry_rule(flusher->core, &entry).kind);
+    if (spilling && !space_pressure(flusher->space)) {
+        dirty_queue(flusher, dirty);
+        return;
+    }
+    if (!step.kind && dirty->kind == RULE_MARKER && entry.names && !S_ISDIR(entry.mode) &&
+        !marker_may_go(flusher, dirty))
+        return;
+    if (!step.kind && awaits_release(flusher, dirty, &entry))
+        return;
+    if (!step.kind)
+        step = plan(&flusher->planner, dirty->ino);
+    if (step.kind)
+        take_step(flusher, dirty, &step);
+    else
+        dirty_settle(flusher, dirty);
+}
+
+static bool has_room(struct flusher *flusher, const struct heap_item *item, int64_t now)
+{
+    struct flush_op *op;
+    unsigned recent = 0;
+
+    if (item->due == URGENT_TASK || flusher->running_count >= MOST_BACKGROUND_OPS + MOST_OPS / 4)
+        return item->due == URGENT_TASK && flusher->running_count < MOST_OPS;
+    unsigned width = traffic_width(flusher->core->config.origin->traffic, MOST_BACKGROUND_OPS);
+    if (flusher->running_count < width)
+        return true;
+    TAILQ_FOREACH (op, &flusher->running, running)
+        recent += now - op->transfer.began < LONG_OP;
+    return recent < width;
+}
+
+/* Pressure waives the flush delay, but no wait that has a reason. */
+static int64_t start_of(const struct flusher *flusher, struct heap_item *item)
+{
+    return space_pressure(flusher->space) ? CONTAINER(item, struct dirty_entry, item)->not_before
+                                          : item->due;
+}
+
+/* Returns when to look again. */
+static int64_t start_due(struct flusher *flusher, int64_t now)
+{
+    struct heap_item *item;
+    bool moved = false;
+
+    while ((item = heap_first(&flusher->retries)) && item->due <= now)
+        dirty_queue_now(flusher, CONTAINER(item, struct dirty_entry, item));
+    flusher->saturated = false;
+    while ((item = heap_first(&flusher->queue)) && start_of(flusher, item) <= clock_now()) {
+        flusher->saturated = !has_room(flusher, item, now);
+        if (flusher->saturated)
+            break;
+        advance(flusher, CONTAINER(item, struct dirty_entry, item));
+        cache_checkpoint(flusher->cache);
+        moved = true;
+    }
+    int64_t next = flusher->saturated ? now + LONG_OP : item ? start_of(flusher, item) : FOREVER;
+    if (moved && !flusher->running_count)
+        space_review(flusher->space);
+    item = heap_first(&flusher->retries);
+    return item ? MIN(next, item->due) : next;
+}
+
+int64_t schedule_on_time(struct timer *timer, int64_t now)
+{
+    struct flusher *flusher = CONTAINER(timer, struct flusher, timer);
+
+    flusher->schedule_follows = true;
+    int64_t next = start_due(flusher, now);
+    flusher->schedule_follows = false;
+    return next;
+}
+
+void schedule(struct flusher *flusher)
+{
+    timer_arm(flusher->core, &flusher->timer, schedule_on_time(&flusher->timer, clock_now()));
+}

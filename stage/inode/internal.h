@@ -1,0 +1,111 @@
+/* What the files of inode/ share. */
+#pragma once
+
+#include "stage/inode/inode.h"
+#include "util/cleanup.h"
+#include "util/map.h"
+
+struct inodes {
+    struct core *core;
+    struct cache *cache;
+    struct inode_events events;
+
+    struct map asked; /* place_hash() -> when the origin last answered about that name */
+
+    struct kernel kernel;
+    struct map references; /* ino -> how many the kernel has */
+    struct map leases;     /* ino -> until when the kernel trusts its attributes */
+    size_t leases_pruned;
+    unsigned notices;
+
+    struct map files; /* ino -> struct open_file */
+    struct inode_usage usage;
+    LIST_HEAD(, open_file) watched; /* those that the kernel writes to itself */
+    struct timer watch_timer;
+};
+
+/* Only passthrough.c changes it. */
+struct passthrough {
+    int backing;
+    bool on;              /* opens must use it */
+    unsigned silent;      /* handles whose writes the daemon does not see */
+    unsigned overwriters; /* those of them that may do more than append */
+    /* A writable mapping may exist. It counts as a holder, a writer and one of each above. */
+    bool mapped;
+    int64_t look_at, look_every;
+    LIST_ENTRY(open_file) watched;
+    struct call_list reopeners; /* wait for `on` to end */
+};
+
+struct open_file {
+    struct inodes *inodes;
+    uint64_t ino;
+    unsigned holders, opens, writers, keepers;
+    int fd; /* the body, or -1 */
+    /* Shared to read or write the body, and exclusive to wait for those who do. */
+    pthread_rwlock_t io;
+
+    /* The entry's, for requests that need no transaction. Size and mtime are ahead of the entry's
+     * while that has ENTRY_WRITING. */
+    uint64_t size, sent;
+    int64_t mtime;
+    int64_t body_mtime; /* the body's own, as last seen */
+    bool dirty;         /* the flusher has heard of the latest write */
+    bool complete;      /* the body has no gaps */
+    bool growing;       /* the latest write went on from the end */
+    bool ahead;         /* the body may hold space past its end */
+    uint64_t stored, unmeasured;
+
+    LIST_HEAD(, fill) fills;
+    uint64_t last_dir, cursor;
+    struct passthrough passthrough;
+};
+
+static inline bool entry_unflushed(const struct inodes *inodes, uint64_t ino)
+{
+    return ino && inodes->events.unflushed(inodes->events.context, ino);
+}
+
+/* open_file.c */
+
+/* Returns once reads and writes in progress have ended. */
+void open_file_drain(struct open_file *file);
+/* Updates what the entry's body occupies; the caller puts it. */
+void open_file_measure(struct open_file *file, struct entry *entry);
+/* Records, before the fact, that the bytes from `offset` on may change. Puts the entry. */
+void open_file_dirty(struct open_file *file, struct call *call, struct entry *entry,
+                     uint64_t offset);
+/* Clears the body's own mtime, so that any later write shows in it. */
+void open_file_stamp(struct open_file *file);
+/* Takes in what the kernel has written to the body. */
+void open_file_look(struct open_file *file);
+/* Adds a gap from the end up to `size`, if the body is still a copy of the origin's. */
+bool open_file_extend(struct open_file *file, struct entry *entry, uint64_t size);
+
+/* fill.c: stops the fetches into a range that is about to change. */
+void fills_cancel(struct open_file *file, struct range range);
+
+/* passthrough.c: looks at open logs and mappings whose time has come. */
+int64_t passthrough_tick(struct timer *timer, int64_t now);
+
+/* fresh.c */
+void place_note_answer(struct inodes *inodes, const struct place *place, int64_t time);
+
+/* kernel.c */
+void kernel_drop_attributes(struct inodes *inodes, uint64_t ino);
+
+/* reap.c: starts a log afresh that nobody has open. */
+void entry_renew_log(struct inodes *inodes, struct entry *entry);
+
+/* packed.c */
+
+/* Whether the entry is as an archive has it; and whether that archive is at the origin too. */
+static inline bool packed_now(const struct entry *entry)
+{
+    return entry->flags & ENTRY_PACKED;
+}
+bool packed_durably(struct inodes *inodes, const struct entry *entry);
+/* Whether the origin's file is what `unpack` would make of the entry, or would keep. */
+bool packed_yields_to(const struct entry *entry, const struct origin_stat *st);
+/* Points the source at the entry's place in its archive. Returns the entry that has the bytes. */
+uint64_t packed_source(struct cache *cache, const struct entry *entry, struct source *source);

@@ -1,0 +1,16 @@
+stage_sources += files(
+  'contents.c',
+  'entries.c',
+  'fill.c',
+  'fresh.c',
+  'inodes.c',
+  'kernel.c',
+  'learn.c',
+  'names.c',
+  'open_file.c',
+  'packed.c',
+  'passthrough.c',
+  'reap.c',
+  'rule.c',
+  'source.c',
+)

@@ -1,0 +1,64 @@
+/* Entries that are in an archive. flush/pack.c puts them there. */
+#include "stage/inode/internal.h"
+
+/* This is the stored format of BLOB_PACK. */
+struct packed {
+    uint64_t archive, offset;
+};
+
+static struct packed load(struct cache *cache, uint64_t ino)
+{
+    size_t size = 0;
+    auto_free struct packed *packed = blob_get(cache, BLOB_PACK, ino, &size);
+
+    return size == sizeof *packed ? *packed : (struct packed){0};
+}
+
+void packed_enter(struct cache *cache, struct entry *entry, uint64_t archive, uint64_t offset)
+{
+    blob_put(cache, BLOB_PACK, entry->ino, &(struct packed){archive, offset},
+             sizeof(struct packed));
+    entry_archived(entry);
+    entry->checked = clock_now();
+    entry_put(cache, entry);
+}
+
+uint64_t packed_archive(struct cache *cache, uint64_t ino)
+{
+    return load(cache, ino).archive;
+}
+
+bool packed_in_place(const struct entry *entry)
+{
+    return S_ISDIR(entry->mode) && packed_now(entry);
+}
+
+bool packed_into(const struct entry *entry)
+{
+    return entry->flags & ENTRY_ARCHIVE;
+}
+
+bool packed_durably(struct inodes *inodes, const struct entry *entry)
+{
+    return packed_now(entry) && !entry_unflushed(inodes, packed_archive(inodes->cache, entry->ino));
+}
+
+bool packed_yields_to(const struct entry *entry, const struct origin_stat *st)
+{
+    int64_t ours = st->version.mtime % SECOND ? entry->mtime : entry->mtime / SECOND * SECOND;
+
+    return st->version.mtime >= ours;
+}
+
+uint64_t packed_source(struct cache *cache, const struct entry *entry, struct source *source)
+{
+    struct entry archive;
+
+    if (!(entry->flags & ENTRY_FROM_PACK))
+        return entry->ino;
+    struct packed packed = load(cache, entry->ino);
+    if (!entry_get(cache, packed.archive, &archive))
+        return 0;
+    *source = (struct source){.version = archive.seen, .member = true, .base = packed.offset};
+    return archive.ino;
+}

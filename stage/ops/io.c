@@ -1,0 +1,158 @@
+/* Reading and writing. Before bytes move, what is missing is fetched, room is made, and a flush in
+ * progress saves what it still needs.
+ */
+#include <fcntl.h>
+#include <sys/param.h>
+
+#include "stage/ops/internal.h"
+
+#define NEARBY (2 * MIB) /* the kernel's read-ahead arrives out of order */
+#define LARGE_WRITE (64 * KIB)
+#define MOST_SIZE ((uint64_t)INT64_MAX)
+
+static int prepare_read(struct stage *stage, struct call *call, struct handle *handle,
+                        struct range range)
+{
+    bool sequential = range.start <= handle->next + NEARBY && handle->next <= range.start + NEARBY;
+
+    if (range.end > handle->next || !sequential) {
+        handle->run = sequential && handle->next
+                          ? handle->run + MIN(range.end - handle->next, range.end - range.start)
+                          : 0;
+        handle->next = range.end;
+    }
+    if (contents_seek_reader(handle->file, range.start))
+        return 0;
+    uint64_t window = space_read_ahead(stage->space);
+    return fetch_range(stage->fetcher, call, handle->ino, range, MIN(2 * handle->run, window));
+}
+
+ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, void *buffer,
+                size_t size, uint64_t offset)
+{
+    core_lock(stage->core);
+    int rc = prepare_read(stage, call, handle, (struct range){offset, offset + size});
+    if (!rc)
+        return contents_read(handle->file, buffer, size, offset);
+    core_unlock(stage->core);
+    return rc;
+}
+
+/* A file that fits is fetched before its first change, so that a change at the origin cannot leave
+ * us with half of a version. A log only sends its new bytes, and a spilled copy is ours alone. */
+static int fetch_before_change(struct stage *stage, struct call *call, struct open_file *file,
+                               struct entry *entry, uint64_t size, bool appending)
+{
+    bool needless = entry->flags & ENTRY_SPILLED || (entry->flags & ENTRY_DIRTY && appending);
+
+    if (!size || needless || entry_complete(stage->cache, entry))
+        return 0;
+    if (source_is_plain(entry) && (size > stage->core->fetch_limit ||
+                                   (appending && entry_rule(stage->core, entry).kind == RULE_LOG)))
+        return 0;
+    contents_seek_reader(file, 0);
+    int rc = fetch_range(stage->fetcher, call, entry->ino, (struct range){0, size}, 0);
+    entry_load(stage->inodes, entry->ino, entry);
+    return rc;
+}
+
+/* Makes ready to change the range, of which `room` bytes may be new. */
+static int prepare_change(struct stage *stage, struct call *call, struct handle *handle,
+                          struct range range, uint64_t room)
+{
+    struct entry entry;
+    int rc = 0;
+
+    if (range.end > MOST_SIZE || range.end < range.start)
+        return -EFBIG;
+    if (!contents_ready(handle->file, range) && entry_load(stage->inodes, handle->ino, &entry))
+        rc = fetch_before_change(stage, call, handle->file, &entry, entry.size,
+                                 range.start >= entry.size);
+    if (!rc && room)
+        rc = space_claim(stage->space, call, room);
+    rc = rc ? rc : flush_before_overwrite(stage->flusher, call, handle->ino, range);
+    return rc ? rc : contents_prepare(handle->file, range, room);
+}
+
+ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
+                 size_t size, uint64_t offset)
+{
+    core_lock(stage->core);
+    passthrough_look(stage->inodes, handle->ino);
+    uint64_t start = offset == AT_END ? open_info(stage->inodes, handle->ino).size : offset;
+    struct range range = {start, start + size};
+    int rc = prepare_change(stage, call, handle, range, contents_growth(handle->file, range));
+    if (rc) {
+        core_unlock(stage->core);
+        return rc;
+    }
+    ssize_t n = contents_write(handle->file, bytes, size, start);
+    if (n == (ssize_t)size)
+        return n;
+    core_lock(stage->core);
+    space_probe(stage->space);
+    core_unlock(stage->core);
+    /* Others have filled the filesystem. With the limit that this leaves, room may be made. */
+    if (n == -ENOSPC && !TAKE_AS(call->ino, handle->ino))
+        return op_write(stage, call, handle, bytes, size, start);
+    return n;
+}
+
+void op_written(struct stage *stage, uint64_t ino, size_t size)
+{
+    if (size < LARGE_WRITE || !stage->core->config.data_in_memory)
+        return;
+    core_lock(stage->core);
+    struct open_file *file = open_file_find(stage->inodes, ino);
+    if (file && space_used(stage->space) + size <= space_limit(stage->space) / 2)
+        contents_allocate_ahead(file, size);
+    else
+        core_unlock(stage->core);
+}
+
+int truncate_entry(struct stage *stage, struct call *call, struct open_file *file,
+                   struct entry *entry, uint64_t size)
+{
+    struct range rest = {MIN(size, entry->size), UINT64_MAX};
+    int rc = fetch_before_change(stage, call, file, entry, rest.start, false);
+
+    rc = rc ? rc : flush_before_overwrite(stage->flusher, call, entry->ino, rest);
+    if (rc)
+        return rc;
+    rc = contents_truncate(file, call, entry, size);
+    space_freed(stage->space);
+    return rc;
+}
+
+/* Reserving space here would promise nothing about the origin, and would take from the cache what
+ * a spill cannot give back. So a body only grows by a hole. */
+int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, int mode,
+                 uint64_t offset, uint64_t size)
+{
+    const int zeroing = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE;
+    struct entry entry;
+
+    if (mode & ~(zeroing | FALLOC_FL_KEEP_SIZE))
+        return -EOPNOTSUPP;
+    SERVING(stage, call);
+    passthrough_look(stage->inodes, handle->ino);
+    uint64_t end = open_info(stage->inodes, handle->ino).size;
+    struct range inside = {offset, MIN(offset + size, end)};
+    if (mode & zeroing && inside.start < inside.end) {
+        int rc = prepare_change(stage, call, handle, inside, 0);
+        rc = rc ? rc : contents_zero(handle->file, inside);
+        if (rc)
+            return rc;
+    }
+    if (mode & FALLOC_FL_KEEP_SIZE || offset + size <= end)
+        return 0;
+    return entry_load(stage->inodes, handle->ino, &entry)
+               ? truncate_entry(stage, call, handle->file, &entry, offset + size)
+               : -ESTALE;
+}
+
+off_t op_seek(struct stage *stage, struct handle *handle, uint64_t offset, int whence)
+{
+    LOCKED(stage->core);
+    return contents_seek(handle->file, offset, whence);
+}

@@ -1,0 +1,185 @@
+/* Opening, closing and syncing files. */
+#include <fcntl.h>
+#include <sys/param.h>
+
+#include "stage/ops/internal.h"
+
+#define SMALL_FILE MIB
+#define FIRST_FETCH (128 * KIB)
+#define JUST_NOW (20 * MILLISECOND)
+
+/* An open is the last moment at which a new version can be chosen, whereas a read can only fail.
+ * So a file with gaps is tried at the origin: by its first fetch, where one is sure to come. */
+static int try_version(struct stage *stage, struct call *call, struct entry *entry,
+                       const struct rule *rule, int flags)
+{
+    if (flags & O_TRUNC || (flags & O_APPEND && rule->kind == RULE_LOG) ||
+        call->ino == entry->ino || entry_complete(stage->cache, entry))
+        return 0;
+    if ((flags & O_ACCMODE) != O_RDONLY || entry->flags & ENTRY_BODY || !source_is_plain(entry))
+        return rule->ttl == FOREVER
+                   ? 0
+                   : fetch_entry(stage->fetcher, call, entry, rule, call->began - JUST_NOW);
+    struct open_file *file = open_file_hold(stage->inodes, entry);
+    uint64_t size = entry->size <= SMALL_FILE ? entry->size : FIRST_FETCH;
+    int rc = fetch_range(stage->fetcher, call, entry->ino, (struct range){0, size}, 0);
+    open_file_release(file);
+    return rc;
+}
+
+/* The rest of an open that has begun with a fetch. */
+static int await_version(struct stage *stage, struct call *call, const struct entry *entry)
+{
+    if (call->error)
+        return call->error;
+    if (!open_info(stage->inodes, entry->ino).filling)
+        return 0;
+    return fetch_range(stage->fetcher, call, entry->ino, (struct range){0, 1}, 0);
+}
+
+static int begin_writing(struct stage *stage, struct call *call, struct open_file *file,
+                         struct entry *entry, const struct rule *rule, int flags)
+{
+    bool fresh = flags & O_CREAT && !entry->size;
+    open_file_add_writer(file, entry);
+    int rc = fresh && rule->kind != RULE_MARKER ? open_file_body(file, entry) : 0;
+    if (!rc && flags & O_TRUNC) {
+        if (call->uid && entry->mode & (S_ISUID | S_ISGID)) {
+            entry->mode &= ~(S_ISUID | (entry->mode & S_IXGRP ? S_ISGID : 0));
+            entry_attrs_changed(entry, ENTRY_NEW_MODE);
+        }
+        rc = truncate_entry(stage, call, file, entry, 0);
+    } else if (fresh && entry->flags & ENTRY_DIRTY) {
+        open_file_created(file, entry);
+    }
+    if (rc)
+        open_file_drop_writer(file, entry);
+    else
+        flush_involved(stage->flusher, call, entry->ino);
+    return rc;
+}
+
+static bool kernel_may_write(struct stage *stage, uint64_t ino, const struct rule *rule,
+                             const struct opening *opening)
+{
+    bool log_overwriter = rule->kind == RULE_LOG && !(opening->flags & O_APPEND);
+
+    /* Only the daemon can make a writer wait for room. */
+    return opening->back && opening->pass_writes && !log_overwriter && rule->kind != RULE_MARKER &&
+           !flush_reads_body(stage->flusher, ino) && space_ample(stage->space);
+}
+
+static void choose_path(struct stage *stage, struct entry *entry, const struct rule *rule,
+                        struct opening *opening)
+{
+    struct handle *handle = opening->handle;
+    struct passthrough_offer offer = {
+        opening->flags, opening->back, opening->context, handle->writer,
+        handle->writer && kernel_may_write(stage, entry->ino, rule, opening)};
+
+    opening->backing = passthrough_open(handle->file, entry, rule, &offer, &handle->passthrough);
+    opening->direct = opening->backing && handle->writer && !handle->passthrough.silent;
+}
+
+int open_entry(struct stage *stage, struct call *call, struct entry *entry, const struct rule *rule,
+               struct opening *opening)
+{
+    bool writer = (opening->flags & O_ACCMODE) != O_RDONLY || opening->flags & O_TRUNC;
+    struct open_file *file = open_file_hold(stage->inodes, entry);
+
+    opening->keep_cache = entry->flags & ENTRY_BODY;
+    int rc = writer ? begin_writing(stage, call, file, entry, rule, opening->flags) : 0;
+    if (rc) {
+        open_file_release(file);
+        return rc;
+    }
+    /* The order of use costs a transaction, and need be exact only when eviction is near. */
+    int64_t leeway = space_used(stage->space) > space_limit(stage->space) / 2 ? 0 : SECOND / 10;
+    if (!writer && entry->flags & ENTRY_BODY && entry->used < call->began - leeway) {
+        entry->used = call->began;
+        entry_put(stage->cache, entry);
+    }
+    opening->handle = NEW(struct handle);
+    *opening->handle = (struct handle){file, entry->ino, writer};
+    opening->flush = rule->kind == RULE_THROUGH && (writer || opening->flags & O_CREAT);
+    opening->handle->through = opening->flush;
+    choose_path(stage, entry, rule, opening);
+    open_file_count_opens(file, 1);
+    return 0;
+}
+
+int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening *opening)
+{
+    bool writer = (opening->flags & O_ACCMODE) != O_RDONLY || opening->flags & O_TRUNC;
+    struct entry entry;
+    struct rule rule;
+
+    SERVING(stage, call);
+    if (passthrough_await(stage->inodes, call, ino, opening->flags) ||
+        (passthrough_would_map(stage->inodes, ino, opening->flags) &&
+         flush_before_overwrite(stage->flusher, call, ino, (struct range){0, UINT64_MAX})))
+        return PARKED;
+    passthrough_look(stage->inodes, ino);
+    if (!entry_load(stage->inodes, ino, &entry) || entry.flags & ENTRY_DETACHED ||
+        (!entry.names && !open_info(stage->inodes, ino).opens))
+        return -ESTALE;
+    rule = entry_rule(stage->core, &entry);
+    int rc = writer ? entry_for_change(stage, call, ino, &entry, &rule) : 0;
+    if (!rc && call->ino)
+        rc = await_version(stage, call, &entry);
+    rc = rc ? rc : fetch_entry(stage->fetcher, call, &entry, &rule, fresh_for_task(call, &rule));
+    bool had_body = entry.flags & ENTRY_BODY;
+    rc = rc ? rc : try_version(stage, call, &entry, &rule, opening->flags);
+    if (rc == PARKED && !had_body && entry_get(stage->cache, ino, &entry) &&
+        entry.flags & ENTRY_BODY)
+        call->ino = ino;
+    if (rc)
+        return rc;
+    opening->flags &= ~O_CREAT;
+    rc = open_entry(stage, call, &entry, &rule, opening);
+    opening->keep_cache &= !call->ino;
+    return rc;
+}
+
+int op_release(struct stage *stage, struct handle *handle)
+{
+    struct entry entry;
+
+    LOCKED(stage->core);
+    open_file_count_opens(handle->file, -1);
+    int backing = passthrough_release(handle->file, &handle->passthrough);
+    if (handle->writer && entry_load(stage->inodes, handle->ino, &entry))
+        open_file_drop_writer(handle->file, &entry);
+    else if (flush_is_pending(stage->flusher, handle->ino) &&
+             !open_info(stage->inodes, handle->ino).opens)
+        flush_review(stage->flusher, handle->ino);
+    open_file_release(handle->file);
+    free(handle);
+    space_freed(stage->space);
+    return backing;
+}
+
+int op_flush(struct stage *stage, struct call *call, struct handle *handle)
+{
+    SERVING(stage, call);
+    if (!handle->through)
+        return 0;
+    return call->barrier ? flush_call_resume(call)
+                         : flush_call(stage->flusher, call, handle->ino, 0, 0);
+}
+
+int op_fsync(struct stage *stage, struct call *call, uint64_t ino)
+{
+    struct entry entry;
+
+    SERVING(stage, call);
+    if (call->barrier)
+        return flush_call_resume(call);
+    if (stage->core->config.fsync_local || !entry_get(stage->cache, ino, &entry) || !entry.names)
+        return 0;
+    enum rule_kind kind = entry_rule(stage->core, &entry).kind;
+    if (kind == RULE_HOLD || kind == RULE_LOCAL)
+        return 0;
+    return S_ISDIR(entry.mode) ? flush_call_directory(stage->flusher, call, ino)
+                               : flush_call(stage->flusher, call, ino, 0, 0);
+}

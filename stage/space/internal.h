@@ -1,0 +1,38 @@
+/* What the files of space/ share. */
+#pragma once
+
+#include "stage/space/space.h"
+#include "util/cleanup.h"
+#include "util/units.h"
+
+#define ENTRY_SIZE 400 /* about what one takes in the namespace */
+
+struct space {
+    struct core *core;
+    struct cache *cache;
+    struct inodes *inodes;
+    struct space_events events;
+
+    uint64_t limit;
+    uint64_t since_probe; /* bytes taken since `limit` was worked out */
+    bool pressure;
+    struct call_list space_waiters;
+
+    struct timer sweep_timer;
+    uint64_t sweep_at, sweep_above, sweep_asked;
+    unsigned sweep_rounds;
+};
+
+static inline uint64_t space_occupied(const struct space *space)
+{
+    struct inode_usage usage = inodes_usage(space->inodes);
+
+    return cache_totals(space->cache)->stored + usage.unmeasured + usage.incoming;
+}
+
+/* evict.c: each evicts until no more than `target` bytes are used. */
+void evict_closed(struct space *space, uint64_t target);
+void evict_open(struct space *space, uint64_t target);
+
+/* sweep.c: evicts some clean entries if there are too many. */
+int64_t sweep(struct timer *timer, int64_t now);

@@ -1,0 +1,5 @@
+stage_sources += files(
+  'evict.c',
+  'space.c',
+  'sweep.c',
+)

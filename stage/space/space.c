@@ -1,0 +1,131 @@
+/* The limit, and the writers that wait for room under it. */
+#include <sys/param.h>
+
+#include "stage/space/internal.h"
+
+#define RESERVE (2 * MIB) /* of the bodies' filesystem, for the namespace to grow */
+#define PROBE_EVERY (4 * MIB)
+
+struct space *space_new(struct core *core, struct inodes *inodes, const struct space_events *events)
+{
+    struct space *space = NEW(struct space);
+
+    *space = (struct space){core, core->cache, inodes, *events};
+    timer_init(core, &space->sweep_timer, sweep);
+    space_probe(space);
+    return space;
+}
+
+uint64_t space_limit(const struct space *space)
+{
+    return space->limit;
+}
+
+uint64_t space_used(const struct space *space)
+{
+    return space_occupied(space);
+}
+
+uint64_t space_unflushed(const struct space *space)
+{
+    return cache_totals(space->cache)->dirty + inodes_usage(space->inodes).unmeasured;
+}
+
+bool space_pressure(const struct space *space)
+{
+    return space->pressure;
+}
+
+void space_probe(struct space *space)
+{
+    struct statvfs st;
+
+    space->since_probe = 0;
+    space->limit = space->core->config.cache_size;
+    if (body_space(space->cache, &st) < 0 || !st.f_blocks)
+        return;
+    uint64_t reach =
+        space_used(space) - inodes_usage(space->inodes).incoming + st.f_bavail * st.f_frsize;
+    uint64_t reserve = MIN(RESERVE + space->limit / 64, reach / 4);
+    space->limit = MIN(space->limit, reach - reserve);
+}
+
+bool space_ample(struct space *space)
+{
+    space_probe(space);
+    return !space->pressure && space->limit == space->core->config.cache_size;
+}
+
+static void press(struct space *space)
+{
+    space->pressure = true;
+    space->events.pressure(space->events.context);
+}
+
+static void make_room(struct space *space, uint64_t bytes)
+{
+    uint64_t incoming = inodes_usage(space->inodes).incoming;
+
+    space->since_probe += bytes ? bytes : MIN(incoming, PROBE_EVERY / 4);
+    if (space->since_probe >= MIN(PROBE_EVERY, space->limit / 16))
+        space_probe(space);
+    if (space_used(space) + bytes > space->limit) {
+        uint64_t slack = bytes + MIN(space->limit / 32, 16 * MIB);
+        open_files_measure(space->inodes);
+        evict_closed(space, space->limit - MIN(slack, space->limit));
+        evict_open(space, space->limit - MIN(bytes, space->limit));
+    }
+    if (!space->pressure && space_unflushed(space) + bytes > space->limit / 4 * 3)
+        press(space);
+}
+
+void space_make_room(struct space *space)
+{
+    make_room(space, 0);
+}
+
+int space_claim(struct space *space, struct call *call, uint64_t bytes)
+{
+    make_room(space, bytes);
+    if (space_used(space) + bytes > space->limit)
+        space_probe(space);
+    /* With nothing to wait for, one write goes through, however much is pinned or open. */
+    if (space_used(space) + bytes <= space->limit || !space_unflushed(space))
+        return 0;
+    press(space);
+    if (inodes_usage(space->inodes).incoming || space->events.relieve(space->events.context))
+        return call_park(space->core, call, &space->space_waiters, clock_now() + SECOND);
+    return -ENOSPC;
+}
+
+void space_review(struct space *space)
+{
+    if (LIST_EMPTY(&space->space_waiters) && space_unflushed(space) < space->limit / 2)
+        space->pressure = false;
+    space_freed(space);
+}
+
+void space_freed(struct space *space)
+{
+    calls_wake(space->core, &space->space_waiters, 0);
+}
+
+void space_describe(struct space *space, struct statvfs *st)
+{
+    const uint64_t block = 4 * KIB, dirty = space_unflushed(space);
+    struct statvfs bodies = {0};
+
+    space_probe(space);
+    body_space(space->cache, &bodies);
+    uint64_t available = (space->limit - MIN(dirty, space->limit)) / block;
+    uint64_t files = bodies.f_bavail * bodies.f_frsize / ENTRY_SIZE;
+    *st = (struct statvfs){.f_bsize = block,
+                           .f_frsize = block,
+                           .f_blocks = space->core->config.cache_size / block,
+                           .f_bfree = available,
+                           .f_bavail = available,
+                           .f_files = cache_totals(space->cache)->entries + files,
+                           .f_ffree = files,
+                           .f_favail = files,
+                           .f_namemax = NAME_MAX};
+}
