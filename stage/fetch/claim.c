@@ -28,12 +28,18 @@ static bool touches(const struct claim *claim, const struct claim *other)
     return covers(claim, other->from) || covers(claim, other->to) || covers(claim, other->source);
 }
 
+/* A plan counts on a file's other names at the origin, so none of them may be on its way out. */
+static bool takes_copy(const struct claim *other, const struct claim *claim)
+{
+    return other->replaced && (other->replaced == claim->ino || other->replaced == claim->replaced);
+}
+
 const struct claim *claim_blocker(const struct fetcher *fetcher, const struct claim *claim)
 {
     const struct claim *other;
 
     TAILQ_FOREACH (other, &fetcher->claims, all)
-        if (touches(claim, other) || touches(other, claim))
+        if (touches(claim, other) || touches(other, claim) || takes_copy(other, claim))
             break;
     return other;
 }

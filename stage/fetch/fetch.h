@@ -45,6 +45,7 @@ int fetch_into(struct origin *origin, const struct source *source, struct range 
 /* The flusher owns it, and its paths. Any of them may be NULL. */
 struct claim {
     uint64_t ino;
+    uint64_t replaced; /* the entry that loses `to` there, or 0 */
     char *from, *to;
     char *source; /* a copy that it reads: other flushes may read that, but not change it */
     bool below;   /* also all that is below `from` and `to` */

@@ -98,6 +98,7 @@ static struct flush_op *op_for_intent(struct flusher *flusher, const struct entr
     struct flush_op *op = op_new(flusher, entry->ino, kind);
 
     op->intent = *intent;
+    op->claim.replaced = intent->replaced;
     if (intent->from.dir)
         op->claim.from = place_path(flusher->cache, &intent->from, THERE);
     else if (entry->ino == ROOT)
