@@ -141,6 +141,7 @@ static void load_attrs(struct flusher *flusher, struct flush_op *op, const struc
     } else if (own_mtime) {
         attrs->set |= ORIGIN_SET_MTIME;
     }
+    op->removed = !entry->names;
     op->shared = entry->flags & ENTRY_APPENDED;
     if (S_ISLNK(entry->mode))
         op->target = blob_get(flusher->cache, BLOB_TARGET, entry->ino, NULL);

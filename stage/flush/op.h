@@ -50,6 +50,7 @@ struct flush_op {
     char *target;
     bool keep_xattrs; /* those of the file that it replaces */
     bool copy_xattrs; /* those of the claim's source */
+    bool removed;     /* the entry has no name here */
     bool shared;      /* a log, which is ours to change whoever has appended to it */
     struct open_file *file;
     struct snapshot *snapshot;

@@ -296,6 +296,9 @@ static enum outcome move(struct origin *origin, struct flush_op *op)
     enum outcome source = check_source(origin, op);
     if (source != OUTCOME_DONE)
         return source;
+    /* What is moved aside for its readers is later removed without a check. */
+    if (op->removed && op->foreign && checks(origin) && !S_ISDIR(intent->type))
+        return OUTCOME_CHANGED;
     int rc = checks(origin) && !name_hidden(intent->to.name)
                  ? origin->ops->stat(origin, op->claim.to, &target)
                  : -ENOENT;
