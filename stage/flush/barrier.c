@@ -78,9 +78,12 @@ void barrier_add(struct barrier *barrier, uint64_t ino)
         barrier_add_conflict(barrier, ino, path, text);
     barrier_join(barrier, dirty_find(flusher, ino));
     /* A file is not at its path until the directories above it have moved. */
-    for (struct place place = {ino}; link_find(flusher->cache, place.dir, HERE, &place);)
-        if (dirty_find(flusher, place.dir) && entry_is_there(flusher->cache, place.dir))
-            barrier_join(barrier, dirty_find(flusher, place.dir));
+    for (struct link link = {0}; link_next(flusher->cache, ino, &link);) {
+        struct place place = link.place;
+        for (bool more = link.here; more; more = link_find(flusher->cache, place.dir, HERE, &place))
+            if (dirty_find(flusher, place.dir) && entry_is_there(flusher->cache, place.dir))
+                barrier_join(barrier, dirty_find(flusher, place.dir));
+    }
     barrier_join(barrier, dirty_carrier(flusher, ino));
 }
 
