@@ -1,5 +1,5 @@
 /* What each kind of barrier covers. */
-#include "stage/flush/internal.h"
+#include "stage/flush/op.h"
 
 int flush_call(struct flusher *flusher, struct call *call, uint64_t a, uint64_t b, uint64_t c)
 {
@@ -48,6 +48,14 @@ int flush_call_directory(struct flusher *flusher, struct call *call, uint64_t di
 
 static bool named_within(struct flusher *flusher, uint64_t ino, const char *top)
 {
+    const struct flush_op *op = dirty_find(flusher, ino)->op;
+
+    /* A file that was removed during its first flush has no name on either side yet. */
+    if (*top && op && op->claim.to) {
+        auto_free char *path = place_path_any(flusher->cache, &op->intent.to, HERE);
+        if (path_within(path, top) || path_within(op->claim.to, top))
+            return true;
+    }
     for (struct link link = {0}; *top && link_next(flusher->cache, ino, &link);)
         for (enum side side = HERE; side <= THERE; side++) {
             auto_free char *path = place_path_any(flusher->cache, &link.place, side);
