@@ -13,8 +13,18 @@ static double seconds(int64_t span)
 /* Whether it is pending only under `local`. */
 static bool pending_local(struct flusher *flusher, const struct entry *entry)
 {
-    return !(entry->flags & ENTRY_INTENT) && entry_rule(flusher->core, entry).kind == RULE_LOCAL &&
-           plan_names_agree(&flusher->planner, entry);
+    if (entry->flags & ENTRY_INTENT)
+        return false;
+    if (entry_rule(flusher->core, entry).kind == RULE_LOCAL)
+        return plan_names_agree(&flusher->planner, entry);
+    if (entry->names < 2 || entry->flags & ENTRY_CHANGES)
+        return false;
+    /* A flushed file may have a hard link that stays. */
+    for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);)
+        if (link.here != link.there &&
+            (link.there || place_rule(flusher->core, &link.place, false).kind != RULE_LOCAL))
+            return false;
+    return true;
 }
 
 struct stage_amount flush_amount(struct flusher *flusher, bool local)
@@ -23,9 +33,9 @@ struct stage_amount flush_amount(struct flusher *flusher, bool local)
     struct entry entry;
 
     map_each (slot, &flusher->dirty) {
-        bool candidate = ((const struct dirty_entry *)slot->pointer)->kind == RULE_LOCAL;
-        if ((candidate || !local) && entry_load(flusher->inodes, slot->key, &entry) &&
-            (candidate && pending_local(flusher, &entry)) == local) {
+        bool kind_local = ((const struct dirty_entry *)slot->pointer)->kind == RULE_LOCAL;
+        if (entry_load(flusher->inodes, slot->key, &entry) &&
+            ((kind_local || entry.names > 1) && pending_local(flusher, &entry)) == local) {
             amount.entries++;
             amount.bytes += bytes_to_send(&entry);
         }
