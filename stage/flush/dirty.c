@@ -139,7 +139,9 @@ void dirty_wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct d
 void dirty_settle(struct flusher *flusher, struct dirty_entry *dirty)
 {
     dirty_clear_failure(dirty);
-    if (dirty_urgent(dirty))
+    /* What is left of a closed file that is not held is a link that stays: nothing waits for it. */
+    if (dirty_urgent(dirty) ||
+        (dirty->kind != RULE_HOLD && !open_info(flusher->inodes, dirty->ino).writers))
         dirty->seq = ++flusher->seq;
     dirty->stays_urgent = false;
     waits_flushed(dirty, true);

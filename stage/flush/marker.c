@@ -231,9 +231,13 @@ bool marker_ready(struct flusher *flusher, struct dirty_entry *dirty, struct dir
             if ((*blocker = unflushed(flusher, slot->key, dirty->barrier_seq)))
                 break;
     } else if (cohort) {
-        while (cohort->passed < cohort->count &&
-               !(*blocker = unflushed(flusher, cohort->inos[cohort->passed], cohort->seq)))
-            cohort->passed++;
+        for (; cohort->passed < cohort->count; cohort->passed++) {
+            *blocker = unflushed(flusher, cohort->inos[cohort->passed], cohort->seq);
+            /* A file that has been moved under `hold` since waits for a barrier. */
+            if (*blocker && ((*blocker)->kind != RULE_HOLD || dirty_urgent(*blocker)))
+                break;
+            *blocker = NULL;
+        }
     } else {
         *blocker = first_of_group(flusher, order);
     }
