@@ -16,7 +16,7 @@ static void read_body(struct inodes *inodes, struct entry *entry)
     if (entry->flags & ENTRY_MAPPED ||
         (entry->flags & ENTRY_PASSED && (mtime || entry->size != (uint64_t)st.st_size)))
         entry_bytes_changed(entry, entry->flags & ENTRY_MAPPED ? 0 : UINT64_MAX);
-    if (mtime && entry->flags & (ENTRY_DIRTY | ENTRY_INTENT))
+    if (mtime && entry->flags & ENTRY_DIRTY)
         entry->mtime = mtime;
     entry->size = st.st_size;
     entry->stored = 512 * (uint64_t)st.st_blocks;
