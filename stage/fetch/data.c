@@ -73,7 +73,8 @@ static int explain_failure(struct fetcher *fetcher, struct fetch *fetch, const s
                     *origin_detail()->text ? origin_detail()->text : strerror(-rc));
         return rc == -ENOSPC || rc == -EACCES ? rc : -EIO;
     }
-    if (path_claimed(fetcher, fetch->source.path)) {
+    /* A step on another of its links moves the stamp too. */
+    if (entry->flags & ENTRY_INTENT || path_claimed(fetcher, fetch->source.path)) {
         calls_move(&fetch->fill.waiters, &fetcher->displaced);
         return 0;
     }
