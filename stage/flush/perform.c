@@ -250,7 +250,7 @@ static enum outcome rename_now(struct origin *origin, struct flush_op *op)
     if (rc == -ESTALE)
         return OUTCOME_UNDONE;
     if (rc != -ENOENT)
-        return rc ? refused(op, rc) : OUTCOME_DONE;
+        return !rc ? OUTCOME_DONE : op->again ? failed(op, rc) : refused(op, rc);
     enum outcome source = check_source(origin, op);
     return source == OUTCOME_DONE ? OUTCOME_NO_PARENT : source;
 }
@@ -342,6 +342,7 @@ static enum outcome set_attributes(struct origin *origin, struct flush_op *op)
 
     if (source != OUTCOME_DONE)
         return source;
+    bool begun = op->again && op->foreign;
     /* An earlier attempt may itself have changed the mtime and the stamp. */
     if (op->again && checks(origin) && seen->id == found->id && seen->size == found->size &&
         (found->mtime == seen->mtime || op->intent.taken & ENTRY_NEW_MTIME))
@@ -351,7 +352,7 @@ static enum outcome set_attributes(struct origin *origin, struct flush_op *op)
     int rc = origin->ops->setattr(origin, op->claim.from, &op->attrs, &op->st);
     if (rc == -ENOENT || rc == -ESTALE)
         return rc == -ENOENT ? OUTCOME_VANISHED : OUTCOME_CHANGED;
-    return !rc ? OUTCOME_DONE : refused(op, rc);
+    return !rc ? OUTCOME_DONE : begun ? failed(op, rc) : refused(op, rc);
 }
 
 void perform(struct origin *origin, struct flush_op *op)
