@@ -272,8 +272,10 @@ static enum outcome probe_move(struct origin *origin, struct flush_op *op)
                    !(intent->replaced && version_same(&intent->replaces, &target.version));
     if (!arrived)
         return OUTCOME_UNDONE;
-    /* Without ids a rename is a copy and a removal, and may be half done. */
-    if (!intent->seen.id && source == OUTCOME_DONE)
+    /* Without ids a rename is a copy and a removal, and may be half done. What has a hidden name
+     * is ours, whatever another node has put under the old one since. */
+    if (!intent->seen.id && source == OUTCOME_DONE &&
+        !(op->foreign && name_hidden(intent->to.name)))
         return S_ISDIR(intent->type) || (!op->foreign && target.version.size == intent->seen.size)
                    ? rename_now(origin, op)
                    : OUTCOME_UNDONE;
