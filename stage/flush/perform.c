@@ -326,6 +326,8 @@ static enum outcome remove_name(struct origin *origin, struct flush_op *op)
 {
     if (!S_ISDIR(op->intent.type) && !name_hidden(op->intent.from.name) && checks(origin)) {
         enum outcome source = check_source(origin, op);
+        if (source == OUTCOME_VANISHED && op->again)
+            return OUTCOME_DONE;
         if (source != OUTCOME_DONE || op->foreign)
             return source == OUTCOME_DONE ? OUTCOME_CHANGED : source;
     }
