@@ -291,6 +291,9 @@ int op_rename(struct stage *stage, struct call *call, uint64_t dir, const char *
         return rc;
     uint64_t older = slot_get(stage->cache, &from.place).there;
     entry_unname(stage->cache, &from.entry, &from.place);
+    if (to.entry.ino && !(flags & RENAME_EXCHANGE))
+        open_file_set_last_dir(stage->inodes, to.entry.ino,
+                               to.rule.kind == RULE_LOCAL ? 0 : new_dir);
     if (to.entry.ino)
         entry_unname(stage->cache, &to.entry, &to.place);
     entry_name(stage->cache, &from.entry, &to.place);
