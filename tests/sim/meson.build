@@ -36,5 +36,7 @@ sim_sources = files(
 # There is one real thread, so ThreadSanitizer would have nothing to find.
 if archive.found() and get_option('b_sanitize') != 'thread'
   sim = executable('sim', sim_sources, dependencies: stage, link_args: sim_link_args)
-  test('sim_repeats', sim, args: ['--seeds=20', '--twice'], timeout: 300)
+  sim_seeds = get_option('b_sanitize') == 'none' ? ['--seeds=150', '--counts'] : ['--seeds=20']
+  test('sim', sim, args: sim_seeds, timeout: 300)
+  test('sim_repeats', sim, args: ['--seeds=10', '--twice'], timeout: 300)
 endif
