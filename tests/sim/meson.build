@@ -7,7 +7,7 @@ sim_wrapped = '''
   pthread_cond_wait pthread_cond_timedwait pthread_cond_signal pthread_cond_broadcast
   sem_wait sem_post
   open64 openat64 close closedir pread64 pwrite64 ftruncate64 fallocate64 unlinkat fstatvfs64
-  mdb_txn_begin mdb_txn_commit mdb_txn_abort mdb_env_close
+  renameat mdb_txn_begin mdb_txn_commit mdb_txn_abort mdb_env_close
 '''.split()
 
 sim_link_args = []

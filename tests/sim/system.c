@@ -165,6 +165,14 @@ WRAP(int, unlinkat, int dir, const char *path, int flags)
     return rc;
 }
 
+WRAP(int, renameat, int dir, const char *from, int new_dir, const char *to)
+{
+    crash_point(RARE_crash_at_unlink);
+    int rc = REAL(renameat)(dir, from, new_dir, to);
+    crash_point(RARE_crash_at_unlink);
+    return rc;
+}
+
 WRAP(int, mdb_txn_begin, MDB_env *env, MDB_txn *parent, unsigned flags, MDB_txn **txn)
 {
     int rc = REAL(mdb_txn_begin)(env, parent, flags, txn);
