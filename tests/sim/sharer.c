@@ -124,8 +124,18 @@ static void watch_log(const struct object *log)
     REQUIRE(fragments <= log->cuts, "3 (log)", "the shared log has a cut line");
 }
 
+static void change_soon(void *argument)
+{
+    thread_sleep((int64_t)random_below(6 * setup.latency));
+    if (!setup.calm)
+        shared_change_directly();
+}
+
 void shared_arrival(const char *path, const struct object *object)
 {
+    /* A change while a flush is under way would be rare by chance. */
+    if (is_temporary(path) && one_in(8))
+        thread_spawn(NULL, "direct", change_soon, NULL);
     if (is_temporary(path) || S_ISDIR(object->version.mode))
         return;
     if (!strcmp(path, LOG)) {
