@@ -327,6 +327,14 @@ static int open_events(struct daemon *daemon, struct why *why)
     return 0;
 }
 
+/* The kernel would refuse what an ACL grants that it cannot interpret. It must check all the same
+ * where others share its caches, and it refuses root nothing. */
+static bool kernel_checks_access(const struct daemon *daemon)
+{
+    return daemon->settings.allow_other || !geteuid() ||
+           !(daemon->origin->can & ORIGIN_OPAQUE_ACLS);
+}
+
 static int open_stage(struct daemon *daemon, struct why *why)
 {
     const struct settings *settings = &daemon->settings;
@@ -341,7 +349,9 @@ static int open_stage(struct daemon *daemon, struct why *why)
         .ttl = settings->ttl,
         .fsync_local = settings->fsync == FSYNC_LOCAL,
         .xattrs = settings->xattrs,
-        .data_in_memory = storage_in_memory(state->data)};
+        .data_in_memory = storage_in_memory(state->data),
+        .shared = settings->allow_other,
+        .checks_access = !kernel_checks_access(daemon)};
 
     umask(0);
     if (chdir("/") < 0)
@@ -372,7 +382,8 @@ static int serve(struct daemon *daemon, int device, struct why *why)
     if (daemon->launch.apart && mkdir(daemon->mount_path, 0700) < 0 && errno != EEXIST)
         return why_set(why, -errno, "cannot make %s: %m", daemon->mount_path);
     if (device >= 0)
-        rc = device_mount(device, state, daemon->mount_path, settings->allow_other, why);
+        rc = device_mount(device, state, daemon->mount_path, settings->allow_other,
+                          kernel_checks_access(daemon), why);
     /* Where a dead mount hides only an empty directory it stays, so that no job writes there. */
     if (!rc && below(daemon->origin->name, daemon->mount_path))
         janitor_start(daemon->mount_path);

@@ -21,8 +21,8 @@ struct session_config {
     const char *data;   /* the directory that holds the bodies */
     enum io_mode io;    /* IO_PASSTHROUGH fails, with the reason, where it cannot be had */
     bool allow_other;
-    /* A /dev/fuse descriptor that the caller has mounted itself (with default_permissions), or -1.
-     * Unmounting is then the caller's too. */
+    /* A /dev/fuse descriptor that the caller has mounted itself (with default_permissions, unless
+     * the stage checks access), or -1. Unmounting is then the caller's too. */
     int device;
     /* Called once, from a session thread, when the kernel has ended the session. */
     void (*ended)(void *context);

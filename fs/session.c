@@ -186,7 +186,9 @@ static int mount_session(struct session *session, struct why *why)
 
     serve_names(&ops, stage_config(session->stage)->xattrs);
     serve_files(&ops);
-    fuse_opt_add_opt(&options, "subtype=stagefs,default_permissions,nosuid,nodev");
+    fuse_opt_add_opt(&options, "subtype=stagefs,nosuid,nodev");
+    if (!stage_config(session->stage)->checks_access)
+        fuse_opt_add_opt(&options, "default_permissions");
     fuse_opt_add_opt_escaped(&options, source);
     if (config->allow_other)
         fuse_opt_add_opt(&options, "allow_other");

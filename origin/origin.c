@@ -15,6 +15,8 @@ void origin_close(struct origin *origin)
     traffic_free(traffic);
 }
 
+_Thread_local const struct origin_user *origin_user;
+
 bool origin_lasting(int error)
 {
     switch (abs(error)) {

@@ -36,7 +36,10 @@ enum origin_can {
     ORIGIN_PATCH = 1 << 9,    /* has `patch` */
     ORIGIN_DISCARD = 1 << 10, /* holds nothing: changes succeed unchecked, and nobody asks it */
     ORIGIN_PARTIAL_LISTS = 1 << 11, /* a name that a listing lacks may still be there */
-    ORIGIN_INPUTS = 1 << 12 /* has a manifest's files, so it is asked even with ORIGIN_DISCARD */
+    ORIGIN_INPUTS = 1 << 12, /* has a manifest's files, so it is asked even with ORIGIN_DISCARD */
+    ORIGIN_POSIX_ACLS = 1 << 13,  /* its root can have POSIX ACLs */
+    ORIGIN_OPAQUE_ACLS = 1 << 14, /* or ACLs that only it can interpret: NFSv4, GPFS */
+    ORIGIN_WEAK_STAMPS = 1 << 15  /* its stamps may follow from size and whole seconds alone */
 };
 
 struct origin_stat {
@@ -64,11 +67,29 @@ bool xattr_next(const struct origin_xattrs *all, struct xattr *xattr);
 bool xattr_find(const struct origin_xattrs *all, const char *name, struct xattr *xattr);
 void xattr_append(struct origin_xattrs *all, const struct xattr *xattr);
 
+/* ACLs are packed in the same way, under these names. The last has no value: it says that the file
+ * has an ACL of another kind, which says more than its mode. */
+#define ACL_ACCESS "system.posix_acl_access"
+#define ACL_DEFAULT "system.posix_acl_default"
+#define ACL_OPAQUE "opaque"
+
+/* Whom a root daemon acts as. */
+struct origin_user {
+    uint32_t uid, gid;
+    uint32_t group_count;
+    uint32_t groups[];
+};
+
+/* This thread's calls are made as that user, so that ACLs, quotas and root squash apply; as the
+ * daemon if it is NULL. Callbacks always run as the daemon. */
+extern _Thread_local const struct origin_user *origin_user;
+
 enum origin_set {
     ORIGIN_SET_MODE = 1 << 0,
     ORIGIN_SET_OWNER = 1 << 1,
     ORIGIN_SET_MTIME = 1 << 2,
-    ORIGIN_SET_XATTRS = 1 << 3 /* replaces all of them */
+    ORIGIN_SET_XATTRS = 1 << 3, /* replaces all of them */
+    ORIGIN_SET_ACLS = 1 << 4    /* the POSIX ones, also those that a new name would inherit */
 };
 
 /* An owner that cannot be kept (no privilege, a squashed root) is no error, but drops the set-id
@@ -79,7 +100,10 @@ struct origin_attrs {
     uint32_t uid, gid;
     int64_t mtime;
     uint64_t rdev;
-    struct origin_xattrs xattrs;
+    struct origin_xattrs xattrs, acls;
+    /* For a new name, if not 0: the permissions that the umask has taken from `mode`. It is then
+     * made as the program asked, and an ACL that it inherits decides its mode. */
+    uint32_t umasked;
 };
 
 /* Bytes on their way to the origin. Both calls may be repeated, in any order, and from several
@@ -106,6 +130,9 @@ struct origin_put {
      * replace, what has no content (all but a non-empty file) is made in place, exclusively. */
     const struct version *replaces;
     bool keep_xattrs; /* copy those of the replaced file */
+    /* The origin's older copy of this very file, whose ACLs it takes unless `attrs` sets them; or
+     * NULL. It may be `path` itself. */
+    const char *earlier;
 
     /* Called once, just before the call that makes `path` appear, with the id, size and mtime that
      * a stat of it will then give; with NULL where those cannot be known yet. An error ends it. */
@@ -136,6 +163,7 @@ typedef int origin_name_fn(void *context, const char *name, uint32_t type,
 typedef int origin_sink_fn(void *context, const void *bytes, size_t size, uint64_t offset);
 
 struct origin;
+struct origin_file;
 
 /* A change fills `st` with what `stat` would give afterwards. */
 struct origin_ops {
@@ -149,6 +177,19 @@ struct origin_ops {
     int (*read)(struct origin *, const char *path, const struct version *version, uint64_t offset,
                 uint64_t size, origin_sink_fn *sink, void *context);
     int (*xattrs)(struct origin *, const char *path, struct origin_xattrs *xattrs);
+    /* Optional. Empty where the file, or its filesystem, has none. Needs no access to the file. */
+    int (*acls)(struct origin *, const char *path, struct origin_xattrs *acls);
+    /* Optional. 0 or -EACCES, for a mask of R_OK, W_OK and X_OK. */
+    int (*access)(struct origin *, const char *path, int mask);
+    /* Optional, all four or none. Holds a regular file, whatever then happens to its name, for any
+     * number of threads at once. `read_held` is as `read`, but a new ctime alone is no change: a
+     * rename gives one. Where the origin has lost the file after all, both give -ESTALE. */
+    int (*hold)(struct origin *, const char *path, const struct version *version,
+                struct origin_file **file);
+    int (*read_held)(struct origin_file *, const struct version *version, uint64_t offset,
+                     uint64_t size, origin_sink_fn *sink, void *context);
+    int (*stat_held)(struct origin_file *, struct origin_stat *st);
+    void (*let_go)(struct origin_file *);
     /* -EOPNOTSUPP where there is no such figure. */
     int (*statfs)(struct origin *, struct statvfs *st);
 

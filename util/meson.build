@@ -2,6 +2,7 @@ config.set_quoted('STAGEFS_SYSCONFDIR', get_option('prefix') / get_option('sysco
 
 util_sources = files(
   'check.c',
+  'digest.c',
   'descriptors.c',
   'file.c',
   'heap.c',

@@ -44,14 +44,14 @@ bool device_privileged(void)
 }
 
 int device_mount(int device, const char *source, const char *mountpoint, bool allow_other,
-                 struct why *why)
+                 bool kernel_checks, struct why *why)
 {
     /* Checked and mounted through one descriptor, so that it cannot be swapped in between. */
     auto_close int fd = open(mountpoint, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     auto_free char *target = text_format("/proc/self/fd/%d", fd);
     auto_free char *options =
-        text_format("fd=%d,rootmode=40000,user_id=%u,group_id=%u,default_permissions%s", device,
-                    getuid(), getgid(), allow_other ? ",allow_other" : "");
+        text_format("fd=%d,rootmode=40000,user_id=%u,group_id=%u%s%s", device, getuid(), getgid(),
+                    kernel_checks ? ",default_permissions" : "", allow_other ? ",allow_other" : "");
     int rc = fd < 0 ? -errno : device_may_cover(target);
 
     if (!rc && mount(source, target, "fuse.stagefs", MS_NOSUID | MS_NODEV, options) < 0)

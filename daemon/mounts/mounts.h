@@ -55,7 +55,7 @@ int device_may_cover(const char *mountpoint);
 
 /* Mounts `device` by the caller's own privilege, under that same rule. */
 int device_mount(int device, const char *source, const char *mountpoint, bool allow_other,
-                 struct why *why);
+                 bool kernel_checks, struct why *why);
 
 /* Moves the caller, which has one thread, to a mount namespace of its own, in which `to` shows what
  * `from` does. Without privilege that takes a user namespace, in which only the caller's uid and

@@ -34,6 +34,8 @@ struct stage_config {
     int64_t flush_delay, ttl;
     bool fsync_local, xattrs;
     bool data_in_memory;
+    bool shared;        /* other users may use the mount */
+    bool checks_access; /* the kernel leaves permissions to the stage */
 };
 
 struct stage_amount {

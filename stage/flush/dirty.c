@@ -269,7 +269,8 @@ void dirty_fail(struct flusher *flusher, struct dirty_entry *dirty, uint64_t att
     waits_failed(dirty, failure);
     int64_t backoff = (failure_lasts(error) ? SECOND : FIRST_BACKOFF)
                       << MIN(failure->attempts - 1, 10U);
-    backoff = MIN(backoff, dirty_in_barrier(dirty) ? MOST_URGENT_BACKOFF : MOST_BACKOFF);
+    int64_t most = dirty_in_barrier(dirty) ? MOST_URGENT_BACKOFF : MOST_BACKOFF;
+    backoff = MIN(backoff, most);
     if (dirty_in_barrier(dirty) && dirty->barrier_seq > attempt)
         backoff = 0;
     dirty_idle(flusher, dirty);

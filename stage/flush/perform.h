@@ -1,0 +1,83 @@
+/* One step at the origin: what is stored of it, how it ends, and what that means for its entry. */
+#pragma once
+
+#include "stage/flush/internal.h"
+
+/* This is the stored format of BLOB_INTENT: see CACHE_FORMAT. */
+struct intent {
+    uint32_t kind;  /* enum step_kind */
+    uint32_t taken; /* the entry's flags that this step answers; they return if it fails */
+    uint32_t type;
+    uint32_t published; /* the call that changes the name may have been made */
+    uint64_t temporary; /* the number in its hidden name */
+    uint64_t replaced;  /* the entry that has `to` there, or 0 */
+    struct version seen, replaces;
+    struct version expected; /* once published: what a put makes, or what an append found */
+    uint64_t sent;           /* the entry's, before */
+    struct range bytes;
+    struct place from, to;
+};
+
+enum outcome {
+    OUTCOME_DONE,
+    OUTCOME_MERGED,    /* the directory was there already */
+    OUTCOME_UNDONE,    /* it did not happen: plan again */
+    OUTCOME_CONFLICT,  /* `to` holds what this node has not seen */
+    OUTCOME_CHANGED,   /* `from` does */
+    OUTCOME_VANISHED,  /* `from` is gone */
+    OUTCOME_NO_PARENT, /* the directory of `to` is */
+    OUTCOME_SPARED,    /* the directory holds others' files */
+    OUTCOME_FAILED,    /* it did not happen */
+    OUTCOME_UNCERTAIN  /* it failed, and may have happened: find out first */
+};
+
+/* While it runs, its thread owns all but the lists and the claim, which do not change. */
+struct flush_op {
+    struct transfer transfer;
+    struct flusher *flusher;
+    /* The entry whose intent it is, and others that it covers: they take no step of their own
+     * until it ends. */
+    uint64_t ino;
+    uint64_t *covered;
+    size_t covered_count;
+    uint64_t seq; /* of its latest attempt */
+    struct intent intent;
+    struct claim claim; /* has the paths of the intent's places */
+    char *temporary;
+    bool again; /* an earlier attempt may have happened */
+    bool last;  /* no change that the entry had at the start is left for another step */
+    struct origin_attrs attrs;
+    char *target;
+    bool keep_xattrs;    /* those of the file that it replaces */
+    bool copy_xattrs;    /* those of the claim's source */
+    bool removed;        /* the entry has no name here */
+    bool shared;         /* a log, which is ours to change whoever has appended to it */
+    const char *earlier; /* the path of the entry's older copy, as origin_put has it */
+    bool exclusive;      /* the name must have been free, even of equal bytes */
+    /* If not 0: the digest (util/digest.h) of what it replaces, removes or changes, whose version
+     * came too early to be trusted alone. */
+    uint64_t digest;
+    const struct origin_user *user;
+    struct open_file *file;
+    struct snapshot *snapshot;
+    struct pack *pack;
+    TAILQ_ENTRY(flush_op) running;
+
+    enum outcome outcome;
+    int error;
+    struct origin_stat st;
+    bool foreign; /* `st` is not of the version that the entry has */
+    bool redo;    /* it happened, but perhaps not in full */
+};
+
+/* perform.c: does the step and sets the outcome. Without the lock. */
+void perform(struct origin *origin, struct flush_op *op);
+
+/* apply.c: what a step that has happened means for the entry, which it puts. */
+
+struct applied {
+    uint64_t split;    /* the entry that now stands for the old file under its other names, or 0 */
+    uint64_t replaced; /* the entry that had the name there, or 0 */
+};
+
+struct applied apply_step(const struct flush_op *op, struct entry *entry);
