@@ -126,8 +126,8 @@ struct origin_put {
     const char *link;            /* if set: make a hard link to this path instead; no attrs */
 
     /* What may be replaced; NULL: nothing. If `path` holds anything else the result is -ESTALE; if
-     * it holds nothing, the put goes ahead. The replaced file's ACL is kept. With nothing to
-     * replace, what has no content (all but a non-empty file) is made in place, exclusively. */
+     * it holds nothing, the put goes ahead. With nothing to replace, what has no content (all but a
+     * non-empty file) is made in place, exclusively. */
     const struct version *replaces;
     bool keep_xattrs; /* copy those of the replaced file */
     /* The origin's older copy of this very file, whose ACLs it takes unless `attrs` sets them; or
@@ -183,7 +183,8 @@ struct origin_ops {
     int (*access)(struct origin *, const char *path, int mask);
     /* Optional, all four or none. Holds a regular file, whatever then happens to its name, for any
      * number of threads at once. `read_held` is as `read`, but a new ctime alone is no change: a
-     * rename gives one. Where the origin has lost the file after all, both give -ESTALE. */
+     * rename gives one. Where the origin has lost the file after all, both give -ESTALE. `hold`
+     * gives -EOPNOTSUPP for a file that can only be read by its name. */
     int (*hold)(struct origin *, const char *path, const struct version *version,
                 struct origin_file **file);
     int (*read_held)(struct origin_file *, const struct version *version, uint64_t offset,

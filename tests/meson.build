@@ -3,6 +3,7 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 # Each name N stands for unit/test_N.c.
 unit_tests = [
   'cache',
+  'dir_access',
   'dir_origin',
   'log',
   'packing',

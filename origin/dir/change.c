@@ -52,7 +52,9 @@ int dir_setattr(struct origin *origin, const char *path, const struct origin_att
     if (rc < 0)
         return rc;
     auto_close int fd = dir_name_hold(&at);
-    rc = fd < 0 ? fd : apply(&at, fd, FRESH, attrs, st);
+    struct origin_attrs exact = *attrs;
+    exact.umasked = 0;
+    rc = fd < 0 ? fd : apply(&at, fd, FRESH, &exact, st);
     return rc < 0 ? rc : dir_unsure(dir_sync_attrs(&at, fd, attrs->mode));
 }
 
@@ -62,12 +64,15 @@ int dir_mkdir(struct origin *origin, const char *path, const struct origin_attrs
     auto_dir_name at = NO_DIR_NAME;
     int rc = dir_name_find(origin, path, &at);
 
-    if (rc == 0)
-        rc = REQUEST(&at, TRAFFIC_mkdir,
-                     mkdirat(at.parent, at.name, attrs->mode & (ACCESSPERMS | S_ISVTX)));
     if (rc < 0)
         return rc;
-    rc = dir_apply_attrs(&at, attrs, st);
+    struct origin_attrs wanted = *attrs;
+    mode_t mode = dir_creation_begin(&at, &wanted);
+    rc = REQUEST(&at, TRAFFIC_mkdir, mkdirat(at.parent, at.name, mode));
+    dir_creation_end(&wanted);
+    if (rc < 0)
+        return rc;
+    rc = dir_apply_attrs(&at, &wanted, st);
     if (rc == 0)
         rc = dir_sync_names(&at);
     return rc < 0 ? dir_undo(&at, S_IFDIR, rc) : 0;

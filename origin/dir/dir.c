@@ -5,7 +5,6 @@
 #include <limits.h>
 #include <linux/magic.h>
 #include <string.h>
-#include <sys/param.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
@@ -49,6 +48,7 @@ static int dir_readlink(struct origin *origin, const char *path, char **target)
     return 0;
 }
 
+/* Is called as the daemon. */
 static int list_one(const struct dir_name *inside, const struct dirent64 *entry,
                     origin_name_fn *each, void *context)
 {
@@ -59,10 +59,26 @@ static int list_one(const struct dir_name *inside, const struct dirent64 *entry,
         return 0;
     if (entry->d_type != DT_UNKNOWN)
         return each(context, child.name, DTTOIF(entry->d_type), NULL);
-    int rc = dir_name_stat(&child, FRESH, &st);
+    int rc = dir_user_begin();
+    rc = rc < 0 ? rc : dir_name_stat(&child, FRESH, &st);
+    dir_user_end();
     if (rc < 0)
         return rc == -ENOENT ? 0 : rc;
     return each(context, child.name, st.version.mode & S_IFMT, &st);
+}
+
+static int list_batch(const struct dir_name *inside, const char *buffer, int size,
+                      origin_name_fn *each, void *context)
+{
+    int rc = 0;
+
+    for (int next = 0; rc >= 0 && next < size;) {
+        const struct dirent64 *entry = (const struct dirent64 *)(buffer + next);
+
+        rc = list_one(inside, entry, each, context);
+        next += entry->d_reclen;
+    }
+    return rc;
 }
 
 static int dir_list(struct origin *origin, const char *path, origin_name_fn *each, void *context)
@@ -82,67 +98,11 @@ static int dir_list(struct origin *origin, const char *path, origin_name_fn *eac
 
     while (size >= 0 &&
            (size = REQUEST(&at, TRAFFIC_readdir, getdents64(fd, buffer, LIST_BUFFER))) > 0) {
-        for (int next = 0; next < size;) {
-            const struct dirent64 *entry = (const struct dirent64 *)(buffer + next);
-
-            rc = list_one(&inside, entry, each, context);
-            if (rc < 0)
-                return rc;
-            next += entry->d_reclen;
-        }
-    }
-    return size;
-}
-
-static int check_open_file(const struct dir_name *at, int fd, enum freshness freshness,
-                           const struct version *version, uint64_t end)
-{
-    struct origin_stat st;
-    int rc = dir_name_fstat(at, fd, freshness, &st);
-
-    if (rc < 0)
-        return rc == DIR_BAD_HANDLE ? -ESTALE : rc;
-    if (!S_ISREG(st.version.mode) || st.version.size < end)
-        return -ESTALE;
-    return !version || version_same(version, &st.version) ? 0 : -ESTALE;
-}
-
-static int dir_read(struct origin *origin, const char *path, const struct version *version,
-                    uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
-{
-    const uint64_t end = offset + size;
-    auto_dir_name at = NO_DIR_NAME;
-    int rc = dir_name_find(origin, path, &at);
-
-    if (rc < 0)
-        return rc;
-    auto_close int fd = dir_name_open(&at, O_RDONLY, 0);
-    if (fd < 0)
-        return fd;
-    /* The check that counts is the one after the last byte. This one spares a useless transfer. */
-    rc = check_open_file(&at, fd, CACHED, version, end);
-    if (rc == -ESTALE)
-        rc = check_open_file(&at, fd, FRESH, version, end);
-    if (rc < 0)
-        return rc;
-    /* The fetcher reads ahead; the kernel's own would only fetch bytes twice. */
-    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
-
-    auto_free char *buffer = must(malloc(MIN(size + 1, TRAFFIC_PIECE_MAX)));
-    while (offset < end) {
-        size_t piece = traffic_piece(origin->traffic);
-
-        piece = MIN(piece, end - offset);
-        traffic_bytes(origin->traffic, TRAFFIC_read, piece);
-        int got = REQUEST(&at, TRAFFIC_read, pread(fd, buffer, piece, (off_t)offset));
-        if (got <= 0)
-            return !got || got == DIR_BAD_HANDLE ? -ESTALE : got;
-        rc = sink(context, buffer, got, offset);
+        rc = AS_DAEMON(list_batch(&inside, buffer, size, each, context));
         if (rc < 0)
             return rc;
-        offset += got;
     }
-    return version ? check_open_file(&at, fd, FRESH, version, end) : 0;
+    return size;
 }
 
 static int dir_xattrs(struct origin *origin, const char *path, struct origin_xattrs *xattrs)
@@ -187,6 +147,12 @@ int dir_open(const char *location, struct traffic *traffic, struct origin **orig
                                           .list = dir_list,
                                           .read = dir_read,
                                           .xattrs = dir_xattrs,
+                                          .acls = dir_acls,
+                                          .access = dir_access,
+                                          .hold = dir_hold,
+                                          .read_held = dir_read_held,
+                                          .stat_held = dir_stat_held,
+                                          .let_go = dir_let_go,
                                           .statfs = dir_statfs,
                                           .mkdir = dir_mkdir,
                                           .put = dir_put,
@@ -217,6 +183,7 @@ int dir_open(const char *location, struct traffic *traffic, struct origin **orig
                         .traffic = traffic};
     dir->root = TAKE_FD(root);
     dir->nfs = fs.f_type == NFS_SUPER_MAGIC;
+    dir_probe_acls(dir);
     *origin = &dir->origin;
     return 0;
 }

@@ -1,5 +1,6 @@
-/* Between the directory origin's own files: dir.c reads, lookup.c finds names, attrs.c sets
- * attributes, change.c makes, moves and removes names, and write.c writes files.
+/* Between the directory origin's own files: dir.c opens and lists, read.c reads files, lookup.c
+ * finds names, user.c acts as a user, attrs.c and acl.c set attributes, change.c makes, moves and
+ * removes names, and write.c writes files.
  */
 #pragma once
 
@@ -14,14 +15,34 @@ struct dir {
     /* An NFS client trusts a name, or its absence, until it sees the directory change; and its
      * server makes every change but a write durable before it answers. */
     bool nfs;
+    const char *opaque_acl; /* the attribute that holds ACLs of another kind, or NULL */
     atomic_flag warned_of_xattrs;
 };
 
-/* A name in a directory that is held open. The root is "." in itself. */
+/* Starts to act as origin_user. Returns 1, or 0 if there is none or the thread does so already. */
+int dir_user_begin(void);
+/* Returns whether the thread was acting as a user; pass that to dir_user_resume(). */
+bool dir_user_end(void);
+void dir_user_resume(bool acted);
+uid_t dir_user_uid(void);
+gid_t dir_user_gid(void);
+
+/* Every callback is made through this. */
+#define AS_DAEMON(call)                                                                            \
+    ({                                                                                             \
+        bool acted_ = dir_user_end();                                                              \
+        __typeof__(call) value_ = (call);                                                          \
+        dir_user_resume(acted_);                                                                   \
+        value_;                                                                                    \
+    })
+
+/* A name in a directory that is held open. The root is "." in itself. From the first that is found
+ * until that one is closed, the thread acts as origin_user. */
 struct dir_name {
     struct dir *dir;
     int parent;
     const char *name, *path; /* the caller's */
+    bool began_user;
 };
 
 void dir_name_close(struct dir_name *at);
@@ -37,6 +58,11 @@ static inline int dir_error(int error)
         return error > 0 ? -error : -EIO;
     why_set(origin_detail(), 0, "the origin's client holds a stale file handle");
     return DIR_BAD_HANDLE;
+}
+
+static inline bool dir_unsupported(int rc)
+{
+    return rc == -EOPNOTSUPP || rc == -ENOSYS;
 }
 
 /* Counts and paces the look-up that the kernel sends on its own, ahead of a call. */
@@ -61,6 +87,8 @@ static inline bool dir_makes_name(enum traffic_kind kind)
     })
 
 int dir_name_find(struct origin *origin, const char *path, struct dir_name *at);
+/* The same, but what an NFS client remembers of the directory's names may be used. */
+int dir_name_reach(struct origin *origin, const char *path, struct dir_name *at);
 /* Another name in the same directory. Shares the descriptor, so it is not to be closed. */
 struct dir_name dir_name_beside(const struct dir_name *at, const char *path);
 /* Makes the next look-up in the directory ask the server. dir_name_find() has just done so. */
@@ -68,7 +96,8 @@ int dir_name_refresh(const struct dir_name *at);
 
 enum freshness {
     FRESH,
-    CACHED /* enough right after a call of our own, whose answer carried the attributes */
+    CACHED,    /* enough right after a call of our own, whose answer carried the attributes */
+    REMEMBERED /* what the client has, without a request */
 };
 
 int dir_name_stat(const struct dir_name *at, enum freshness freshness, struct origin_stat *st);
@@ -99,9 +128,22 @@ int dir_set_mode(const struct dir_name *at, int fd, uint32_t mode, struct versio
 /* All but the owner, which comes first. */
 int dir_set_rest(const struct dir_name *at, int fd, const struct origin_attrs *attrs,
                  struct version *now);
-/* Gives `fd` the ACL, and perhaps the extended attributes, of the file at `at`. */
-int dir_inherit(const struct dir_name *at, int fd, bool xattrs, struct version *now);
+/* Returns the size of the names, each ended by a NUL. */
+int dir_list_xattrs(const struct dir_name *at, int fd, char **names);
+/* `value` has room for XATTR_SIZE_MAX bytes. */
+int dir_get_xattr(const struct dir_name *at, int fd, const char *name, char *value);
 int dir_get_xattrs(const struct dir_name *at, int fd, struct origin_xattrs *xattrs);
+
+void dir_probe_acls(struct dir *dir);
+bool dir_has_acls(const struct dir_name *at);
+int dir_get_acls(const struct dir_name *at, int fd, uint32_t type, struct origin_xattrs *acls);
+/* At no moment do they allow more than the final `mode`, which the caller then sets. */
+int dir_set_acls(const struct dir_name *at, int fd, const struct origin_xattrs *acls, uint32_t mode,
+                 struct version *now);
+/* These go around the call that makes a name. The first returns the permissions to make it with,
+ * which let in nobody whom `attrs` shut out, and clears `umasked` where it cannot be followed. */
+mode_t dir_creation_begin(const struct dir_name *at, struct origin_attrs *attrs);
+void dir_creation_end(const struct origin_attrs *attrs);
 
 /* Renames the object `moved`, and fills `st`. */
 int dir_move(const struct dir_name *from, const struct dir_name *to,
@@ -112,6 +154,16 @@ int dir_apply_attrs(const struct dir_name *at, const struct origin_attrs *attrs,
 /* Takes back a name that was made before `error` came, and returns the error to report. */
 int dir_undo(const struct dir_name *at, uint32_t type, int error);
 
+int dir_read(struct origin *origin, const char *path, const struct version *version,
+             uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context);
+int dir_hold(struct origin *origin, const char *path, const struct version *version,
+             struct origin_file **file);
+int dir_read_held(struct origin_file *file, const struct version *version, uint64_t offset,
+                  uint64_t size, origin_sink_fn *sink, void *context);
+int dir_stat_held(struct origin_file *file, struct origin_stat *st);
+void dir_let_go(struct origin_file *file);
+int dir_acls(struct origin *origin, const char *path, struct origin_xattrs *acls);
+int dir_access(struct origin *origin, const char *path, int mask);
 int dir_mkdir(struct origin *origin, const char *path, const struct origin_attrs *attrs,
               struct origin_stat *st);
 int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *st);

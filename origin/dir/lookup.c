@@ -52,16 +52,18 @@ static int examine(const struct dir_name *at, int fd, const char *name, enum fre
                    struct origin_stat *st)
 {
     const int flags = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH;
-    const int sync = freshness == FRESH ? AT_STATX_FORCE_SYNC : 0;
+    const int sync = freshness == FRESH        ? AT_STATX_FORCE_SYNC
+                     : freshness == REMEMBERED ? AT_STATX_DONT_SYNC
+                                               : 0;
     const unsigned mask = STATX_BASIC_STATS | STATX_BTIME;
     struct statx sx;
     int rc;
 
     /* Only an NFS client is known to have the attributes from its last answer. */
-    if (freshness == FRESH || !at->dir->nfs)
+    if (freshness == FRESH || (freshness == CACHED && !at->dir->nfs))
         rc = REQUEST(at, TRAFFIC_getattr, statx(fd, name, flags | sync, mask, &sx));
     else
-        rc = statx(fd, name, flags, mask, &sx) < 0 ? dir_error(errno) : 0;
+        rc = statx(fd, name, flags | sync, mask, &sx) < 0 ? dir_error(errno) : 0;
     if (rc < 0)
         return rc;
     *st = (struct origin_stat){.version = {.id = identity(&sx),
@@ -125,26 +127,42 @@ static int walk(struct dir_name *at, bool refresh_all)
         return 0;
     }
     at->name = rest;
-    return is_name(rest) ? dir_name_refresh(at) : -EINVAL;
+    return is_name(rest) ? 0 : -EINVAL;
+}
+
+static int find(struct origin *origin, const char *path, bool refresh, struct dir_name *at)
+{
+    int rc = dir_user_begin();
+
+    *at = (struct dir_name){(struct dir *)origin, -1, .path = path, .began_user = rc > 0};
+    if (rc < 0)
+        return rc;
+    refresh &= !!*path;
+    rc = walk(at, false) ?: refresh ? dir_name_refresh(at) : 0;
+    /* What the client remembered of the way may be out of date. */
+    if (rc == DIR_BAD_HANDLE || (rc == -ENOENT && at->dir->nfs)) {
+        cleanup_close(&at->parent);
+        rc = walk(at, true) ?: refresh ? dir_name_refresh(at) : 0;
+    }
+    return rc;
 }
 
 int dir_name_find(struct origin *origin, const char *path, struct dir_name *at)
 {
-    *at = (struct dir_name){.dir = (struct dir *)origin, .parent = -1, .path = path};
-    int rc = walk(at, false);
+    return find(origin, path, true, at);
+}
 
-    /* What the client remembered of the way may be out of date. */
-    if (rc == DIR_BAD_HANDLE || (rc == -ENOENT && at->dir->nfs)) {
-        dir_name_close(at);
-        rc = walk(at, true);
-    }
-    return rc;
+int dir_name_reach(struct origin *origin, const char *path, struct dir_name *at)
+{
+    return find(origin, path, false, at);
 }
 
 void dir_name_close(struct dir_name *at)
 {
     cleanup_close(&at->parent);
-    at->parent = -1;
+    if (at->began_user)
+        dir_user_end();
+    *at = NO_DIR_NAME;
 }
 
 struct dir_name dir_name_beside(const struct dir_name *at, const char *path)

@@ -1,1 +1,11 @@
-origin_sources += files('attrs.c', 'change.c', 'dir.c', 'lookup.c', 'write.c')
+origin_sources += files(
+  'acl.c',
+  'attrs.c',
+  'change.c',
+  'dir.c',
+  'lookup.c',
+  'nfs4_acl.c',
+  'read.c',
+  'user.c',
+  'write.c',
+)

@@ -17,7 +17,7 @@ static int write_range(const struct dir_name *at, int fd, const struct origin_so
         size_t piece = traffic_piece(traffic);
 
         piece = MIN(piece, end - start);
-        int rc = source->read(source->context, buffer, piece, start);
+        int rc = AS_DAEMON(source->read(source->context, buffer, piece, start));
         if (rc < 0)
             return rc;
         traffic_bytes(traffic, TRAFFIC_write, piece);
@@ -47,7 +47,7 @@ static int write_source(const struct dir_name *at, int fd, const struct origin_s
     for (uint64_t done = 0; done < source->size;) {
         uint64_t start = done, end = source->size;
 
-        if (source->data && !source->data(source->context, done, &start, &end))
+        if (source->data && !AS_DAEMON(source->data(source->context, done, &start, &end)))
             break;
         start = MAX(start, done);
         done = MIN(end, source->size);
@@ -73,21 +73,19 @@ static int finish(const struct dir_name *at, int *fd, struct origin_stat *st)
     return rc;
 }
 
-/* Fills a file that was just created. Who may read it is settled before the first byte. */
+/* Fills a file that was just created. */
 static int fill(const struct dir_name *at, int created, const struct origin_put *put,
-                const struct dir_name *replaced, struct origin_stat *st)
+                struct origin_stat *st)
 {
     auto_close int fd = created;
     struct origin_attrs attrs = put->attrs;
     struct origin_stat now;
     int rc = dir_name_fstat(at, fd, CACHED, &now);
 
-    if (!attrs.xattrs.size && !(replaced && put->keep_xattrs))
+    if (!attrs.xattrs.size)
         attrs.set &= ~ORIGIN_SET_XATTRS; /* it has none to remove */
     if (rc == 0)
         rc = dir_set_owner(at, fd, &attrs, &now.version);
-    if (rc == 0 && replaced)
-        rc = dir_inherit(replaced, fd, put->keep_xattrs, &now.version);
     if (rc == 0)
         rc = write_source(at, fd, &put->source, 0);
     if (rc == 0)
@@ -96,10 +94,8 @@ static int fill(const struct dir_name *at, int created, const struct origin_put 
 }
 
 static int ask_to_create(const struct dir_name *at, const struct origin_put *put,
-                         const struct dir_name *link)
+                         const struct dir_name *link, mode_t mode)
 {
-    const uint32_t mode = put->attrs.mode & (S_IFMT | ACCESSPERMS);
-
     if (link)
         return REQUEST(at, TRAFFIC_link, linkat(link->parent, link->name, at->parent, at->name, 0));
     if (S_ISLNK(mode))
@@ -110,33 +106,34 @@ static int ask_to_create(const struct dir_name *at, const struct origin_put *put
 }
 
 /* Takes a free name for what `put` describes. Returns a descriptor if that is a new file. */
-static int create(const struct dir_name *at, const struct origin_put *put,
-                  const struct dir_name *link)
+static int create(const struct dir_name *at, struct origin_put *put, const struct dir_name *link)
 {
     struct origin_stat st;
-    int rc = ask_to_create(at, put, link);
+    mode_t mode = dir_creation_begin(at, &put->attrs) | (put->attrs.mode & S_IFMT);
+    int rc = ask_to_create(at, put, link, mode);
 
+    dir_creation_end(&put->attrs);
     /* The refusal may be of a request that the client sent after the creation. */
     return rc < 0 && origin_lasting(rc) && dir_name_stat(at, FRESH, &st) == 0 ? dir_unsure(rc) : rc;
 }
 
 /* Takes over what create() returned. */
 static int complete(const struct dir_name *at, int created, const struct origin_put *put,
-                    const struct dir_name *replaced, struct origin_stat *st)
+                    struct origin_stat *st)
 {
     if (put->link)
         return dir_name_stat(at, FRESH, st);
     if (S_ISREG(put->attrs.mode))
-        return fill(at, created, put, replaced, st);
+        return fill(at, created, put, st);
     return dir_apply_attrs(at, &put->attrs, st);
 }
 
 static int announce(const struct origin_put *put, const struct version *version)
 {
-    return put->publishing ? put->publishing(put->context, version) : 0;
+    return put->publishing ? AS_DAEMON(put->publishing(put->context, version)) : 0;
 }
 
-static int put_in_place(const struct dir_name *at, const struct origin_put *put,
+static int put_in_place(const struct dir_name *at, struct origin_put *put,
                         const struct dir_name *link, struct origin_stat *st)
 {
     struct origin_stat linked;
@@ -149,7 +146,7 @@ static int put_in_place(const struct dir_name *at, const struct origin_put *put,
     rc = create(at, put, link);
     if (rc < 0)
         return rc == -EEXIST ? -ESTALE : rc;
-    rc = complete(at, rc, put, NULL, st);
+    rc = complete(at, rc, put, st);
     if (rc == 0)
         rc = dir_sync_names(at);
     return rc < 0 ? dir_undo(at, S_IFREG, rc) : 0;
@@ -187,7 +184,7 @@ static int put_by_rename(const struct dir_name *at, struct origin_put *put,
         put->litter = dir_unsure(rc) == rc || rc == -EEXIST;
         return rc;
     }
-    rc = complete(&temporary, rc, put, S_ISREG(old_type) ? at : NULL, &made);
+    rc = complete(&temporary, rc, put, &made);
     if (rc == 0)
         rc = dir_name_refresh(at);
     if (rc == 0)
@@ -204,6 +201,45 @@ static int put_by_rename(const struct dir_name *at, struct origin_put *put,
     return rc;
 }
 
+/* What has gone, or is no file any more, has nothing to pass on. */
+static int read_inheritance(struct origin *origin, const char *path, bool acls,
+                            struct origin_xattrs *found)
+{
+    auto_dir_name at = NO_DIR_NAME;
+    auto_close int fd = dir_name_reach(origin, path, &at) ?: dir_name_hold(&at);
+    struct origin_stat st;
+    int rc = fd < 0 ? fd : dir_name_fstat(&at, fd, REMEMBERED, &st);
+
+    if (rc == 0 && !S_ISREG(st.version.mode))
+        return -ENOENT;
+    return rc ?: acls ? dir_get_acls(&at, fd, S_IFREG, found) : dir_get_xattrs(&at, fd, found);
+}
+
+/* Adds to the put's attributes what it takes from other files. The caller frees both lists. */
+static int inherit(const struct dir_name *at, struct origin_put *put, struct origin_xattrs *acls,
+                   struct origin_xattrs *xattrs)
+{
+    struct origin_attrs *attrs = &put->attrs;
+    const bool given = attrs->set & ORIGIN_SET_ACLS;
+    int rc = -ENOENT;
+
+    if (put->link || !S_ISREG(attrs->mode))
+        return 0;
+    if (put->earlier && dir_has_acls(at) && (!given || (at->dir->opaque_acl && !attrs->acls.size)))
+        rc = read_inheritance(&at->dir->origin, put->earlier, true, acls);
+    if (rc == 0 && !(given && xattr_find(acls, ACL_ACCESS, &(struct xattr){0}))) {
+        attrs->set |= ORIGIN_SET_ACLS;
+        attrs->acls = *acls;
+    }
+    if ((rc == 0 || rc == -ENOENT) && put->replaces && put->keep_xattrs &&
+        !(attrs->set & ORIGIN_SET_XATTRS)) {
+        rc = read_inheritance(&at->dir->origin, put->path, false, xattrs);
+        attrs->set |= ORIGIN_SET_XATTRS;
+        attrs->xattrs = *xattrs;
+    }
+    return rc == -ENOENT ? 0 : rc;
+}
+
 int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *st)
 {
     auto_dir_name at = NO_DIR_NAME;
@@ -215,9 +251,18 @@ int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *s
         rc = dir_name_find(origin, put->link, &link);
     if (rc)
         return rc;
-    if (put->replaces || (!put->link && S_ISREG(put->attrs.mode) && put->source.size))
-        return put_by_rename(&at, put, put->link ? &link : NULL, st);
-    return put_in_place(&at, put, put->link ? &link : NULL, st);
+
+    struct origin_put full = *put;
+    struct origin_xattrs acls = {0}, xattrs = {0};
+    bool hidden = put->replaces || (!put->link && S_ISREG(put->attrs.mode) && put->source.size);
+
+    rc = inherit(&at, &full, &acls, &xattrs);
+    if (rc == 0)
+        rc = (hidden ? put_by_rename : put_in_place)(&at, &full, put->link ? &link : NULL, st);
+    put->litter = full.litter;
+    free(acls.bytes);
+    free(xattrs.bytes);
+    return rc;
 }
 
 /* Opens a file of ours for writing although its mode forbids that, as a process that has had it
@@ -266,7 +311,9 @@ int dir_append(struct origin *origin, struct origin_append *append, struct origi
 
     if (rc < 0)
         return rc;
-    auto_close int fd = dir_name_open(&at, flags | O_CREAT, append->attrs.mode & ACCESSPERMS);
+    struct origin_attrs attrs = append->attrs;
+    auto_close int fd = dir_name_open(&at, flags | O_CREAT, dir_creation_begin(&at, &attrs));
+    dir_creation_end(&attrs);
     if (fd == -EACCES && !(append->attrs.mode & S_IWUSR))
         fd = open_read_only_file(&at, flags);
     rc = fd < 0 ? fd : lock_for_append(&at, fd);
@@ -279,13 +326,13 @@ int dir_append(struct origin *origin, struct origin_append *append, struct origi
      * got no further. It may still be another user's, whose attributes are not ours to set. */
     const bool created = !before.version.size;
     if (created) {
-        rc = dir_set_owner(&at, fd, &append->attrs, &before.version);
+        rc = dir_set_owner(&at, fd, &attrs, &before.version);
         if (rc == 0)
-            rc = dir_set_rest(&at, fd, &append->attrs, &before.version);
+            rc = dir_set_rest(&at, fd, &attrs, &before.version);
         if (rc < 0 && rc != -EPERM)
             return rc;
     }
-    rc = append->starting ? append->starting(append->context, &before.version) : 0;
+    rc = append->starting ? AS_DAEMON(append->starting(append->context, &before.version)) : 0;
     if (rc == 0)
         rc = write_range(&at, fd, &append->source, append->from, append->source.size);
     if (rc == 0)

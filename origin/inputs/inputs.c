@@ -9,6 +9,7 @@
 
 struct inputs {
     struct origin origin, *inner;
+    struct origin_ops ops; /* with those of the optional ones that `inner` has */
     struct manifest *manifest;
     struct sources *sources;
 };
@@ -146,6 +147,48 @@ static int inputs_xattrs(struct origin *origin, const char *path, struct origin_
         return rc;
     *xattrs = (struct origin_xattrs){0};
     return 0;
+}
+
+static int inputs_acls(struct origin *origin, const char *path, struct origin_xattrs *acls)
+{
+    struct inputs *inputs = (struct inputs *)origin;
+    enum place place = locate(inputs, path, NULL);
+    int rc = place == PLACE_INPUT || place == PLACE_NOWHERE
+                 ? -ENOENT
+                 : inputs->inner->ops->acls(inputs->inner, path, acls);
+
+    if (rc != -ENOENT || (place != PLACE_INPUT && place != PLACE_DIRECTORY))
+        return rc;
+    *acls = (struct origin_xattrs){0};
+    return 0;
+}
+
+/* What only the manifest has is judged by its mode. */
+static int inputs_access(struct origin *origin, const char *path, int mask)
+{
+    struct inputs *inputs = (struct inputs *)origin;
+    enum place place = locate(inputs, path, NULL);
+    struct origin_stat st = {0};
+    int rc = place == PLACE_INPUT || place == PLACE_NOWHERE
+                 ? -ENOENT
+                 : inputs->inner->ops->access(inputs->inner, path, mask);
+
+    if (rc != -ENOENT || (place != PLACE_INPUT && place != PLACE_DIRECTORY))
+        return rc;
+    rc = inputs_stat(origin, path, &st);
+    bool owner = !origin_user || origin_user->uid == st.version.uid;
+    return rc ?: mask & ~(st.version.mode >> (owner ? 6 : 0)) ? -EACCES : 0;
+}
+
+static int inputs_hold(struct origin *origin, const char *path, const struct version *version,
+                       struct origin_file **file)
+{
+    struct inputs *inputs = (struct inputs *)origin;
+    enum place place = locate(inputs, path, NULL);
+
+    if (place != PLACE_INNER)
+        return place == PLACE_INPUT ? -EOPNOTSUPP : -ENOENT;
+    return inputs->inner->ops->hold(inputs->inner, path, version, file);
 }
 
 static int inputs_statfs(struct origin *origin, struct statvfs *st)
@@ -315,7 +358,15 @@ int inputs_open(struct origin *inner, const struct origin_options *options, stru
         return rc;
     }
     inputs->inner = inner;
-    inputs->origin = (struct origin){&ops, inner->can | ORIGIN_INPUTS, inner->name, inner->traffic};
+    inputs->ops = ops;
+    inputs->ops.acls = inner->ops->acls ? inputs_acls : NULL;
+    inputs->ops.access = inner->ops->access ? inputs_access : NULL;
+    inputs->ops.hold = inner->ops->hold ? inputs_hold : NULL;
+    inputs->ops.read_held = inner->ops->read_held;
+    inputs->ops.stat_held = inner->ops->stat_held;
+    inputs->ops.let_go = inner->ops->let_go;
+    inputs->origin =
+        (struct origin){&inputs->ops, inner->can | ORIGIN_INPUTS, inner->name, inner->traffic};
     *origin = &inputs->origin;
     return 0;
 }

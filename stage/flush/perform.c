@@ -132,6 +132,9 @@ static enum outcome put(struct origin *origin, struct flush_op *op)
                                  .target = op->target,
                                  .replaces = intent->replaced ? &intent->replaces : NULL,
                                  .keep_xattrs = op->keep_xattrs,
+                                 .earlier = op->earlier
+                                                ?: intent->replaced == op->ino ? op->claim.to
+                                                                               : NULL,
                                  .publishing = publishing,
                                  .context = op};
 

@@ -1,0 +1,140 @@
+/* Reading a file, by its name or while it is held. */
+#include <fcntl.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+
+#include "origin/dir/internal.h"
+#include "util/cleanup.h"
+
+struct origin_file {
+    struct dir *dir;
+    int fd;
+    char *path; /* that it was opened by, for the trace */
+};
+
+static int stat_open_file(const struct dir_name *at, int fd, enum freshness freshness,
+                          struct origin_stat *st)
+{
+    int rc = dir_name_fstat(at, fd, freshness, st);
+
+    return rc == DIR_BAD_HANDLE || rc == -ENOENT ? -ESTALE : rc;
+}
+
+static int check_open_file(const struct dir_name *at, int fd, enum freshness freshness,
+                           const struct version *version, uint64_t end)
+{
+    struct origin_stat st;
+    int rc = stat_open_file(at, fd, freshness, &st);
+
+    if (rc < 0)
+        return rc;
+    if (!S_ISREG(st.version.mode) || st.version.size < end)
+        return -ESTALE;
+    return !version || version_same(version, &st.version) ? 0 : -ESTALE;
+}
+
+/* The check that counts is the one after the last byte. This one spares a useless transfer. */
+static int check_early(const struct dir_name *at, int fd, enum freshness freshness,
+                       const struct version *version, uint64_t end)
+{
+    int rc = check_open_file(at, fd, freshness, version, end);
+
+    return rc == -ESTALE ? check_open_file(at, fd, FRESH, version, end) : rc;
+}
+
+static int open_version(const struct dir_name *at, const struct version *version, uint64_t end)
+{
+    auto_close int fd = dir_name_open(at, O_RDONLY, 0);
+    int rc = fd < 0 ? fd : check_early(at, fd, CACHED, version, end);
+
+    if (rc < 0)
+        return rc;
+    /* The fetcher reads ahead; the kernel's own would only fetch bytes twice. */
+    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+    return TAKE_FD(fd);
+}
+
+static int read_range(const struct dir_name *at, int fd, const struct version *version,
+                      uint64_t offset, uint64_t end, origin_sink_fn *sink, void *context)
+{
+    struct traffic *traffic = at->dir->origin.traffic;
+    auto_free char *buffer = must(malloc(MIN(end - offset + 1, TRAFFIC_PIECE_MAX)));
+
+    while (offset < end) {
+        size_t piece = traffic_piece(traffic);
+
+        piece = MIN(piece, end - offset);
+        traffic_bytes(traffic, TRAFFIC_read, piece);
+        int got = REQUEST(at, TRAFFIC_read, pread(fd, buffer, piece, (off_t)offset));
+        if (got <= 0)
+            return !got || got == DIR_BAD_HANDLE || got == -ENOENT ? -ESTALE : got;
+        int rc = AS_DAEMON(sink(context, buffer, got, offset));
+        if (rc < 0)
+            return rc;
+        offset += got;
+    }
+    return version ? check_open_file(at, fd, FRESH, version, end) : 0;
+}
+
+int dir_read(struct origin *origin, const char *path, const struct version *version,
+             uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
+{
+    auto_dir_name at = NO_DIR_NAME;
+    auto_close int fd =
+        dir_name_find(origin, path, &at) ?: open_version(&at, version, offset + size);
+
+    return fd < 0 ? fd : read_range(&at, fd, version, offset, offset + size, sink, context);
+}
+
+int dir_hold(struct origin *origin, const char *path, const struct version *version,
+             struct origin_file **file)
+{
+    auto_dir_name at = NO_DIR_NAME;
+    int fd = dir_name_find(origin, path, &at) ?: open_version(&at, version, 0);
+
+    if (fd < 0)
+        return fd;
+    *file = NEW(struct origin_file);
+    **file = (struct origin_file){at.dir, fd, must(strdup(path))};
+    return 0;
+}
+
+static int use_held(const struct origin_file *file, struct dir_name *at)
+{
+    int rc = dir_user_begin();
+
+    *at = (struct dir_name){file->dir, -1, .path = file->path, .began_user = rc > 0};
+    return MIN(rc, 0);
+}
+
+int dir_read_held(struct origin_file *file, const struct version *version, uint64_t offset,
+                  uint64_t size, origin_sink_fn *sink, void *context)
+{
+    auto_dir_name at = NO_DIR_NAME;
+    struct version unstamped;
+
+    if (version) {
+        unstamped = *version;
+        unstamped.stamp = 0;
+        version = &unstamped;
+    }
+    int rc = use_held(file, &at) ?: check_early(&at, file->fd, REMEMBERED, version, offset + size);
+    return rc ?: read_range(&at, file->fd, version, offset, offset + size, sink, context);
+}
+
+int dir_stat_held(struct origin_file *file, struct origin_stat *st)
+{
+    auto_dir_name at = NO_DIR_NAME;
+
+    return use_held(file, &at) ?: stat_open_file(&at, file->fd, FRESH, st);
+}
+
+void dir_let_go(struct origin_file *file)
+{
+    if (!file)
+        return;
+    close(file->fd);
+    free(file->path);
+    free(file);
+}
