@@ -102,12 +102,12 @@ def test_groups_and_owners_are_kept(mount, origin):
 
 
 @pytest.mark.parametrize("script", ["echo new >f", "echo new >t; mv t f"])
-def test_a_file_that_replaces_another_keeps_its_acl(mount, origin, script):
+def test_a_rewritten_file_keeps_its_acl_and_another_does_not_take_it(mount, origin, script):
     need("setfacl", "acl")
     sh("echo old >f; setfacl -m u:daemon:r f", cwd=origin)
     mount().sh(f"{script}; stagefs sync .")
     assert (origin / "f").read_text() == "new\n"
-    assert "user:daemon:r--" in sh("getfacl f", cwd=origin).stdout
+    assert ("user:daemon:r--" in sh("getfacl f", cwd=origin).stdout) == ("mv" not in script)
 
 
 @pytest.mark.parametrize("old", [None, "old"])
