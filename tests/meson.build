@@ -3,6 +3,8 @@ cmocka = dependency('cmocka', required: get_option('tests'))
 # Each name N stands for unit/test_N.c.
 unit_tests = [
   'cache',
+  'checks',
+  'digest',
   'dir_access',
   'dir_origin',
   'log',
@@ -13,16 +15,37 @@ unit_tests = [
   'text',
   'traffic',
   'units',
+  'wait',
+  'xattrs',
 ]
 # The planner has one thread, and its random histories take minutes under ThreadSanitizer.
 if get_option('b_sanitize') != 'thread'
   unit_tests += 'plan'
 endif
 
+# These run a stage on unit/rig.h, which takes over the calls below.
+rig_tests = ['barrier', 'complete', 'interrupted', 'schedule']
+rig_wrapped = '''
+  clock_gettime condition_wait getrandom pool_add pool_new sem_wait tar_close thread_start
+'''.split()
+rig_link_args = []
+foreach name : rig_wrapped
+  rig_link_args += '-Wl,--wrap=' + name
+endforeach
+
 if cmocka.found()
   foreach name : unit_tests
     test(name, executable('test_' + name, 'unit/test_' + name + '.c', dependencies: [fs, cmocka]),
       timeout: 120)
+  endforeach
+endif
+
+if cmocka.found() and archive.found()
+  rig = static_library('rig', 'unit/rig.c', 'unit/rig_calls.c', 'unit/scripted_origin.c',
+    dependencies: [stage, cmocka])
+  foreach name : rig_tests
+    test(name, executable('test_' + name, 'unit/test_' + name + '.c', dependencies: [stage, cmocka],
+      link_whole: rig, link_args: rig_link_args), timeout: 120)
   endforeach
 endif
 

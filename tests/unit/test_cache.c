@@ -1,6 +1,7 @@
 /* The cache alone: what a commit keeps, its indexes, gaps, and namespaces that it must refuse. */
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <string.h>
 
 #include "cache/store.h"
@@ -133,6 +134,43 @@ static void a_dropped_body_stays_until_the_commit(void **state)
     assert_int_equal(body_open(cache, 2, O_RDONLY), -ENOENT);
 }
 
+static int files_in_bodies(const struct scratch *scratch)
+{
+    auto_free char *pattern = path_join(scratch->path, "bodies/*");
+    glob_t found = {0};
+
+    glob(pattern, 0, NULL, &found);
+    int count = (int)found.gl_pathc;
+    globfree(&found);
+    return count;
+}
+
+static void a_body_made_again_outlasts_the_removal_of_its_old_file(void **state)
+{
+    struct cache *cache = ((struct scratch *)*state)->cache;
+    struct entry entry = {cache_new_number(cache), ENTRY_BODY};
+
+    for (int committed = 0; committed < 2; committed++) {
+        auto_close int old = body_create(cache, entry.ino);
+        char text[4] = "";
+        assert_int_equal(file_write_at(old, "old", 3, 0), 0);
+        entry.flags = ENTRY_BODY;
+        body_drop(cache, &entry);
+        entry_put(cache, &entry);
+        if (committed)
+            cache_commit(cache);
+        auto_close int new = body_create(cache, entry.ino);
+        assert_int_equal(file_write_at(new, "new", 3, 0), 0);
+        assert_int_equal(files_in_bodies(*state), 2);
+        cache_commit(cache);
+        cache_remove_dropped(cache);
+        assert_int_equal(files_in_bodies(*state), 1);
+        auto_close int again = body_open(cache, entry.ino, O_RDONLY);
+        assert_int_equal(file_read_at(again, text, 3, 0), 3);
+        assert_string_equal(text, "new");
+    }
+}
+
 static void a_newer_format_is_refused(void **state)
 {
     struct scratch *scratch = *state;
@@ -173,6 +211,7 @@ int main(void)
         SCRATCH_TEST(gaps_agree_with_a_bitmap),
         SCRATCH_TEST(clean_bodies_come_oldest_first),
         SCRATCH_TEST(a_dropped_body_stays_until_the_commit),
+        SCRATCH_TEST(a_body_made_again_outlasts_the_removal_of_its_old_file),
         SCRATCH_TEST(a_newer_format_is_refused),
         SCRATCH_TEST(bodies_without_a_namespace_are_left_alone),
     };

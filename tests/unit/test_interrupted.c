@@ -1,0 +1,192 @@
+/* Steps that meet another step, another node, a lost reply or a crash. */
+#include "tests/unit/rig.h"
+
+#define LARGE (3 * MIB) /* too large to fetch whole */
+#define HIDDEN ".stagefs"
+
+static const struct change old_mtime = {CHANGE_MTIME, .mtime = 12345 * SECOND};
+
+static void two_steps_do_not_take_both_links_of_a_file(void **state)
+{
+    there_write("a", "only copy");
+    there_link("a", "b");
+    start("");
+    here_stat("b");
+    here_write("new", "one");
+    here_rename("new", "a");
+    pass_time(PAST_DELAY);
+    assert_int_equal(started("write a"), 1);
+    here_rename("b", "a");
+    assert_true(sync_all().ok);
+    assert_there("a", "only copy");
+    assert_not_there("b");
+}
+
+static void a_removed_open_file_is_not_moved_aside_once_another_node_has_changed_it(void **state)
+{
+    there_fill("f", 'x', LARGE);
+    start("");
+    struct handle *handle = here_open("f", O_RDONLY);
+    here_remove("f");
+    there_write("f", "theirs");
+    run_for(PAST_DELAY);
+    here_close(handle);
+    run_for(PAST_DELAY);
+    assert_there("f", "theirs");
+}
+
+static void after_a_crash_a_marker_does_not_wait_for_a_local_link(void **state)
+{
+    start("*.tmp local\ndone marker");
+    here_write("f", "one");
+    assert_true(sync_all().ok);
+    here_link("f", "f.tmp");
+    here_write("done", "ok");
+    crash();
+    run_for(PAST_DELAY);
+    assert_there("done", "ok");
+}
+
+static void after_a_crash_a_marker_does_not_wait_for_a_file_moved_under_hold(void **state)
+{
+    start("*.held hold\ndone marker");
+    here_write("f", "one");
+    here_write("done", "ok");
+    there_refuse("put f", -EACCES, ALWAYS);
+    crash();
+    finish_all();
+    assert_not_there("done");
+    here_rename("f", "f.held");
+    run_for(PAST_DELAY);
+    assert_there("done", "ok");
+    assert_not_there("f.held");
+}
+
+static void a_set_mtime_outlasts_a_fetch_and_a_crash_during_its_flush(void **state)
+{
+    char byte;
+
+    there_fill("f", 'x', LARGE);
+    start("");
+    struct handle *handle = here_open("f", O_RDWR);
+    here_change("f", old_mtime);
+    assert_int_equal(CALL(op_read, handle, &byte, 1, LARGE - 1), 1);
+    verdict_of(sync_of(""));
+    assert_int_equal(started("setattr f"), 1);
+    crash();
+    assert_true(sync_all().ok);
+    assert_int_equal(there_version("f")->mtime, old_mtime.mtime);
+}
+
+static void a_fetch_waits_for_a_step_on_another_link(void **state)
+{
+    char byte = 0;
+
+    there_fill("a", 'x', LARGE);
+    there_link("a", "b");
+    start("");
+    struct handle *handle = here_open("a", O_RDONLY);
+    here_rename("b", "c");
+    there_lose_reply("rename b");
+    pass_time(PAST_DELAY);
+    finish("rename c");
+    assert_int_equal(CALL(op_read, handle, &byte, 1, LARGE - 1), 1);
+    assert_int_equal(byte, 'x');
+}
+
+static void a_setattr_that_has_happened_and_is_then_refused_is_no_conflict(void **state)
+{
+    there_write("f", "one");
+    start("");
+    here_change("f", old_mtime);
+    there_lose_reply("setattr f");
+    pass_time(PAST_DELAY);
+    finish("setattr f");
+    there_refuse("setattr f", -EACCES, 1);
+    run_for(DELAY);
+    assert_true(sync_all().ok);
+    assert_int_equal(there_count("setattr f"), 3);
+}
+
+static void a_half_done_rename_that_is_then_refused_is_no_conflict(void **state)
+{
+    there_reset(false);
+    there_write("f", "one");
+    start("");
+    here_rename("f", "g");
+    there_refuse("rename f", -EIO, 1);
+    there_refuse("rename f", -EACCES, 1);
+    pass_time(PAST_DELAY);
+    finish("rename g");
+    there_write("g", "one"); /* the copy, without the removal */
+    run_for(DELAY);
+    assert_true(sync_all().ok);
+    assert_there("g", "one");
+    assert_not_there("f");
+}
+
+static void a_hidden_copy_is_claimed_though_its_old_name_is_in_use_again(void **state)
+{
+    there_reset(false);
+    there_fill("f", 'x', LARGE);
+    start("");
+    here_open("f", O_RDONLY);
+    here_remove("f");
+    there_lose_reply("rename f");
+    pass_time(PAST_DELAY);
+    finish("rename");
+    assert_non_null(there_find(HIDDEN));
+    there_write("f", "theirs");
+    crash();
+    run_for(PAST_DELAY);
+    assert_null(there_find(HIDDEN));
+    assert_there("f", "theirs");
+}
+
+static void a_repeated_removal_that_finds_nothing_lowers_the_link_count(void **state)
+{
+    there_write("a", "one");
+    there_link("a", "b");
+    start("");
+    assert_int_equal(here_stat("a").st_nlink, 2);
+    here_remove("b");
+    there_lose_reply("remove b");
+    assert_true(sync_all().ok);
+    assert_int_equal(here_stat("a").st_nlink, 1);
+}
+
+static void an_open_file_that_a_rename_has_replaced_can_spill(void **state)
+{
+    char byte = 0;
+
+    start("");
+    struct handle *handle = here_open("f", O_RDWR | O_CREAT);
+    here_write("g", "one");
+    here_rename("g", "f");
+    here_append_many(handle, 'x', 2 * CACHE_SIZE);
+    assert_int_equal(CALL(op_read, handle, &byte, 1, 0), 1);
+    assert_int_equal(byte, 'x');
+    here_close(handle);
+    assert_true(sync_all().ok);
+    assert_there("f", "one");
+    assert_null(there_find(HIDDEN));
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        RIG_TEST(two_steps_do_not_take_both_links_of_a_file),
+        RIG_TEST(a_removed_open_file_is_not_moved_aside_once_another_node_has_changed_it),
+        RIG_TEST(after_a_crash_a_marker_does_not_wait_for_a_local_link),
+        RIG_TEST(after_a_crash_a_marker_does_not_wait_for_a_file_moved_under_hold),
+        RIG_TEST(a_set_mtime_outlasts_a_fetch_and_a_crash_during_its_flush),
+        RIG_TEST(a_fetch_waits_for_a_step_on_another_link),
+        RIG_TEST(a_setattr_that_has_happened_and_is_then_refused_is_no_conflict),
+        RIG_TEST(a_half_done_rename_that_is_then_refused_is_no_conflict),
+        RIG_TEST(a_hidden_copy_is_claimed_though_its_old_name_is_in_use_again),
+        RIG_TEST(a_repeated_removal_that_finds_nothing_lowers_the_link_count),
+        RIG_TEST(an_open_file_that_a_rename_has_replaced_can_spill),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
