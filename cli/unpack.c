@@ -1,11 +1,9 @@
 /* stagefs unpack: restores packed files to their paths. */
 #include "origin/pack/pack.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "cli/commands.h"
 #include "cli/options.h"
@@ -45,10 +43,6 @@ int command_unpack(int argc, char **argv)
         return fail(&why);
     if (!options.into && !all_outside_mounts(paths))
         return EXIT_FAILURE;
-    if (options.into && mkdir(options.into, 0777) < 0 && errno != EEXIST) {
-        log_error("cannot make %s: %m", options.into);
-        return EXIT_FAILURE;
-    }
 
     struct unpack_counts counts = unpack(paths, &options);
     printf("packs: %" PRIu64 ", restored: %" PRIu64 ", there already: %" PRIu64

@@ -7,7 +7,11 @@ import tarfile
 
 import pytest
 
-from harness import USER, contents, populate, random_bytes, stagefs
+from harness import (
+    OTHER_USER, USER, contents, populate, random_bytes, run, spawn, stagefs, wait_until,
+)
+from harness.faults import paused, preload
+from harness.mount import make_directory
 
 pytestmark = pytest.mark.once
 
@@ -126,10 +130,86 @@ def test_what_is_no_pack_is_refused(origin, make, message):
     assert message in stagefs("unpack", origin, status=1).stderr
 
 
+def give(path, user):
+    account = pwd.getpwnam(user)
+    os.chown(path, account.pw_uid, account.pw_gid)
+    return path
+
+
 def test_root_gives_files_to_the_packs_owner(origin):
     uid = pwd.getpwnam(USER).pw_uid
-    os.chown(pack(origin, member("d/claims-root", uid=0), stamp="1"), uid, -1)
+    give(origin, USER)
+    give(pack(origin, member("d/claims-root", uid=0, gid=0), stamp="1"), USER)
     pack(origin, member("by-root", uid=4321), stamp="2")
     stagefs("unpack", origin)
     assert [(origin / name).stat().st_uid for name in ("d", "d/claims-root", "by-root")] == [
         uid, uid, 4321]
+    assert (origin / "d/claims-root").stat().st_gid == pwd.getpwnam(USER).pw_gid
+
+
+@pytest.mark.parametrize("uid", [pwd.getpwnam(USER).pw_uid, 4321])
+@pytest.mark.parametrize("options", [[], ["--remove"], ["--into", "origin"]])
+def test_root_writes_only_where_the_packs_owner_could(origin, uid, options):
+    origin.chmod(0o1777)
+    theirs = {"roots/f": "kept", "top": "kept", "group/f": "kept"}
+    populate(origin, theirs)
+    (origin / "group").chmod(0o775)
+    for name in theirs:
+        os.utime(origin / name, (0, 0))
+    archive = pack(origin, *(member(name, "x") for name in [*theirs, "roots/d/new", "own"]),
+                   member("roots", type=tarfile.DIRTYPE, mode=0o777))
+    os.chown(archive, uid, 0)
+    result = stagefs("unpack", *options, origin, status=1)
+    assert "failed: 4" in result.stdout and f"owner, uid {uid}" in result.stderr
+    assert files(origin) == {**theirs, "own": "x"} and archive.exists()
+    assert (origin / "roots").stat().st_mode & 0o777 == 0o755
+    assert not (origin / "roots/d").exists()
+
+
+def test_root_has_the_groups_of_the_packs_owner(origin, work):
+    (work / "group").write_text(f"team:x:4242:{USER}\n")
+    run("mount", "--bind", work / "group", "/etc/group")
+    os.chown(origin, 0, 4242)
+    origin.chmod(0o770)
+    give(pack(origin, member("f", "x", gid=4242)), USER)
+    stagefs("unpack", "--remove", origin)
+    assert contents(origin) == {"f": "x"} and (origin / "f").stat().st_gid == 4242
+
+
+def test_root_reads_and_removes_only_what_the_packs_owner_could(origin, work):
+    archive = give(pack(origin, member("f", "x")), USER)
+    assert "cannot remove" in stagefs("unpack", "--remove", "--into", "new", origin,
+                                      status=1).stderr
+    assert archive.exists() and (work / "new").owner() == (work / "new/f").owner() == USER
+    assert "Permission denied" in stagefs("unpack", "--into", origin / "d", origin, status=1).stderr
+    origin.chmod(0o700)
+    assert "Permission denied" in stagefs("unpack", "--into", "other", origin, status=1).stderr
+    assert not (work / "other").exists() and not (origin / "d").exists()
+
+
+def test_a_pack_of_roots_that_others_may_write_is_refused(origin):
+    pack(origin, member("f", "x")).chmod(0o666)
+    assert "chmod go-w" in stagefs("unpack", origin, status=1).stderr
+    assert files(origin) == {}
+
+
+def test_a_users_pack_overrides_anothers_only_where_it_could_write(origin):
+    origin.chmod(0o777)
+    give(make_directory(origin / "theirs"), OTHER_USER)
+    give(pack(origin, member("theirs/f", "real"), member("shared", "old", mtime=THEN + 9),
+              stamp="1"), OTHER_USER)
+    give(pack(origin, member("theirs/f", "planted"), member("shared", "new"), stamp="2"), USER)
+    stagefs("unpack", "--remove", origin, status=1)
+    assert files(origin) == {"theirs/f": "real", "shared": "new"}
+
+
+def test_a_directory_that_becomes_a_symlink_after_the_search_is_not_followed(origin, work):
+    archive = pack(origin / "d", member("f", "x"))
+    secret = pack(work / "secret", member("f", "secret"))
+    library = paused(work, "fts64_close", "void *tree", work / "flag")
+    job = spawn("stagefs", "unpack", "--remove", origin, env=preload(library))
+    wait_until((work / "flag").exists, "the end of the search")
+    archive.parent.rename(work / "away")
+    archive.parent.symlink_to(secret.parent)
+    (work / "flag").unlink()
+    assert job.wait() == 1 and secret.exists() and not (origin / "d/f").exists()

@@ -1,1 +1,1 @@
-origin_sources += files('unpack.c')
+origin_sources += files('owner.c', 'unpack.c')

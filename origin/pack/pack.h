@@ -8,11 +8,12 @@
 
 /* Restores the files of packs. Nothing is written outside the target: a member's path is walked one
  * component at a time, and no symlink is followed. Faults are logged and counted, and the other
- * members go on.
+ * members go on. Root reads, restores and removes each pack as its owner, so the caller has one
+ * thread.
  */
 
 struct unpack_options {
-    const char *into; /* NULL: each pack's own directory */
+    const char *into; /* made if need be; NULL: each pack's own directory */
     bool remove;      /* the packs, once all their files are durable */
 };
 

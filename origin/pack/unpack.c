@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/random.h>
 
+#include "origin/pack/owner.h"
 #include "rules/rules.h"
 #include "util/cleanup.h"
 #include "util/file.h"
@@ -30,6 +31,7 @@ struct job {
     struct unpack_counts counts;
     struct pack *packs;
     void *claims; /* a tsearch tree */
+    bool by_root;
 
     const struct pack *pack; /* the one being read */
     char *parent;            /* of the last member, relative to the pack's target */
@@ -121,11 +123,10 @@ static char *member_path(const struct pack *pack, const char *stored)
     return *stored == '/' ? NULL : path_clean(path);
 }
 
-/* Anyone can write any owner into a pack, so root believes only root's packs. Others keep the group
- * where they may. */
-static int give_owner(const struct pack *pack, int fd, const char *name, const struct stat *st)
+/* Only root's own packs are read as root, and give files away. Others keep the group where they
+ * may. */
+static int give_owner(int fd, const char *name, const struct stat *owner)
 {
-    const struct stat *owner = geteuid() == 0 && pack->st.st_uid != 0 ? &pack->st : st;
     uid_t uid = geteuid() == 0 ? owner->st_uid : (uid_t)-1;
 
     if (fchownat(fd, name, uid, owner->st_gid, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) == 0)
@@ -143,7 +144,7 @@ static int open_directory(const struct pack *pack, int at, const char *name)
     if (mkdirat(at, name, 0777) < 0 && errno != EEXIST)
         return -errno;
     fd = openat(at, name, flags);
-    int rc = fd < 0 ? -errno : give_owner(pack, fd, "", &pack->st);
+    int rc = fd < 0 ? -errno : give_owner(fd, "", &pack->st);
     return rc < 0 ? rc : TAKE_FD(fd);
 }
 
@@ -189,7 +190,7 @@ static int write_file(struct job *job, struct tar *tar, const struct stat *st, c
         if (rc < 0)
             return rc;
     }
-    int rc = give_owner(job->pack, fd, "", st);
+    int rc = give_owner(fd, "", st);
     if (rc < 0)
         return rc;
     if (fchmod(fd, st->st_mode & 0777) < 0 || futimens(fd, times) < 0 ||
@@ -205,7 +206,7 @@ static int write_symlink(struct job *job, const struct tar_member *member, const
     if (symlinkat(member->target, job->parent_fd, name) < 0 ||
         utimensat(job->parent_fd, name, times, AT_SYMLINK_NOFOLLOW) < 0)
         return -errno;
-    return give_owner(job->pack, job->parent_fd, name, &member->st);
+    return give_owner(job->parent_fd, name, &member->st);
 }
 
 /* A file appears under its name whole or not at all. */
@@ -238,11 +239,11 @@ static int restore_directory(struct job *job, const struct stat *st, const char 
         return rc;
     if (fstat(job->parent_fd, &there) < 0)
         return -errno;
-    if ((there.st_mode & bits) == mode || there.st_uid != (geteuid() ?: job->pack->st.st_uid))
+    if ((there.st_mode & bits) == mode || there.st_uid != geteuid())
         return 0;
     if (fchmodat(job->parent_fd, ".", mode | (there.st_mode & S_ISGID), 0) < 0)
         return -errno;
-    return give_owner(job->pack, job->parent_fd, "", st);
+    return give_owner(job->parent_fd, "", st);
 }
 
 /* Above 0 if `there` is newer than the member. A filesystem may have dropped the nanoseconds. */
@@ -255,6 +256,21 @@ static int compare_mtimes(const struct stat *there, const struct stat *member)
     return a.tv_nsec ? (int)(a.tv_nsec - b.tv_nsec) : 0;
 }
 
+/* Whether a later pack that names `path` too keeps this one's member out. Anyone can name any path,
+ * so under root another user's pack does only if its file stands there. */
+static bool overrides(struct job *job, const struct pack *later, const char *path)
+{
+    const char *name = path_name(path);
+    uid_t owner = later->st.st_uid;
+    struct stat there;
+
+    if (!job->by_root || !owner || owner == job->pack->st.st_uid)
+        return true;
+    return !enter_parent(job, path, name - path) &&
+           !fstatat(job->parent_fd, name, &there, AT_SYMLINK_NOFOLLOW) && there.st_uid == owner &&
+           !S_ISDIR(there.st_mode);
+}
+
 static int restore(struct job *job, struct tar *tar, const struct tar_member *member,
                    const char *path)
 {
@@ -263,14 +279,14 @@ static int restore(struct job *job, struct tar *tar, const struct tar_member *me
     struct stat there;
 
     const struct pack *first = claim(job, whole);
-    if (first && first != job->pack)
+    if (first && first != job->pack && overrides(job, first, path))
         return 0;
     if (S_ISDIR(member->st.st_mode))
         return strcmp(path, job->pack->below) ? restore_directory(job, &member->st, path) : 0;
     int rc = enter_parent(job, path, name - path);
     if (rc < 0)
         return rc;
-    if (first)
+    if (first == job->pack)
         return write_member(job, tar, member, name);
     if (fstatat(job->parent_fd, name, &there, AT_SYMLINK_NOFOLLOW) < 0)
         return errno == ENOENT ? write_member(job, tar, member, name) : -errno;
@@ -315,41 +331,102 @@ static int take_member(void *context, struct tar *tar, const struct tar_member *
     return 0;
 }
 
-static void read_pack(struct job *job, const struct pack *pack)
+/* Opens the directory that the first `length` bytes of a resolved path name. A symlink in it has
+ * been put there since, and is not followed. */
+static int open_resolved(const char *path, size_t length)
 {
-    auto_close int target = open(pack->target, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    auto_close int fd = target < 0 ? -1 : open(pack->path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC);
-    struct why why;
+    auto_free char *copy = must(strndup(path, length));
+    auto_close int fd = open("/", O_PATH | O_CLOEXEC);
 
-    if (fd < 0) {
-        why_set(&why, 0, "%s%s", target < 0 ? "its target: " : "", strerror(errno));
-        refuse(job, pack->path, why.text);
-        return;
+    for (char *rest = copy, *name; fd >= 0 && (name = strsep(&rest, "/"));) {
+        auto_close int above = TAKE_FD(fd);
+        fd = openat(above, *name ? name : ".", O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     }
-    job->pack = pack;
-    job->target_fd = target;
-    if (!pack->st.st_size)
-        refuse(job, pack->path, "the file is empty");
-    else if (tar_each(fd, take_member, job, &why) < 0)
-        refuse(job, pack->path, why.text);
-    else if (job->options->remove && syncfs(target) < 0)
-        refuse(job, pack->path, strerror(errno));
-    leave_parent(job);
+    return fd < 0 ? -errno : TAKE_FD(fd);
 }
 
-/* Earliest first, so that no pack outlasts one that overrides it. */
-static void remove_packs(struct job *job)
+static int open_home(const struct pack *pack)
 {
-    for (size_t i = job->counts.packs; i-- && !job->counts.failed;)
-        if (unlink(job->packs[i].path) < 0 && errno != ENOENT) {
-            log_error("cannot remove %s: %m", job->packs[i].path);
-            job->counts.failed++;
-        }
+    return open_resolved(pack->path, path_name(pack->path) - pack->path);
+}
+
+static int open_pack(const struct job *job, const struct pack *pack, struct why *why)
+{
+    auto_close int home = open_home(pack);
+    struct stat st;
+
+    if (home < 0)
+        return why_set(why, home, "%s", strerror(-home));
+    auto_close int fd =
+        openat(home, path_name(pack->path), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0 || fstat(fd, &st) < 0)
+        return why_set(why, -errno, "%m");
+    if (!S_ISREG(st.st_mode) || st.st_uid != pack->st.st_uid)
+        return why_set(why, -ESTALE, "it has been replaced meanwhile; unpack again");
+    if (job->by_root && !st.st_uid && st.st_mode & (S_IWOTH | (st.st_gid ? S_IWGRP : 0)))
+        return why_set(why, -EPERM,
+                       "it is root's, but others may write to it; if you trust it, run "
+                       "'chmod go-w' on it");
+    return st.st_size ? TAKE_FD(fd) : why_set(why, -EINVAL, "the file is empty");
+}
+
+static int open_target(const struct job *job, const struct pack *pack, struct why *why)
+{
+    const int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
+    const char *into = job->options->into;
+    auto_close int at = into ? AT_FDCWD : open_resolved(pack->target, strlen(pack->target));
+
+    if (!into && at < 0)
+        return why_set(why, at, "its target %s: %s", pack->target, strerror(-at));
+    int fd = into && mkdir(into, 0777) < 0 && errno != EEXIST ? -1 : openat(at, into ?: ".", flags);
+    return fd < 0 ? why_set(why, -errno, "its target %s: %m", pack->target) : fd;
+}
+
+static int read_pack(struct job *job, const struct pack *pack, struct why *why)
+{
+    auto_close int fd = open_pack(job, pack, why);
+    auto_close int target = fd < 0 ? fd : open_target(job, pack, why);
+
+    if (target < 0)
+        return target;
+    job->pack = pack;
+    job->target_fd = target;
+    int rc = tar_each(fd, take_member, job, why);
+    leave_parent(job);
+    if (rc >= 0 && job->options->remove && syncfs(target) < 0)
+        return why_set(why, -errno, "%m");
+    return rc;
+}
+
+static int remove_pack(struct job *job, const struct pack *pack, struct why *why)
+{
+    auto_close int home = open_home(pack);
+    int rc = home < 0 ? home : unlinkat(home, path_name(pack->path), 0) < 0 ? -errno : 0;
+
+    return rc < 0 && rc != -ENOENT ? why_set(why, rc, "%s", strerror(-rc)) : 0;
+}
+
+static void as_owner(struct job *job, const struct pack *pack, const char *verb,
+                     int (*act)(struct job *job, const struct pack *pack, struct why *why))
+{
+    uint64_t failed = job->counts.failed;
+    struct why why;
+    int rc = owner_enter(pack->st.st_uid);
+
+    rc = rc < 0 ? why_set(&why, rc, "cannot become its owner: %s", strerror(-rc))
+                : act(job, pack, &why);
+    owner_leave();
+    if (rc < 0) {
+        log_error("cannot %s %s: %s", verb, pack->path, why.text);
+        job->counts.failed++;
+    }
+    if (job->counts.failed > failed && job->by_root && pack->st.st_uid)
+        log_error("root has only the rights of that pack's owner, uid %u", pack->st.st_uid);
 }
 
 struct unpack_counts unpack(char **paths, const struct unpack_options *options)
 {
-    struct job job = {.options = options};
+    struct job job = {.options = options, .by_root = !geteuid()};
 
     for (; *paths; paths++)
         find_packs(&job, *paths);
@@ -357,9 +434,11 @@ struct unpack_counts unpack(char **paths, const struct unpack_options *options)
         return job.counts;
     qsort(job.packs, job.counts.packs, sizeof *job.packs, latest_first);
     for (size_t i = 0; i < job.counts.packs; i++)
-        read_pack(&job, &job.packs[i]);
+        as_owner(&job, &job.packs[i], "unpack", read_pack);
+    /* Earliest first, so that no pack outlasts one that overrides it. */
     if (options->remove && !job.counts.newer)
-        remove_packs(&job);
+        for (size_t i = job.counts.packs; i-- && !job.counts.failed;)
+            as_owner(&job, &job.packs[i], "remove", remove_pack);
 
     for (size_t i = 0; i < job.counts.packs; i++) {
         free(job.packs[i].path);
