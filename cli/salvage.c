@@ -20,6 +20,7 @@ struct target {
     int fd;
     struct tar *tar; /* NULL for a directory */
     int failures;
+    bool private; /* only the caller can enter the directory */
 };
 
 /* Writes the body to the archive, or else to `out`, where blocks of zeros stay holes. */
@@ -59,31 +60,51 @@ static int open_parent(int top, const char *path)
         auto_close int above = TAKE_FD(fd);
         if (!strcmp(name, ".."))
             return -EINVAL;
-        mkdirat(above, name, 0777);
+        mkdirat(above, name, 0700);
         fd = openat(above, name, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     }
     return fd < 0 ? -errno : TAKE_FD(fd);
 }
 
-static int copy_file(int top, const struct stage_file *file)
+/* Root keeps the owner, and others the group where they may. Returns whether the group is kept. */
+static bool keep_owner(int at, const char *name, const struct stat *st)
 {
-    auto_close int parent = open_parent(top, file->path);
+    return !fchownat(at, name, geteuid() ? (uid_t)-1 : st->st_uid, st->st_gid,
+                     AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH);
+}
+
+/* Anything but a regular file. */
+static int make_node(int parent, const char *name, const struct stage_file *file, mode_t mode)
+{
+    if (S_ISLNK(file->st.st_mode))
+        return !file->target ? -EINVAL : symlinkat(file->target, parent, name) < 0 ? -errno : 0;
+    int rc = S_ISDIR(file->st.st_mode)
+                 ? mkdirat(parent, name, mode | 0700)
+                 : mknodat(parent, name, (file->st.st_mode & S_IFMT) | mode, file->st.st_rdev);
+    return rc < 0 ? -errno : 0;
+}
+
+/* The directories and ACLs that kept others from a file at the origin are not copied, so its mode
+ * is safe only in a private directory. Only there can no name be swapped before its chown. */
+static int copy_file(const struct target *target, const struct stage_file *file)
+{
+    auto_close int parent = open_parent(target->fd, file->path);
     const char *name = path_name(file->path);
-    mode_t mode = file->st.st_mode & 0777;
+    mode_t mode = file->st.st_mode & (target->private ? 0777 : 0700);
 
     if (parent < 0)
         return parent;
-    if (S_ISDIR(file->st.st_mode))
-        return mkdirat(parent, name, mode | 0700) < 0 && errno != EEXIST ? -errno : 0;
-    if (S_ISLNK(file->st.st_mode))
-        return !file->target ? -EINVAL : symlinkat(file->target, parent, name) < 0 ? -errno : 0;
-    if (!S_ISREG(file->st.st_mode))
-        return mknodat(parent, name, (file->st.st_mode & S_IFMT) | mode, file->st.st_rdev) < 0
-                   ? -errno
-                   : 0;
+    if (!S_ISREG(file->st.st_mode)) {
+        int rc = make_node(parent, name, file, mode);
+        if (!rc && target->private)
+            keep_owner(parent, name, &file->st);
+        return rc == -EEXIST && S_ISDIR(file->st.st_mode) ? 0 : rc;
+    }
     auto_close int out = openat(parent, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     int rc = out < 0 ? -errno : copy_body(file, NULL, out);
     const struct timespec times[] = {file->st.st_atim, file->st.st_mtim};
+    if (!rc && !keep_owner(out, "", &file->st))
+        mode &= ~S_IRWXG | mode << 3;
     if (!rc && (fchmod(out, mode) < 0 || futimens(out, times) < 0 || fsync(out) < 0))
         rc = -errno;
     return rc;
@@ -99,7 +120,7 @@ static int export_one(void *context, const struct stage_file *file)
         int rc = tar_add(target->tar, file->path, &file->st, file->target);
         return rc || !S_ISREG(file->st.st_mode) ? rc : copy_body(file, target->tar, -1);
     }
-    int rc = copy_file(target->fd, file);
+    int rc = copy_file(target, file);
     if (rc < 0) {
         log_error("cannot copy %s: %s", file->path, strerror(-rc));
         target->failures++;
@@ -140,16 +161,50 @@ static int export_nameless(const char *path, const struct stat *st, int kind, st
     return fd < 0 ? 0 : export_one(nameless, &(struct stage_file){name, *st, NULL, fd});
 }
 
+/* Makes the last directory of `path` if need be, and opens it. Root follows only its own symlinks:
+ * -ELOOP for another's. */
+static int open_target(const char *path)
+{
+    auto_free char *copy = must(strdup(path));
+    auto_close int fd = open(*path == '/' ? "/" : ".", O_PATH | O_CLOEXEC);
+    struct stat st;
+
+    for (char *rest = copy, *name; fd >= 0 && (name = strsep(&rest, "/"));) {
+        if (!*name)
+            continue;
+        auto_close int above = TAKE_FD(fd);
+        if ((!rest || !rest[strspn(rest, "/")]) && mkdirat(above, name, 0700) < 0 &&
+            errno != EEXIST)
+            return -errno;
+        fd = openat(above, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+        if (fd < 0 || fstat(fd, &st) < 0)
+            return -errno;
+        if (!S_ISLNK(st.st_mode))
+            continue;
+        /* Whoever may write in the directory could swap the link after this look. */
+        if (!geteuid() && (st.st_uid || fstat(above, &st) < 0 || st.st_uid ||
+                           (st.st_mode & 022 && !(st.st_mode & S_ISVTX))))
+            return -ELOOP;
+        close(fd);
+        fd = openat(above, name, O_PATH | O_CLOEXEC);
+    }
+    int opened = fd < 0 ? -1 : openat(fd, ".", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return opened < 0 ? -errno : opened;
+}
+
 int salvage_to_directory(const struct state *state, const char *directory, struct why *why)
 {
+    auto_close int fd = *directory ? open_target(directory) : -ENOENT;
     json_auto_t *result = NULL;
+    struct stat st;
 
-    if (mkdir(directory, 0777) < 0 && errno != EEXIST)
-        return why_set(why, -errno, "cannot make %s: %m", directory);
-    auto_close int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    struct target target = {fd};
     if (fd < 0)
-        return why_set(why, -errno, "cannot copy to %s: %m", directory);
+        return why_set(why, fd, "cannot copy to %s: %s", directory,
+                       fd == -ELOOP ? "it leads through a symlink that another user controls; "
+                                      "give the real path"
+                                    : strerror(-fd));
+    struct target target = {fd, .private = !fstat(fd, &st) && st.st_uid == geteuid() &&
+                                           !(st.st_mode & 077)};
     int rc = inspect_state(state, export_directory, &target, &result, why);
     if (rc < 0 || message_number(result, "code") < 0) {
         auto_free char *bodies = path_join(state->data, "bodies");

@@ -4,8 +4,8 @@
 
 #include "daemon/state/state.h"
 
-/* Into a directory, where it replaces nothing. If the namespace cannot be read, the bodies are
- * copied without their names, to lost+found. */
+/* Into a directory, where it replaces nothing and opens no file to others. If the namespace cannot
+ * be read, the bodies are copied without their names, to lost+found. */
 int salvage_to_directory(const struct state *state, const char *directory, struct why *why);
 
 /* Into a new tar archive. */
