@@ -19,15 +19,18 @@ static json_t *list_faults(struct stage *stage, void *context)
     return json_pack("{so}", "list", stage_verify(stage));
 }
 
-static json_t *list_pending(struct stage *stage, void *context)
+static json_t *list_pending(struct stage *stage, void *mountpoint)
 {
-    return json_pack("{so}", "list", stage_pending(stage));
+    return json_pack("{soso}", "list", stage_pending(stage), "writers",
+                     writers_find(stage, mountpoint));
 }
 
 static json_t *examine(const struct state *state)
 {
     json_auto_t *verified = NULL, *listed = NULL;
     json_t *faults = must(json_array()), *unflushed = must(json_array());
+    json_t *writers = must(json_array());
+    auto_free char *mountpoint = message_text(state->identity, "mountpoint");
     struct why why;
 
     if (state_used(state)) {
@@ -36,17 +39,18 @@ static json_t *examine(const struct state *state)
                                   json_string("its identity file is missing or unreadable"));
         if (inspect_state(state, list_faults, NULL, &verified, &why) < 0)
             json_array_append_new(faults, text_json(why.text));
-        if (inspect_state(state, list_pending, NULL, &listed, &why) < 0 && verified)
+        if (inspect_state(state, list_pending, mountpoint, &listed, &why) < 0 && verified)
             json_array_append_new(faults, text_json(why.text));
         json_array_extend(faults, json_object_get(verified, "list"));
         json_array_extend(unflushed, json_object_get(listed, "list"));
+        json_array_extend(writers, json_object_get(listed, "writers"));
     }
     bool rebooted = state->identity && state_check_boot(state, NULL) < 0;
-    return must(json_pack("{so sO? sO? sb sb so so}", "state", text_json(state->path), "origin",
+    return must(json_pack("{so sO? sO? sb sb so so so}", "state", text_json(state->path), "origin",
                           json_object_get(state->identity, "origin"), "mountpoint",
                           json_object_get(state->identity, "mountpoint"), "sound",
                           !json_array_size(faults), "rebooted", rebooted, "faults", faults,
-                          "unflushed", unflushed));
+                          "unflushed", unflushed, "writers", writers));
 }
 
 static void print_text(const char *label, const json_t *text)
@@ -91,6 +95,13 @@ static int check(const struct state *state, const char *copy_to, bool as_json)
     fflush(stdout);
     if (copy_to && state_used(state) && salvage_to_directory(state, copy_to, &why) < 0)
         status = fail(&why);
+    const json_t *writers = json_object_get(report, "writers");
+    writers_log(writers, LEVEL_WARNING);
+    if (copy_to && json_array_size(writers)) {
+        log_error("the copy may lack what is written from now on; copy again, to a new directory, "
+                  "once those files are closed");
+        status = EXIT_FAILURE;
+    }
     if (!json_is_true(json_object_get(report, "sound"))) {
         log_error("the state %s is damaged, and is left as it is%s", state->path,
                   copy_to ? "" : "; save its files with --copy-to DIR");

@@ -28,7 +28,7 @@ static struct {
     struct sigaction on_child;
     pid_t group, command;
     int status;
-    bool ended, told;
+    bool ended, told, dismissed;
 } keeper;
 
 static _Noreturn void end_like(int status)
@@ -164,6 +164,11 @@ static pid_t reap(int options)
     return child;
 }
 
+static void note_signal(int number)
+{
+    keeper.dismissed |= number == SIGTERM || number == SIGHUP || number == SIGORPHAN;
+}
+
 enum keeper_event keeper_wait(int64_t deadline)
 {
     for (;;) {
@@ -181,6 +186,7 @@ enum keeper_event keeper_wait(int64_t deadline)
             return KEEPER_DEADLINE;
         struct timespec span = clock_to_timespec(left);
         int number = sigtimedwait(&keeper.taken, NULL, deadline == FOREVER ? NULL : &span);
+        note_signal(number);
         if (number == SIGTERM)
             return KEEPER_TERM;
         if (number == SIGORPHAN)
@@ -217,8 +223,10 @@ void keeper_rejoin(void)
 {
     bool orphaned = false;
 
-    for (int number; (number = sigtimedwait(&keeper.taken, NULL, &(struct timespec){0})) > 0;)
+    for (int number; (number = sigtimedwait(&keeper.taken, NULL, &(struct timespec){0})) > 0;) {
         orphaned |= number == SIGORPHAN;
+        note_signal(number);
+    }
     /* A SIGKILL of the group may have reached the command first. */
     if (orphaned || (WIFSIGNALED(keeper.status) && WTERMSIG(keeper.status) == SIGKILL))
         keeper_kill();
@@ -232,6 +240,12 @@ bool keeper_got(int number)
     sigemptyset(&one);
     sigaddset(&one, number);
     return sigtimedwait(&one, NULL, &(struct timespec){0}) == number;
+}
+
+bool keeper_dismissed(void)
+{
+    keeper.dismissed |= keeper_got(SIGHUP) || keeper_got(SIGORPHAN);
+    return keeper.dismissed;
 }
 
 void keeper_unguard(void)

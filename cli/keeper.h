@@ -39,6 +39,9 @@ int keeper_status(void);
 void keeper_rejoin(void);
 /* Whether that signal has come since. */
 bool keeper_got(int number);
+/* Whether SIGTERM has come while the command ran, or SIGHUP or the first process's death at any
+ * time: nobody may be left to try again. */
+bool keeper_dismissed(void);
 /* Lets signals end the keeper again. */
 void keeper_unguard(void);
 

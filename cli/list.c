@@ -13,9 +13,10 @@
 /* A stopped daemon must not hide the others. */
 #define ANSWER_TIMEOUT (5 * SECOND)
 
-static json_t *count_unflushed(struct stage *stage, void *context)
+static json_t *count_unflushed(struct stage *stage, void *mountpoint)
 {
-    return outcome_amount(stage_unflushed(stage));
+    return json_pack("{soso}", "unflushed", outcome_amount(stage_unflushed(stage)), "writers",
+                     writers_find(stage, mountpoint));
 }
 
 static json_t *ask_unflushed(const char *path)
@@ -37,17 +38,17 @@ static json_t *ask_unflushed(const char *path)
 static json_t *describe(const char *path)
 {
     static const char *const copied[] = {"origin", "mountpoint", "uid", "host"};
-    json_auto_t *identity = NULL;
-    json_t *unflushed = NULL;
+    json_auto_t *identity = NULL, *found = NULL;
     pid_t holder = state_holder(path);
     int rc = state_identity(path, &identity, NULL);
 
     if (holder < 0 && holder != -ESRCH)
         return NULL;
-    if (holder >= 0)
-        unflushed = ask_unflushed(path);
-    else if (!rc)
-        rc = inspect_path(path, count_unflushed, &unflushed, NULL);
+    auto_free char *mountpoint = message_text(identity, "mountpoint");
+    if (holder < 0 && !rc)
+        rc = inspect_path(path, count_unflushed, mountpoint, &found, NULL);
+    json_t *unflushed =
+        holder >= 0 ? ask_unflushed(path) : json_incref(json_object_get(found, "unflushed"));
     json_t *row =
         must(json_pack("{so ss so? so?}", "state", text_json(path), "status",
                        holder >= 0              ? "live"
@@ -57,6 +58,8 @@ static json_t *describe(const char *path)
                        "pid", holder > 0 ? json_integer(holder) : NULL, "unflushed", unflushed));
     for (size_t i = 0; i < COUNT(copied); i++)
         json_object_set(row, copied[i], json_object_get(identity, copied[i]) ?: json_null());
+    json_object_set_new(row, "writers",
+                        json_incref(json_object_get(found, "writers")) ?: json_array());
     return row;
 }
 
@@ -70,7 +73,8 @@ static void print_field(const char *label, const json_t *row, const char *key)
 
 static void print_row(const json_t *row)
 {
-    const json_t *unflushed = json_object_get(row, "unflushed");
+    const json_t *unflushed = json_object_get(row, "unflushed"), *writer;
+    size_t index;
 
     printf("%-8s", json_string_value(json_object_get(row, "status")));
     print_field("", row, "mountpoint");
@@ -80,6 +84,11 @@ static void print_row(const json_t *row)
         printf("        pid        %lld\n", (long long)message_number(row, "pid"));
     printf("        unflushed  %s\n",
            json_is_object(unflushed) ? outcome_describe(unflushed).text : "unknown");
+    json_array_foreach(json_object_get(row, "writers"), index, writer)
+    {
+        auto_free char *shown = text_escape(writers_describe(writer).text);
+        printf("        writer     %s; recover once it is closed\n", shown);
+    }
 }
 
 int command_list(int argc, char **argv)

@@ -10,8 +10,9 @@
 #include "daemon/daemon.h"
 #include "daemon/state/state.h"
 #include "util/cleanup.h"
+#include "util/process.h"
 
-bool recover_state(const struct settings *given, bool trust, int64_t timeout)
+bool recover_state(const struct settings *given, struct launch launch, int64_t timeout)
 {
     struct settings settings = SETTINGS_DEFAULT;
     json_auto_t *outcome = NULL;
@@ -22,14 +23,24 @@ bool recover_state(const struct settings *given, bool trust, int64_t timeout)
     settings.state_root = given->state_root;
     settings.remote = given->remote;
     settings.log_level = given->log_level;
-    int rc = launch_background(&settings, &(struct launch){ROLE_RECOVER, .trust = trust}, &launched,
-                               &why);
+    launch.role = ROLE_RECOVER;
+    int rc = launch_background(&settings, &launch, &launched, &why);
     if (rc < 0)
         return rc == -EALREADY || !fail(&why);
     auto_close int launch_socket = launched.launch_socket;
     int control = control_connect(launched.state, &why);
     rc = control < 0 ? control : flush_stop(control, timeout, NULL, &outcome, &why);
     return flush_report(rc, outcome, launched.state, &why);
+}
+
+/* A daemon that was just killed holds its lock until its last thread has gone. */
+static bool is_dead(const char *state)
+{
+    pid_t holder = state_holder(state);
+    struct process process;
+
+    return holder > 0 && !process_read(holder, &process) ? process.dying
+                                                         : state_holder(state) == -ESRCH;
 }
 
 int command_recover(int argc, char **argv)
@@ -57,14 +68,15 @@ int command_recover(int argc, char **argv)
     if (all == (state != NULL))
         usage_error(&usage, "give either --state DIR or --all");
     settings->state = state;
+    const struct launch launch = {.trust = trust, .no_credentials = all};
     if (state)
-        return recover_state(settings, trust, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
+        return recover_state(settings, launch, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
     auto_free char **paths = home_states(settings->state_root);
     for (size_t i = 0; paths[i]; i++) {
         auto_free char *path = paths[i];
         settings->state = path;
-        if (state_holder(path) == -ESRCH)
-            ok &= recover_state(settings, trust, timeout);
+        if (is_dead(path))
+            ok &= recover_state(settings, launch, timeout);
     }
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -4,7 +4,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "daemon/state/state.h"
+#include "daemon/daemon.h"
 
-/* Recovers settings->state. Reports any failure, and returns whether there was none. */
-bool recover_state(const struct settings *settings, bool trust, int64_t timeout);
+/* Recovers settings->state, as `launch` says but for its role. Reports any failure, and returns
+ * whether there was none. */
+bool recover_state(const struct settings *settings, struct launch launch, int64_t timeout);

@@ -17,6 +17,7 @@
 #include "daemon/daemon.h"
 #include "daemon/host/host.h"
 #include "daemon/mounts/mounts.h"
+#include "daemon/proxy/proxy.h"
 #include "util/cleanup.h"
 #include "util/tar.h"
 #include "util/text.h"
@@ -34,20 +35,33 @@ static struct {
     char **command;
     int64_t grace, timeout;
     const char *rescue;
-    bool apart;
+    bool apart, real_owners;
 
     char *mountpoint, *mount_path, *directory;
     struct launched daemon;
+    struct proxy *proxy; /* NULL without a user namespace */
     int control;
     int64_t terminated; /* when SIGTERM came, or 0 */
     int64_t hurried;    /* since when the last flush has had to fear a kill, or 0 */
-    bool warned;
+    bool warned, announced;
 } run = {.grace = DEFAULT_GRACE, .timeout = FOREVER, .apart = true};
+
+/* A job can do without the proxy, unless it has asked for it. */
+static int check_proxy(int rc, struct why *why)
+{
+    if (rc < 0 && run.real_owners)
+        return why_set(why, rc, "cannot give --real-owners: %s; use --namespace=no", why->text);
+    if (rc < 0)
+        log_info("the command cannot name other users or groups: %s", why->text);
+    return 0;
+}
 
 static int enter_mount(void *context, struct why *why)
 {
     int rc = run.apart ? device_bind_apart(run.mount_path, run.mountpoint, why) : 0;
 
+    if (!rc && run.proxy)
+        rc = check_proxy(proxy_attach(run.proxy, why), why);
     setenv("STAGEFS_MOUNT", run.mountpoint, 1);
     if (rc || !run.directory || !path_within(run.directory + 1, run.mountpoint + 1))
         return rc;
@@ -85,14 +99,23 @@ static void name_files(const json_t *pending, bool open_only, const char *what)
         log_warning("and %zu more", count - MOST_NAMES);
 }
 
+/* Tells the daemon that the job is being ended from outside. */
+static void announce_end(void)
+{
+    json_auto_t *reply = NULL;
+
+    if (!TAKE_AS(run.announced, true))
+        control_ask(run.daemon.state, json_pack("{ss}", "request", "hurry"), &reply, NULL);
+}
+
 /* Lets the command and its descendants save their work, for as long as the grace lasts. */
 static void terminate(void)
 {
     static const char cut_off[] = "was cut off: it was open for writing when the job was killed";
-    json_auto_t *at_signal = ask_pending(), *started = NULL;
+    json_auto_t *at_signal = ask_pending();
 
     run.terminated = clock_now();
-    control_ask(run.daemon.state, json_pack("{ss}", "request", "hurry"), &started, NULL);
+    announce_end();
     keeper_signal(SIGTERM);
     for (;;) {
         enum keeper_event event = keeper_wait(clock_after(run.terminated, run.grace));
@@ -114,8 +137,10 @@ static void terminate(void)
 /* Called while the last flush goes on. */
 static void watch_signals(void)
 {
-    if (keeper_got(SIGTERM) && !run.hurried)
+    if ((keeper_got(SIGTERM) || keeper_dismissed()) && !run.hurried) {
         run.hurried = clock_now();
+        announce_end();
+    }
     int64_t hurry = run.hurried ? clock_now() - run.hurried : 0;
 
     if (hurry > WARN_AFTER && !run.warned) {
@@ -157,8 +182,9 @@ static bool finish(void)
     if (rc == -EPIPE) {
         log_warning("the daemon has died; finishing its flush");
         run.settings->state = run.daemon.state;
+        const struct launch launch = {.persist = keeper_dismissed() && !run.rescue};
         keeper_unguard();
-        ok = recover_state(run.settings, false, run.timeout);
+        ok = recover_state(run.settings, launch, run.timeout);
     } else {
         ok = flush_report(rc, outcome, run.daemon.state, &why);
     }
@@ -189,6 +215,10 @@ static int start(struct why *why)
         log_info("the mount is visible to the whole node: %s", why->text);
         run.apart = false;
     }
+    if (run.apart && !device_privileged())
+        rc = check_proxy(proxy_start(run.real_owners, &run.proxy, why), why);
+    if (rc < 0)
+        return rc;
     run.directory = directory_current();
     rc = launch_background(run.settings, &(struct launch){ROLE_RUN, .apart = run.apart},
                            &run.daemon, why);
@@ -216,6 +246,7 @@ int command_run(int argc, char **argv)
         FLAG_DURATION("timeout", &run.timeout, "Give the last flush this long"),
         FLAG_TEXT("rescue", "DIR", &run.rescue, "Save what cannot be flushed there, as a tar"),
         FLAG_SWITCH("namespace", &run.apart, "With =no, show the mount to the whole node"),
+        FLAG_SWITCH("real-owners", &run.real_owners, "Show other users and groups; slows stat"),
         {0}};
     struct usage usage = {
         "run [options] ORIGIN MOUNTPOINT -- COMMAND...",
@@ -244,5 +275,8 @@ int command_run(int argc, char **argv)
     if (keeper_wait(FOREVER) == KEEPER_TERM)
         terminate();
     keeper_rejoin();
+    if (run.proxy && proxy_lost_groups(run.proxy))
+        log_warning("a program could not keep a file's group, which it saw as nogroup; give "
+                    "--real-owners or --namespace=no");
     keeper_exit(finish());
 }

@@ -9,7 +9,7 @@
 #include "util/clock.h"
 #include "util/text.h"
 
-static bool sync_path(const char *path, int64_t deadline)
+static bool sync_path(const char *path, int64_t deadline, bool persist)
 {
     json_auto_t *outcome = NULL;
     struct mount mount;
@@ -23,6 +23,7 @@ static bool sync_path(const char *path, int64_t deadline)
     int64_t left = deadline == FOREVER ? FOREVER : deadline - clock_now();
     json_t *request = flush_request("sync", left > 0 ? left : 0);
     json_object_set_new(request, "path", text_json(mount.path));
+    json_object_set_new(request, "persist", json_boolean(persist));
     int rc = flush_await(control, request, NULL, &outcome, &why);
     return flush_report(rc, outcome, mount.state, &why);
 }
@@ -30,8 +31,11 @@ static bool sync_path(const char *path, int64_t deadline)
 int command_sync(int argc, char **argv)
 {
     int64_t timeout = FOREVER;
+    bool persist = false;
     const struct flag flags[] = {
-        FLAG_DURATION("timeout", &timeout, "Stop waiting after this long; the flush goes on"), {0}};
+        FLAG_DURATION("timeout", &timeout, "Stop waiting after this long; the flush goes on"),
+        FLAG_SWITCH("persist", &persist, "Wait out an outage of the origin, until --timeout"),
+        {0}};
     const struct usage usage = {
         "sync [options] PATH...",
         "Flushes everything at and below each PATH, and returns once it is durable at the origin.",
@@ -41,6 +45,6 @@ int command_sync(int argc, char **argv)
     bool ok = true;
 
     for (; *paths; paths++)
-        ok &= sync_path(*paths, deadline);
+        ok &= sync_path(*paths, deadline, persist);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -24,7 +24,7 @@ static int detach(const struct mount *mount, bool lazy, struct why *why)
     }
 }
 
-static int umount_dead(const struct mount *mount, int64_t timeout)
+static int umount_dead(const struct mount *mount, int64_t timeout, bool persist)
 {
     struct why why;
 
@@ -32,10 +32,12 @@ static int umount_dead(const struct mount *mount, int64_t timeout)
         return fail(&why);
     struct settings *settings = settings_load(NULL);
     settings->state = mount->state;
-    return recover_state(settings, false, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
+    return recover_state(settings, (struct launch){.persist = persist}, timeout) ? EXIT_SUCCESS
+                                                                                 : EXIT_FAILURE;
 }
 
-static int umount_live(const struct mount *mount, int connection, int64_t timeout, bool force)
+static int umount_live(const struct mount *mount, int connection, int64_t timeout, bool force,
+                       bool persist)
 {
     json_auto_t *held = NULL, *flushed = NULL, *outcome = NULL;
     int64_t deadline = clock_after(clock_now(), timeout);
@@ -43,8 +45,11 @@ static int umount_live(const struct mount *mount, int connection, int64_t timeou
     struct why why;
     int rc = flush_await(control, flush_request("hold", timeout), NULL, &held, &why);
 
-    if (!rc && !force)
-        rc = flush_await(control, flush_request("sync", timeout), NULL, &flushed, &why);
+    if (!rc && !force) {
+        json_t *request = flush_request("sync", timeout);
+        json_object_set_new(request, "persist", json_boolean(persist));
+        rc = flush_await(control, request, NULL, &flushed, &why);
+    }
     if (!force && !flush_report(rc, flushed, mount->state, &why)) {
         log_error("%s is still mounted; run this again, or give --force to leave what is "
                   "unflushed in the state",
@@ -62,10 +67,11 @@ static int umount_live(const struct mount *mount, int connection, int64_t timeou
 int command_umount(int argc, char **argv)
 {
     int64_t timeout = FOREVER;
-    bool force = false;
+    bool force = false, persist = false;
     const struct flag flags[] = {
         FLAG_DURATION("timeout", &timeout, "Give the flush this long (for ever; 10s with --force)"),
         FLAG_SWITCH("force", &force, "Unmount even if in use, and leave the rest in the state"),
+        FLAG_SWITCH("persist", &persist, "Wait out an outage of the origin, until --timeout"),
         {0}};
     const struct usage usage = {
         "umount [options] MOUNTPOINT",
@@ -87,8 +93,8 @@ int command_umount(int argc, char **argv)
         timeout = FORCE_TIMEOUT;
     int control = control_connect(mount.state, &why);
     if (control >= 0)
-        return umount_live(&mount, control, timeout, force);
+        return umount_live(&mount, control, timeout, force, persist);
     if (control == -ECONNREFUSED || (control == -ENOENT && mountpoint_dead(&mount)))
-        return umount_dead(&mount, timeout);
+        return umount_dead(&mount, timeout, persist);
     return fail(&why);
 }

@@ -137,18 +137,43 @@ static json_t *answer_set(struct connection *connection, const json_t *request)
     return reply;
 }
 
-/* "path" and "timeout". */
+struct sync {
+    struct connection *connection;
+    int64_t deadline;
+    bool persist;
+};
+
+static json_t *sync_path(void *context, const char *path)
+{
+    const struct sync *sync = context;
+    struct barrier *barrier = stage_sync(sync->connection->daemon->stage, path, BARRIER_ALL);
+    int64_t left = sync->deadline == FOREVER ? FOREVER : sync->deadline - clock_now();
+
+    return await_barrier(sync->connection, barrier, left > 0 ? left : 0);
+}
+
+static bool sync_goes_on(void *context, const json_t *outcome)
+{
+    const struct sync *sync = context;
+
+    return sync->persist && clock_now() < sync->deadline;
+}
+
+/* "path", "timeout", and "persist" to go on through errors that may pass. */
 static json_t *answer_sync(struct connection *connection, const json_t *request)
 {
     auto_free char *path = path_of(request);
+    struct sync sync = {connection, clock_after(clock_now(), timeout_of(request)),
+                        json_is_true(json_object_get(request, "persist"))};
 
     owe_reply(connection);
-    struct barrier *barrier = stage_sync(connection->daemon->stage, path, BARRIER_ALL);
-    return await_barrier(connection, barrier, timeout_of(request));
+    return outage_outlast(path, &(struct outage_rounds){sync_path, sync_goes_on}, &sync);
 }
 
+/* The job has been told to end. */
 static json_t *answer_hurry(struct connection *connection, const json_t *request)
 {
+    daemon_persist(connection->daemon);
     daemon_flush_closed(connection->daemon);
     return json_object();
 }

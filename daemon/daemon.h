@@ -25,7 +25,9 @@ enum role {
 struct launch {
     enum role role;
     int64_t linger;
-    bool trust; /* a state from before a reboot may be used */
+    bool trust;          /* a state from before a reboot may be used */
+    bool persist;        /* from the start, the last flush is to outlast an outage */
+    bool no_credentials; /* those in the environment are not for another user's state */
     bool apart; /* mount on LAUNCH_BIND_SOURCE in the state, for the launcher to bind elsewhere */
 };
 

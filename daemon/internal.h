@@ -32,13 +32,14 @@ struct daemon {
     int signals; /* a signalfd */
     int wake;    /* an eventfd: the main thread should look at the fields below */
     int64_t started;
-    bool signalled; /* the main thread's own */
+    bool signalled, told_of_outage; /* the main thread's own */
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
     unsigned tasks;
     int64_t last_task; /* when it ended */
     bool stop;         /* asked to, or the kernel has ended the session */
+    bool persist;      /* nobody is there to try again, so the last flush outlasts an outage */
     bool ending;       /* the last flush has begun; no task may */
     bool closing;      /* it is over; a barrier that has not ended gives up */
     unsigned owed;     /* barriers whose outcome is not sent yet */
@@ -58,8 +59,19 @@ int daemon_run(struct daemon *daemon);
 /* Begins the daemon's end, and gives the last flush at most `timeout` from now. */
 void daemon_stop(struct daemon *daemon, int64_t timeout);
 
+/* Makes the last flush go on through errors that may pass, until its deadline if it has one. */
+void daemon_persist(struct daemon *daemon);
+
 /* Starts to flush the closed files, since a kill may follow. */
 void daemon_flush_closed(struct daemon *daemon);
+
+struct outage_rounds {
+    json_t *(*flush)(void *context, const char *path);   /* one barrier's outcome */
+    bool (*go_on)(void *context, const json_t *outcome); /* after an error that may pass */
+};
+
+/* Flushes `path` for as long as the caller wants to go on, and returns the last outcome. */
+json_t *outage_outlast(const char *path, const struct outage_rounds *rounds, void *context);
 
 /* For a state that holds nothing unflushed. */
 void daemon_remove_state(struct daemon *daemon);

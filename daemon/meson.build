@@ -1,8 +1,10 @@
-daemon_sources = files('answers.c', 'launch.c', 'mountpoint.c', 'run.c', 'server.c', 'start.c')
+daemon_sources = files(
+  'answers.c', 'launch.c', 'mountpoint.c', 'outage.c', 'run.c', 'server.c', 'start.c')
 
 subdir('host')
 subdir('control')
 subdir('mounts')
+subdir('proxy')
 subdir('state')
 
 daemon = declare_dependency(

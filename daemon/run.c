@@ -19,7 +19,7 @@
 #define FIRST_TASK_TIMEOUT (30 * SECOND)
 /* A detached mount may still have writers; they get this many further barriers. */
 #define LAST_ROUNDS 3
-/* The kernel reports a close some time after it happened. */
+/* The kernel reports a close some time after it happened. If it takes longer, the state is kept. */
 #define RELEASE_TIMEOUT (2 * SECOND)
 #define RELEASE_PAUSE_US 2000
 /* For a client that has stopped reading. */
@@ -35,6 +35,13 @@ void daemon_stop(struct daemon *daemon, int64_t timeout)
         daemon->deadline = deadline;
     pthread_mutex_unlock(&daemon->lock);
     eventfd_write(daemon->wake, 1);
+}
+
+void daemon_persist(struct daemon *daemon)
+{
+    pthread_mutex_lock(&daemon->lock);
+    daemon->persist = true;
+    pthread_mutex_unlock(&daemon->lock);
 }
 
 json_t *daemon_add_identity(const struct daemon *daemon, json_t *message)
@@ -83,6 +90,8 @@ static int next_signal(struct daemon *daemon)
     if (read(daemon->signals, &info, sizeof info) != sizeof info)
         return 0;
     daemon->signalled = true;
+    if (info.ssi_signo != SIGINT)
+        daemon_persist(daemon);
     eventfd_write(daemon->wake, 1);
     return (int)info.ssi_signo;
 }
@@ -90,6 +99,17 @@ static int next_signal(struct daemon *daemon)
 static bool has_launcher(const struct daemon *daemon)
 {
     return daemon->launch_socket >= 0;
+}
+
+/* Returns true once, when it has. From then on signals are the daemon's own to obey. */
+static bool launcher_left(struct daemon *daemon)
+{
+    if (poll(&(struct pollfd){daemon->launch_socket, POLLIN}, 1, 0) <= 0)
+        return false;
+    close(TAKE_FD(daemon->launch_socket));
+    if (daemon->launch.role == ROLE_RUN)
+        daemon_persist(daemon);
+    return true;
 }
 
 /* A conflict is reported by one barrier only, so one that nobody waits for leaves it to the last.
@@ -108,18 +128,23 @@ void daemon_flush_closed(struct daemon *daemon)
     keep_conflicts(daemon, outcome);
 }
 
-/* Flushes everything, until the deadline. An interrupt from the terminal gives up. */
-static json_t *flush_all(struct daemon *daemon)
+/* One barrier, until the deadline. An interrupt from the terminal gives up. */
+static json_t *flush_path(void *context, const char *path)
 {
-    struct barrier *barrier = stage_sync(daemon->stage, "", BARRIER_ALL);
+    struct daemon *daemon = context;
+    struct barrier *barrier = stage_sync(daemon->stage, path, BARRIER_ALL);
     struct stage_amount left, total;
 
     for (int64_t span = 0; !barrier_wait(barrier, span, &left, &total);) {
+        launcher_left(daemon);
+        int number = next_signal(daemon);
         pthread_mutex_lock(&daemon->lock);
-        if (next_signal(daemon) == SIGINT && !has_launcher(daemon))
+        if (number == SIGINT && !has_launcher(daemon))
             daemon->deadline = 0;
-        daemon->left = left;
-        daemon->total = total;
+        if (!*path) {
+            daemon->left = left;
+            daemon->total = total;
+        }
         span = daemon->deadline - clock_now();
         pthread_mutex_unlock(&daemon->lock);
         if (span <= 0)
@@ -154,11 +179,12 @@ static int64_t leave_if_unused(struct daemon *daemon, struct idleness *idle)
     if (clock_now() < clock_after(idle->since, idle->linger))
         return clock_after(idle->since, idle->linger);
 
-    json_auto_t *outcome = flush_all(daemon);
+    json_auto_t *outcome = flush_path(daemon, "");
     keep_conflicts(daemon, outcome);
+    bool outlived = stage_outlived(daemon->stage);
     pthread_mutex_lock(&daemon->lock);
     /* The lock keeps a new task waiting until it can be told whether the mount is still there. */
-    bool gone = outcome_only_conflicts(outcome) && !daemon->tasks &&
+    bool gone = outcome_only_conflicts(outcome) && !outlived && !daemon->tasks &&
                 !mountpoint_detach(daemon->mount_path, daemon->state->path, false, NULL);
     daemon->ending = gone;
     pthread_mutex_unlock(&daemon->lock);
@@ -199,7 +225,7 @@ static void await_end(struct daemon *daemon)
         eventfd_t count;
         poll(events, COUNT(events), poll_timeout(until));
         eventfd_read(daemon->wake, &count);
-        orphaned = events[2].revents;
+        orphaned = launcher_left(daemon);
         if (next_signal(daemon))
             daemon_flush_closed(daemon);
     }
@@ -217,19 +243,32 @@ static void save_stats(struct daemon *daemon)
         log_error("cannot write %s: %m", daemon->settings.stats);
 }
 
-/* A barrier gives up on an outage after a while. Whoever has named a deadline wants to go on. */
+static void tell_of_outage(const struct daemon *daemon, const json_t *outcome)
+{
+    const json_t *first = json_array_get(json_object_get(outcome, "failures"), 0);
+    auto_free char *path = message_text(first, "path"), *error = message_text(first, "error");
+
+    log_warning("cannot flush %s yet: %s", path && *path ? path : ".", error);
+    log_warning("waiting for the origin; 'kill -INT %d' gives up, and keeps the rest in %s",
+                getpid(), daemon->state->path);
+}
+
+/* Whoever has named a deadline wants to go on too. */
+static bool waits_for_origin(void *context, const json_t *outcome)
+{
+    struct daemon *daemon = context;
+
+    pthread_mutex_lock(&daemon->lock);
+    bool waits = (daemon->persist || daemon->deadline != FOREVER) && clock_now() < daemon->deadline;
+    pthread_mutex_unlock(&daemon->lock);
+    if (waits && !has_launcher(daemon) && !TAKE_AS(daemon->told_of_outage, true))
+        tell_of_outage(daemon, outcome);
+    return waits;
+}
+
 static json_t *flush_through_outages(struct daemon *daemon)
 {
-    for (;;) {
-        json_auto_t *outcome = flush_all(daemon);
-        pthread_mutex_lock(&daemon->lock);
-        int64_t deadline = daemon->deadline;
-        pthread_mutex_unlock(&daemon->lock);
-        if (!json_is_true(json_object_get(outcome, "passing")) || deadline == FOREVER ||
-            clock_now() >= deadline)
-            return TAKE(outcome);
-        keep_conflicts(daemon, outcome);
-    }
+    return outage_outlast("", &(struct outage_rounds){flush_path, waits_for_origin}, daemon);
 }
 
 /* Returns whether a writer by passthrough is still there, and so may outlive the daemon. */
@@ -270,11 +309,13 @@ static json_t *last_flush(struct daemon *daemon)
             break;
         keep_conflicts(daemon, outcome);
         json_decref(outcome);
-        outcome = flush_all(daemon);
+        outcome = flush_through_outages(daemon);
     }
     settle_barriers(daemon);
     json_object_set_new(outcome, "outlived",
                         json_boolean(outlived || stage_outlived(daemon->stage)));
+    json_object_set_new(outcome, "writers",
+                        writers_find(daemon->stage, daemon->settings.mountpoint));
     pthread_mutex_lock(&daemon->lock);
     outcome_add_conflicts(outcome, daemon->unreported);
     pthread_mutex_unlock(&daemon->lock);

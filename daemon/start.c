@@ -213,6 +213,22 @@ static void clear_dead_mounts(const char *state)
         log_warning("%s", why.text);
 }
 
+static void clear_own_mount(void *state, const struct mount *mount)
+{
+    if (!strcmp(mount->state, state))
+        mountpoint_clear(mount->mountpoint, NULL);
+}
+
+static void forget_credentials(void)
+{
+    static const char *const names[] = {"AWS_ACCESS_KEY_ID",     "AWS_SECRET_ACCESS_KEY",
+                                        "AWS_SESSION_TOKEN",     "STAGEFS_HTTP_USER",
+                                        "STAGEFS_HTTP_PASSWORD", "STAGEFS_HTTP_TOKEN"};
+
+    for (size_t i = 0; i < COUNT(names); i++)
+        unsetenv(names[i]);
+}
+
 static int prepare_recovery(struct daemon *daemon, struct why *why)
 {
     struct settings *settings = &daemon->settings;
@@ -223,9 +239,16 @@ static int prepare_recovery(struct daemon *daemon, struct why *why)
         return rc;
     while (state_holder(settings->state) >= 0 && clock_now() < deadline)
         usleep(EXIT_PAUSE_US);
-    if (state_holder(settings->state) == -ESRCH)
-        clear_dead_mounts(settings->state);
+    /* What the state says is its owner's to choose, so root goes by the mount table alone. */
+    bool dead = state_holder(settings->state) == -ESRCH;
+    uid_t caller = geteuid();
+    if (dead)
+        mounts_each(clear_own_mount, (void *)settings->state);
     rc = account_become_owner(settings->state, why);
+    if (geteuid() != caller && daemon->launch.no_credentials)
+        forget_credentials();
+    if (!rc && dead)
+        clear_dead_mounts(settings->state);
     if (!rc)
         rc = open_state(daemon, false, why);
     if (rc < 0)
@@ -366,8 +389,20 @@ static void session_ended(void *context)
     struct daemon *daemon = context;
 
     /* A run's launcher comes to stop it, and wants the outcome. */
-    if (daemon->launch.role != ROLE_RUN)
-        daemon_stop(daemon, FOREVER);
+    if (daemon->launch.role == ROLE_RUN)
+        return;
+    daemon_persist(daemon);
+    daemon_stop(daemon, FOREVER);
+}
+
+/* Those that have outlived the daemon before this one. */
+static void warn_of_writers(const struct daemon *daemon)
+{
+    json_auto_t *writers = writers_find(daemon->stage, daemon->settings.mountpoint);
+
+    writers_log(writers, LEVEL_WARNING);
+    if (json_array_size(writers))
+        log_warning("what is written there by passthrough is flushed once the file is closed");
 }
 
 /* `device` is -1 where fusermount3 has to mount. */
@@ -391,6 +426,8 @@ static int serve(struct daemon *daemon, int device, struct why *why)
         rc = account_drop_admin(why);
     if (!rc)
         rc = open_stage(daemon, why);
+    if (!rc)
+        warn_of_writers(daemon);
     struct session_config config = {.mountpoint = daemon->mount_path,
                                     .source = state,
                                     .data = daemon->state->data,
@@ -432,6 +469,7 @@ int daemon_start(struct daemon *daemon, struct why *why)
     daemon->stats = -1;
     daemon->started = daemon->last_task = clock_now();
     daemon->deadline = FOREVER;
+    daemon->persist = daemon->launch.persist;
     daemon->unreported = outcome_new();
     pthread_mutex_init(&daemon->lock, NULL);
     condition_init(&daemon->changed);

@@ -48,12 +48,15 @@ int64_t message_number(const json_t *message, const char *key);
 
 /* The outcome of a barrier: barrier_finish()'s object, with "host", "state" and "mountpoint". After
  * a daemon's last flush it also has "ended", "unflushed" if the state was kept, and "outlived" if a
- * process can still write to it by passthrough.
+ * process can still write to it by passthrough, with "writers" from writers_find().
  */
 
 bool outcome_ok(const json_t *outcome);
 /* Whether everything has reached the origin, if not always under its own name. */
 bool outcome_only_conflicts(const json_t *outcome);
+
+/* Whether it gave up on an error that may pass. */
+bool outcome_may_pass(const json_t *outcome);
 
 /* A success. */
 json_t *outcome_new(void);
@@ -68,6 +71,15 @@ json_t *outcome_amount(struct stage_amount amount);
 
 /* "3 changes (41 MiB)", for an object of that kind. */
 struct why outcome_describe(const json_t *amount);
+
+/* Writers by passthrough, whose writes reach a state whether or not it has a daemon. */
+
+/* [{"path", "pid", "command"}]; the last two only where the process can be found. */
+json_t *writers_find(struct stage *stage, const char *mountpoint);
+
+/* "out is still open for writing in process 12 (bash)" */
+struct why writers_describe(const json_t *writer);
+void writers_log(const json_t *writers, enum log_level level);
 
 /* What to tell a person who may read it hours later, in a job's log, on another machine. */
 

@@ -13,6 +13,11 @@ bool outcome_only_conflicts(const json_t *outcome)
     return outcome_ok(outcome) || !message_number(json_object_get(outcome, "kept"), "entries");
 }
 
+bool outcome_may_pass(const json_t *outcome)
+{
+    return json_is_true(json_object_get(outcome, "passing"));
+}
+
 json_t *outcome_new(void)
 {
     return must(json_pack("{sb s[] si}", "ok", true, "failures", "failed", 0));
@@ -78,6 +83,7 @@ void outcome_report(const json_t *outcome)
     auto_free char *state = message_text(outcome, "state"), *host = message_text(outcome, "host");
     auto_free char *mountpoint = message_text(outcome, "mountpoint");
     auto_free char *quoted = advice_quote(mountpoint);
+    writers_log(json_object_get(outcome, "writers"), LEVEL_ERROR);
     log_error("kept on %s, in the state %s: %s", host, state, outcome_describe(kept).text);
     if (json_is_true(json_object_get(outcome, "outlived")))
         log_error("a process still has a file open, and writes to the state by passthrough; once "

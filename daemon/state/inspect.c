@@ -73,9 +73,10 @@ int inspect_state(const struct state *state, inspect_fn *look, void *context, js
     return inspect(state, NULL, look, context, result, why);
 }
 
-int inspect_path(const char *path, inspect_fn *look, json_t **result, struct why *why)
+int inspect_path(const char *path, inspect_fn *look, void *context, json_t **result,
+                 struct why *why)
 {
-    return inspect(NULL, path, look, NULL, result, why);
+    return inspect(NULL, path, look, context, result, why);
 }
 
 static json_t *first_fault(struct stage *stage, void *context)

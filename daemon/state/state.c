@@ -76,8 +76,14 @@ static int keep_file(const struct state *state, const char *name, const char *by
 int state_identity(const char *path, json_t **identity, struct why *why)
 {
     auto_free char *file = path_join(path, "identity"), *text = NULL;
-    int rc = file_load(file, MIB, &text, NULL);
+    struct stat st;
+    /* Root reads the identities of others, which must lead neither elsewhere nor to a pipe. */
+    auto_close int fd = open(file, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    int rc = fd < 0 || fstat(fd, &st) < 0 ? -errno : S_ISREG(st.st_mode) ? 0 : -EINVAL;
+    auto_free char *opened = text_format("/proc/self/fd/%d", fd);
 
+    if (!rc)
+        rc = file_load(opened, MIB, &text, NULL);
     if (rc < 0)
         return why_set(why, rc, "cannot read %s: %s", file, strerror(-rc));
     json_auto_t *read = json_loads(text, 0, NULL);

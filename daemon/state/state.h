@@ -134,7 +134,8 @@ int inspect_state(const struct state *state, inspect_fn *look, void *context, js
                   struct why *why);
 
 /* The same for a state that the caller has not locked, as its owner. */
-int inspect_path(const char *path, inspect_fn *look, json_t **result, struct why *why);
+int inspect_path(const char *path, inspect_fn *look, void *context, json_t **result,
+                 struct why *why);
 
 /* Fails unless a used state is whole, so that a daemon may take it over. */
 int inspect_sound(const struct state *state, struct why *why);

@@ -13,8 +13,13 @@ job_ends() {
         return
     # The mount stays for the user's other jobs, but those that depend on this one need its files.
     [ -z "$(ls -A "$jobs")" ] || command=sync
-    timeout -k 1 $((FLUSH_SECONDS + 5)) stagefs "$command" --timeout "$FLUSH_SECONDS" -- "$stage" ||
+    timeout -k 1 $((FLUSH_SECONDS + 5)) \
+        stagefs "$command" --persist --timeout "$FLUSH_SECONDS" -- "$stage" && return
+    if is_served; then
         echo "$stage stays mounted, and keeps what it could not flush"
+    else
+        echo "the state of $stage keeps what it could not flush, for the user's next job here"
+    fi
 }
 
 run_hook job_ends

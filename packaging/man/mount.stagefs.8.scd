@@ -25,9 +25,10 @@ Options that are meant for *mount*(8) or systemd, such as *noauto*, *nofail*,
 the daemon as that user.
 
 *umount*(8) runs *umount.fuse.stagefs*, which flushes first and leaves the mount
-in place if that fails. With *-l* or *-f* it unmounts at once, and the daemon
-flushes afterwards. So it may for a mount that *mount*(8) did not make: use
-*stagefs umount* for those.
+in place if that fails. It waits out an outage of the origin until it is
+interrupted. With *-l* or *-f* it unmounts at once, and the daemon flushes
+afterwards. So it may for a mount that *mount*(8) did not make: use *stagefs
+umount* for those.
 
 *mount*(8) looks for both helpers in _/sbin_ only.
 
@@ -45,11 +46,13 @@ take longer.
 
 The instance of *stagefs@.service* is the mount point, as *systemd-escape --path*
 writes it. The unit is active once the mount serves. Stopping it flushes
-everything, for up to 15 minutes. After a crash it restarts, and goes on with
-the flush.
+everything, and waits out an outage of the origin, for up to 15 minutes. After a
+crash it restarts, and goes on with the flush.
 
-By default the mount lies over its own origin and is open to all users. A
-drop-in changes that:
+By default the mount lies over its own origin and is open to all users. The
+daemon acts at the origin as each of them, for which it needs CAP_SETUID,
+CAP_SETGID and their entries in _/proc_. A drop-in changes the origin and the
+options:
 
 ```
 [Unit]

@@ -52,15 +52,28 @@ the MOUNT OPTIONS.
 	Save what cannot be flushed there, as a tar archive.
 
 *--timeout* _D_
-	Give up on the last flush after this long.
+	Give up on the last flush after this long. Without it, an outage of the origin
+	fails that flush after 10 seconds, unless *run* was sent SIGTERM or SIGHUP.
 
 *--namespace=no*
-	Mount where the node's other processes see it.
+	Mount where the node's other processes see it. The command then runs without a
+	user namespace.
+
+*--real-owners*
+	In an ordinary user's namespace, other users and groups show as *nobody* and
+	*nogroup*, although *chgrp*(1) and *setfacl*(1) can name them. With this option
+	they show as they are, which *cp -p* and *tar* need. Each *stat*(2) is then
+	much slower, and a signal can interrupt it. Set-id programs such as *sg*(1)
+	need *--namespace=no*.
 
 ## mount [options] ORIGIN MOUNTPOINT
 
 Starts a daemon, and returns once the mount serves. If a daemon died there, its
-flush goes on. SIGTERM makes the daemon flush and exit. Takes the MOUNT OPTIONS.
+flush goes on. Takes the MOUNT OPTIONS.
+
+SIGTERM, SIGHUP or an unmount makes the daemon flush and exit. It waits out an
+outage of the origin, until it is killed or gets SIGINT. What it cannot flush
+stays in the state.
 
 *-f*, *--foreground*
 	Stay in front.
@@ -74,6 +87,9 @@ Flushes everything, then unmounts. If either fails, the mount stays.
 
 *--timeout* _D_
 	Give up after this long.
+
+*--persist*
+	As for *sync*.
 
 *--force*
 	Unmount anyway, and leave the rest in the state for *recover*.
@@ -99,6 +115,10 @@ Flushes everything at and below each _PATH_.
 
 *--timeout* _D_
 	Give up after this long.
+
+*--persist*
+	Wait out an outage of the origin, which otherwise fails the flush after 10
+	seconds.
 
 ## status [options] [MOUNTPOINT]
 
@@ -177,13 +197,16 @@ Lists the live and dead states on this node.
 
 ## recover [options]
 
-Finishes the flush of a mount whose daemon died, without mounting.
+Finishes the flush of a mount whose daemon died, without mounting. While a
+process still writes to one of its files by passthrough, it names them, keeps
+the state and fails; run it again afterwards. Root acts as the state's owner.
 
 *--state* _DIR_
 	Recover this state.
 
 *--all*
-	Recover every dead state that *list* shows.
+	Recover every dead state that *list* shows. Credentials in the environment are
+	not used for other users' states.
 
 *--timeout* _D_
 	Give up after this long.
@@ -202,7 +225,8 @@ Verifies a dead state and lists what is unflushed in it. It changes nothing.
 	The state.
 
 *--copy-to* _DIR_
-	Copy the unflushed files there.
+	Copy the unflushed files there. A new _DIR_ is private. In one that others can
+	enter, the copies lose their permissions for group and others.
 
 *--json*
 	Print JSON.
@@ -222,7 +246,8 @@ Says which rules apply to each path, and from which line. See
 ## unpack [options] PATH...
 
 Restores the files that the rule *pack* gathered into archives. _PATH_ is an
-archive, or a directory to search for them.
+archive, or a directory to search for them. Root reads, restores and removes each
+archive with its owner's ids and groups.
 
 *--into* _DIR_
 	Restore below this directory, and not beside the archives.
@@ -360,7 +385,9 @@ are in _MOUNTPOINT/.meter_.
 	Support extended attributes.
 
 *--allow-other*
-	Let other users in. Unless root runs the daemon, they can only read.
+	Let other users in, under the files' modes and ACLs. A root daemon acts at the
+	origin as the user who made the call, so that quotas and root squash apply too.
+	Under any other daemon they can only read.
 
 *--user* _NAME_
 	As root: mount for this user. The daemon takes their ids and groups before it
