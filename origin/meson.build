@@ -1,4 +1,4 @@
-origin_sources = files('origin.c', 'traffic.c', 'xattrs.c')
+origin_sources = files('compare.c', 'origin.c', 'traffic.c', 'xattrs.c')
 origin_deps = [util, rules]
 
 subdir('dir')

@@ -84,6 +84,10 @@ struct origin_user {
  * daemon if it is NULL. Callbacks always run as the daemon. */
 extern _Thread_local const struct origin_user *origin_user;
 
+/* The time of what the origin gives none for: 1 January 2000. Zip files can hold none before 1980.
+ */
+#define ORIGIN_NO_TIME INT64_C(946684800000000000)
+
 enum origin_set {
     ORIGIN_SET_MODE = 1 << 0,
     ORIGIN_SET_OWNER = 1 << 1,
@@ -130,6 +134,7 @@ struct origin_put {
      * non-empty file) is made in place, exclusively. */
     const struct version *replaces;
     bool keep_xattrs; /* copy those of the replaced file */
+    bool keep_owner;  /* -EPERM if it would lose the owner or group that it and `attrs` have */
     /* The origin's older copy of this very file, whose ACLs it takes unless `attrs` sets them; or
      * NULL. It may be `path` itself. */
     const char *earlier;
@@ -204,16 +209,31 @@ struct origin_ops {
     int (*patch)(struct origin *, const char *path, uint64_t keep,
                  const struct origin_source *source, const struct origin_attrs *attrs,
                  struct origin_stat *st);
-    /* Replaces a file at `to`; the caller has checked it. Where moving a directory takes many
-     * steps, a repeated call finishes what an interrupted one began. */
+    /* Optional. Like `patch`, but of the visible file `put->replaces`, for where a put is not
+     * permitted. `publishing` comes before the first change; any later failure may leave part. */
+    int (*rewrite)(struct origin *, const struct origin_put *put, uint64_t keep,
+                   struct origin_stat *st);
+    /* -EEXIST if `to` holds anything but the file `replaces` (NULL: nothing). A file may have both
+     * names when the call is interrupted. Where moving a directory takes many steps, the caller
+     * checks `to`, and a repeated call finishes what an interrupted one began. */
     int (*rename)(struct origin *, const char *from, const char *to, uint32_t type,
-                  struct origin_stat *st);
-    /* Never removes a directory that holds something: -ENOTEMPTY. */
-    int (*remove)(struct origin *, const char *path, uint32_t type);
+                  const struct version *replaces, struct origin_stat *st);
+    /* Optional, both or neither, for a rename or link that gave -EXDEV. `copy` copies a file or a
+     * tree with all its attributes, and notes the origin's time before it. After a failure, call
+     * `abandon`. `remove_copied` leaves what differs from the copy at `to`, or may not be removed.
+     */
+    int (*copy)(struct origin *, const char *from, const char *temporary, int64_t *began,
+                struct origin_stat *st);
+    int (*remove_copied)(struct origin *, const char *from, const char *to, int64_t began);
+    /* Never removes a directory that holds something: -ENOTEMPTY. With `seen`, removes no other
+     * version of a file: -ESTALE. If that call is interrupted, repeat it. */
+    int (*remove)(struct origin *, const char *path, uint32_t type, const struct version *seen);
+    /* Where only the mtime of a directory is set, it need not be durable. Whoever may write a file
+     * but not choose its mtime gives it the present time. */
     int (*setattr)(struct origin *, const char *path, const struct origin_attrs *attrs,
                    struct origin_stat *st);
-    /* Optional. Removes what a put to `path` left, other than its temporary, when the daemon was
-     * killed in it (the parts of an upload). */
+    /* Optional. Removes what an interrupted put or copy to `path` left, and `remove` cannot: the
+     * parts of an upload, or a whole tree at `temporary`. */
     int (*abandon)(struct origin *, const char *path, const char *temporary);
     void (*close)(struct origin *);
 };
@@ -235,6 +255,14 @@ struct origin_options {
 };
 
 void origin_close(struct origin *origin);
+
+/* Adds a directory's names to a list without values. The caller frees it, also after a failure. */
+int origin_names(struct origin *origin, const char *path, struct origin_xattrs *names);
+/* 0 if that version of a regular file has the same bytes as the other; -ESTALE if not. */
+int origin_compare(struct origin *origin, const char *path, const struct version *version,
+                   struct origin_source source);
+int origin_compare_files(struct origin *origin, const char *path, const struct version *version,
+                         const char *other, const struct version *other_version);
 
 /* Whether an error will come again until a person acts: quota, permission, read-only and so on. */
 bool origin_lasting(int error);

@@ -148,9 +148,9 @@ static int perform(struct origin *origin, struct call *call, struct origin_stat 
     if (!strcmp(op, "put"))
         return put(origin, call, path, st);
     if (!strcmp(op, "rename"))
-        return ops->rename(origin, path, other, attrs.mode, st);
+        return ops->rename(origin, path, other, attrs.mode, read_version(call, &version), st);
     if (!strcmp(op, "remove"))
-        return ops->remove(origin, path, attrs.mode);
+        return ops->remove(origin, path, attrs.mode, read_version(call, &version));
     if (!strcmp(op, "setattr"))
         return ops->setattr(origin, path, &attrs, st);
     return strcmp(op, "abandon") ? -ENOSYS : ops->abandon(origin, path, NULL);

@@ -17,13 +17,21 @@ struct version {
 /* As an mtime: the version stands for a log, and matches it however much it has grown. */
 #define VERSION_GROWING (INT64_MIN + 1)
 
+/* As an id: the entry's names lead to copies of one file, as the origin could not link them. */
+#define VERSION_ANY_ID UINT64_MAX
+
+static inline bool version_same_id(const struct version *a, const struct version *b)
+{
+    return a->id == b->id || a->id == VERSION_ANY_ID || b->id == VERSION_ANY_ID;
+}
+
 /* Whether both are one object, before and after a rename, a link or a change of mode. */
 static inline bool version_same_object(const struct version *a, const struct version *b)
 {
     if (a->mtime == VERSION_GROWING || b->mtime == VERSION_GROWING)
-        return a->id == b->id &&
+        return version_same_id(a, b) &&
                (a->mtime == VERSION_GROWING ? a->size <= b->size : b->size <= a->size);
-    return a->id == b->id && a->size == b->size && a->mtime == b->mtime;
+    return version_same_id(a, b) && a->size == b->size && a->mtime == b->mtime;
 }
 
 /* Whether both have the same bytes. A ctime also moves with links, mode and owner, so a new stamp
@@ -35,6 +43,13 @@ static inline bool version_same(const struct version *a, const struct version *b
 
     return version_same_object(a, b) &&
            (a->stamp == b->stamp || !a->stamp || !b->stamp || explained);
+}
+
+/* Whether `copy` can be one of `of`, on a filesystem that may keep whole seconds only. */
+static inline bool version_copy_of(const struct version *of, const struct version *copy)
+{
+    return of->size == copy->size &&
+           (of->mtime == copy->mtime || of->mtime - of->mtime % 1000000000 == copy->mtime);
 }
 
 static inline struct version version_growing(struct version version)

@@ -52,6 +52,10 @@ int dir_set_mode(const struct dir_name *at, int fd, uint32_t mode, struct versio
     int rc = REQUEST(at, TRAFFIC_setattr, chmod(dir_fd_path(fd).text, mode));
     if (rc == 0)
         now->mode = (now->mode & S_IFMT) | mode;
+    /* The origin has cleared them itself, if a write called for that. */
+    if (rc == -EPERM && !(mode & ~now->mode) &&
+        !(now->mode & ALLPERMS & ~(mode | S_ISUID | S_ISGID)))
+        return 0;
     return dir_unsupported(rc) ? 0 : rc;
 }
 
@@ -148,5 +152,8 @@ int dir_set_rest(const struct dir_name *at, int fd, const struct origin_attrs *a
 
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, clock_to_timespec(attrs->mtime)};
     rc = REQUEST(at, TRAFFIC_setattr, utimensat(AT_FDCWD, dir_fd_path(fd).text, times, 0));
+    if (rc == -EPERM && now->uid != dir_user_uid() &&
+        REQUEST(at, TRAFFIC_setattr, utimensat(AT_FDCWD, dir_fd_path(fd).text, NULL, 0)) == 0)
+        return 0;
     return dir_unsupported(rc) ? 0 : rc;
 }

@@ -158,7 +158,11 @@ int dir_open(const char *location, struct traffic *traffic, struct origin **orig
                                           .put = dir_put,
                                           .append = dir_append,
                                           .patch = dir_patch,
+                                          .rewrite = dir_rewrite,
                                           .rename = dir_rename,
+                                          .copy = dir_copy,
+                                          .remove_copied = dir_remove_copied,
+                                          .abandon = dir_abandon,
                                           .remove = dir_remove,
                                           .setattr = dir_setattr,
                                           .close = dir_close};

@@ -1,6 +1,6 @@
 /* Between the directory origin's own files: dir.c opens and lists, read.c reads files, lookup.c
- * finds names, user.c acts as a user, attrs.c and acl.c set attributes, change.c makes, moves and
- * removes names, and write.c writes files.
+ * finds names, user.c acts as a user, attrs.c and acl.c set attributes, change.c makes directories,
+ * move.c moves and removes names, write.c writes files, and copy.c copies trees.
  */
 #pragma once
 
@@ -9,6 +9,12 @@
 
 #include "origin/origin.h"
 
+enum support {
+    SUPPORT_UNKNOWN,
+    SUPPORT_PRESENT,
+    SUPPORT_LACKING
+};
+
 struct dir {
     struct origin origin;
     int root;
@@ -16,6 +22,7 @@ struct dir {
      * server makes every change but a write durable before it answers. */
     bool nfs;
     const char *opaque_acl; /* the attribute that holds ACLs of another kind, or NULL */
+    _Atomic enum support noreplace, exchange, links;
     atomic_flag warned_of_xattrs;
 };
 
@@ -145,9 +152,17 @@ int dir_set_acls(const struct dir_name *at, int fd, const struct origin_xattrs *
 mode_t dir_creation_begin(const struct dir_name *at, struct origin_attrs *attrs);
 void dir_creation_end(const struct origin_attrs *attrs);
 
-/* Renames the object `moved`, and fills `st`. */
-int dir_move(const struct dir_name *from, const struct dir_name *to,
-             const struct origin_stat *moved, struct origin_stat *st);
+/* Whether the name leads to that object, past any cache. */
+bool dir_name_holds(const struct dir_name *at, const struct version *object);
+/* 0 if the name holds `replaces`, -ESTALE if anything else. */
+int dir_check_target(const struct dir_name *at, const struct version *replaces);
+/* Gives the temporary `made` its name, as origin_put says, and fills `st`. */
+int dir_publish(const struct dir_name *temporary, const struct dir_name *to,
+                const struct origin_stat *made, const struct version *replaces,
+                struct origin_stat *st);
+int dir_unlink(const struct dir_name *at, uint32_t type);
+/* A put straight to a free name that nobody looks at. */
+int dir_create(struct origin *origin, struct origin_put *put, struct origin_stat *st);
 /* Gives what was just made at `at` its attributes, and fills `st`. */
 int dir_apply_attrs(const struct dir_name *at, const struct origin_attrs *attrs,
                     struct origin_stat *st);
@@ -171,8 +186,14 @@ int dir_append(struct origin *origin, struct origin_append *append, struct origi
 int dir_patch(struct origin *origin, const char *path, uint64_t keep,
               const struct origin_source *source, const struct origin_attrs *attrs,
               struct origin_stat *st);
+int dir_rewrite(struct origin *origin, const struct origin_put *put, uint64_t keep,
+                struct origin_stat *st);
 int dir_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
-               struct origin_stat *st);
-int dir_remove(struct origin *origin, const char *path, uint32_t type);
+               const struct version *replaces, struct origin_stat *st);
+int dir_copy(struct origin *origin, const char *from, const char *temporary, int64_t *began,
+             struct origin_stat *st);
+int dir_remove_copied(struct origin *origin, const char *from, const char *to, int64_t began);
+int dir_abandon(struct origin *origin, const char *path, const char *temporary);
+int dir_remove(struct origin *origin, const char *path, uint32_t type, const struct version *seen);
 int dir_setattr(struct origin *origin, const char *path, const struct origin_attrs *attrs,
                 struct origin_stat *st);

@@ -73,6 +73,14 @@ static int finish(const struct dir_name *at, int *fd, struct origin_stat *st)
     return rc;
 }
 
+static bool loses_owner(const struct origin_put *put, const struct version *made)
+{
+    const struct version *old = put->replaces;
+
+    return put->keep_owner && ((put->attrs.uid == old->uid && made->uid != old->uid) ||
+                               (put->attrs.gid == old->gid && made->gid != old->gid));
+}
+
 /* Fills a file that was just created. */
 static int fill(const struct dir_name *at, int created, const struct origin_put *put,
                 struct origin_stat *st)
@@ -86,6 +94,8 @@ static int fill(const struct dir_name *at, int created, const struct origin_put 
         attrs.set &= ~ORIGIN_SET_XATTRS; /* it has none to remove */
     if (rc == 0)
         rc = dir_set_owner(at, fd, &attrs, &now.version);
+    if (rc == 0 && loses_owner(put, &now.version))
+        rc = -EPERM;
     if (rc == 0)
         rc = write_source(at, fd, &put->source, 0);
     if (rc == 0)
@@ -144,6 +154,9 @@ static int put_in_place(const struct dir_name *at, struct origin_put *put,
     if (rc < 0)
         return rc;
     rc = create(at, put, link);
+    /* An NFS request that is sent twice fails the second time. */
+    if (rc == -EEXIST && link && dir_name_holds(at, &linked.version))
+        rc = 0;
     if (rc < 0)
         return rc == -EEXIST ? -ESTALE : rc;
     rc = complete(at, rc, put, st);
@@ -152,32 +165,21 @@ static int put_in_place(const struct dir_name *at, struct origin_put *put,
     return rc < 0 ? dir_undo(at, S_IFREG, rc) : 0;
 }
 
-/* Returns the type of what is to be replaced, or 0 if the name is free. */
-static int check_target(const struct dir_name *at, const struct version *replaces)
-{
-    struct origin_stat st;
-    int rc = dir_name_stat(at, FRESH, &st);
-
-    if (rc < 0)
-        return rc == -ENOENT ? 0 : rc;
-    return replaces && version_same(replaces, &st.version) ? (int)(st.version.mode & S_IFMT)
-                                                           : -ESTALE;
-}
-
 static int put_by_rename(const struct dir_name *at, struct origin_put *put,
                          const struct dir_name *link, struct origin_stat *st)
 {
     const struct dir_name temporary = dir_name_beside(at, put->temporary);
     struct origin_stat made;
-    int old_type = 0;
+    int rc = 0;
 
-    /* The check that counts is the one before the rename. This one spares a useless transfer. */
+    /* The check that counts comes with the name. This one spares a useless transfer. */
     if (put->replaces || put->source.size > TRAFFIC_PIECE_MAX)
-        old_type = check_target(at, put->replaces);
-    if (old_type < 0)
-        return old_type;
+        rc = dir_check_target(at, put->replaces);
+    if (rc < 0 && rc != -ENOENT)
+        return rc;
+    put->keep_owner &= put->replaces && !rc;
 
-    int rc = create(&temporary, put, link);
+    rc = create(&temporary, put, link);
     if (rc == -EEXIST && dir_undo(&temporary, S_IFREG, rc) == rc)
         rc = create(&temporary, put, link);
     if (rc < 0) {
@@ -186,15 +188,11 @@ static int put_by_rename(const struct dir_name *at, struct origin_put *put,
     }
     rc = complete(&temporary, rc, put, &made);
     if (rc == 0)
-        rc = dir_name_refresh(at);
-    if (rc == 0)
-        rc = check_target(at, put->replaces);
-    if (rc >= 0)
         rc = announce(put, &made.version);
     if (rc == 0)
-        rc = dir_move(&temporary, at, &made, st);
+        rc = dir_publish(&temporary, at, &made, put->replaces, st);
     if (rc < 0) {
-        int gone = REQUEST(&temporary, TRAFFIC_unlink, unlinkat(at->parent, temporary.name, 0));
+        int gone = dir_unlink(&temporary, S_IFREG);
 
         put->litter = gone < 0 && gone != -ENOENT;
     }
@@ -240,7 +238,8 @@ static int inherit(const struct dir_name *at, struct origin_put *put, struct ori
     return rc == -ENOENT ? 0 : rc;
 }
 
-int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *st)
+static int put_file(struct origin *origin, struct origin_put *put, bool hidden,
+                    struct origin_stat *st)
 {
     auto_dir_name at = NO_DIR_NAME;
     auto_dir_name link = NO_DIR_NAME;
@@ -254,7 +253,6 @@ int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *s
 
     struct origin_put full = *put;
     struct origin_xattrs acls = {0}, xattrs = {0};
-    bool hidden = put->replaces || (!put->link && S_ISREG(put->attrs.mode) && put->source.size);
 
     rc = inherit(&at, &full, &acls, &xattrs);
     if (rc == 0)
@@ -263,6 +261,18 @@ int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *s
     free(acls.bytes);
     free(xattrs.bytes);
     return rc;
+}
+
+int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *st)
+{
+    bool content = !put->link && S_ISREG(put->attrs.mode) && put->source.size;
+
+    return put_file(origin, put, put->replaces || content, st);
+}
+
+int dir_create(struct origin *origin, struct origin_put *put, struct origin_stat *st)
+{
+    return put_file(origin, put, false, st);
 }
 
 /* Opens a file of ours for writing although its mode forbids that, as a process that has had it
@@ -340,32 +350,62 @@ int dir_append(struct origin *origin, struct origin_append *append, struct origi
     return rc == 0 && created ? dir_sync_names(&at) : rc;
 }
 
+static int open_to_write(const struct dir_name *at, struct origin_stat *now)
+{
+    auto_close int fd = dir_name_open(at, O_WRONLY, 0);
+
+    if (fd == -EACCES)
+        fd = open_read_only_file(at, O_WRONLY);
+    return fd < 0 ? fd : stat_regular(at, fd, now) ?: TAKE_FD(fd);
+}
+
+static int write_over(const struct dir_name *at, int *fd, uint64_t size, uint64_t keep,
+                      const struct origin_source *source, const struct origin_attrs *attrs,
+                      struct origin_stat *st)
+{
+    struct origin_stat now;
+    int rc = size > keep ? resize(at, *fd, keep) : 0;
+
+    if (rc == 0)
+        rc = write_source(at, *fd, source, MIN(size, keep));
+    if (rc == 0) /* a write clears the set-id bits */
+        rc = dir_name_fstat(at, *fd, CACHED, &now);
+    if (rc == 0)
+        rc = dir_set_owner(at, *fd, attrs, &now.version);
+    if (rc == 0)
+        rc = dir_set_rest(at, *fd, attrs, &now.version);
+    return rc < 0 ? rc : finish(at, fd, st);
+}
+
 int dir_patch(struct origin *origin, const char *path, uint64_t keep,
               const struct origin_source *source, const struct origin_attrs *attrs,
               struct origin_stat *st)
 {
     auto_dir_name at = NO_DIR_NAME;
-    struct origin_stat now;
-    int rc = dir_name_find(origin, path, &at);
+    struct origin_stat now = {0};
+    auto_close int fd = dir_name_find(origin, path, &at) ?: open_to_write(&at, &now);
 
-    if (rc < 0)
-        return rc;
-    auto_close int fd = dir_name_open(&at, O_WRONLY, 0);
-    if (fd == -EACCES)
-        fd = open_read_only_file(&at, O_WRONLY);
-    rc = fd < 0 ? fd : stat_regular(&at, fd, &now);
-    if (rc < 0)
-        return rc;
+    return fd < 0 ? fd : write_over(&at, &fd, now.version.size, keep, source, attrs, st);
+}
 
-    if (now.version.size > keep)
-        rc = resize(&at, fd, keep);
-    if (rc == 0)
-        rc = write_source(&at, fd, source, MIN(now.version.size, keep));
-    if (rc == 0) /* a write clears the set-id bits */
-        rc = dir_name_fstat(&at, fd, CACHED, &now);
-    if (rc == 0)
-        rc = dir_set_owner(&at, fd, attrs, &now.version);
-    if (rc == 0)
-        rc = dir_set_rest(&at, fd, attrs, &now.version);
-    return rc < 0 ? rc : finish(&at, &fd, st);
+int dir_rewrite(struct origin *origin, const struct origin_put *put, uint64_t keep,
+                struct origin_stat *st)
+{
+    auto_dir_name at = NO_DIR_NAME;
+    struct origin_attrs attrs = put->attrs;
+    struct origin_stat now = {0};
+    auto_close int fd = dir_name_find(origin, put->path, &at) ?: dir_name_open(&at, O_WRONLY, 0);
+    const bool read_only = fd == -EACCES && at.parent >= 0;
+
+    /* Making it writable moves its ctime, so the version is checked first. */
+    if (read_only)
+        fd = dir_check_target(&at, put->replaces) ?: open_read_only_file(&at, O_WRONLY);
+    int rc = fd < 0 ? fd : stat_regular(&at, fd, &now);
+    if (rc == 0 && !(read_only ? version_same_object : version_same)(put->replaces, &now.version))
+        rc = -ESTALE;
+    if (rc || (rc = announce(put, &now.version)))
+        return rc;
+    if (now.version.uid != dir_user_uid() && dir_user_uid())
+        attrs.set &= ~ORIGIN_SET_ACLS;
+    return write_over(&at, &fd, now.version.size, keep, &put->source, &attrs, st);
 }

@@ -49,6 +49,8 @@ static int stat_directory(struct inputs *inputs, const char *path, struct origin
             {.mtime = time, .nlink = 2, .mode = S_IFDIR | 0755, .uid = geteuid(), .gid = getegid()},
             time};
     }
+    if (found.version.mtime == ORIGIN_NO_TIME)
+        found.version.mtime = found.ctime = manifest_mtime(inputs->manifest);
     found.version.id = 0;
     found.fixed = true;
     *st = found;
@@ -277,23 +279,52 @@ static int inputs_patch(struct origin *origin, const char *path, uint64_t keep,
     return inner->ops->patch(inner, path, keep, source, attrs, st);
 }
 
+static int inputs_rewrite(struct origin *origin, const struct origin_put *put, uint64_t keep,
+                          struct origin_stat *st)
+{
+    struct inputs *inputs = (struct inputs *)origin;
+
+    if (locate(inputs, put->path, NULL) != PLACE_INNER)
+        return refuse();
+    return inputs->inner->ops->rewrite(inputs->inner, put, keep, st);
+}
+
+/* These two follow a rename or a link, which has checked the paths. */
+static int inputs_copy(struct origin *origin, const char *from, const char *temporary,
+                       int64_t *began, struct origin_stat *st)
+{
+    struct origin *inner = ((struct inputs *)origin)->inner;
+
+    return inner->ops->copy(inner, from, temporary, began, st);
+}
+
+static int inputs_remove_copied(struct origin *origin, const char *from, const char *to,
+                                int64_t began)
+{
+    struct origin *inner = ((struct inputs *)origin)->inner;
+
+    return inner->ops->remove_copied(inner, from, to, began);
+}
+
 static int inputs_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
-                         struct origin_stat *st)
+                         const struct version *replaces, struct origin_stat *st)
 {
     struct inputs *inputs = (struct inputs *)origin;
 
     if (locate(inputs, from, NULL) != PLACE_INNER)
         return refuse();
-    return make_way(inputs, to) ?: inputs->inner->ops->rename(inputs->inner, from, to, type, st);
+    return make_way(inputs, to)
+               ?: inputs->inner->ops->rename(inputs->inner, from, to, type, replaces, st);
 }
 
-static int inputs_remove(struct origin *origin, const char *path, uint32_t type)
+static int inputs_remove(struct origin *origin, const char *path, uint32_t type,
+                         const struct version *seen)
 {
     struct inputs *inputs = (struct inputs *)origin;
 
     if (locate(inputs, path, NULL) != PLACE_INNER)
         return refuse();
-    return inputs->inner->ops->remove(inputs->inner, path, type);
+    return inputs->inner->ops->remove(inputs->inner, path, type, seen);
 }
 
 static int inputs_setattr(struct origin *origin, const char *path, const struct origin_attrs *attrs,
@@ -362,6 +393,9 @@ int inputs_open(struct origin *inner, const struct origin_options *options, stru
     inputs->ops.acls = inner->ops->acls ? inputs_acls : NULL;
     inputs->ops.access = inner->ops->access ? inputs_access : NULL;
     inputs->ops.hold = inner->ops->hold ? inputs_hold : NULL;
+    inputs->ops.rewrite = inner->ops->rewrite ? inputs_rewrite : NULL;
+    inputs->ops.copy = inner->ops->copy ? inputs_copy : NULL;
+    inputs->ops.remove_copied = inner->ops->copy ? inputs_remove_copied : NULL;
     inputs->ops.read_held = inner->ops->read_held;
     inputs->ops.stat_held = inner->ops->stat_held;
     inputs->ops.let_go = inner->ops->let_go;

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "origin/origin.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/file.h"
@@ -170,5 +171,5 @@ const struct input *manifest_nodes(const struct manifest *manifest, size_t *coun
 
 int64_t manifest_mtime(const struct manifest *manifest)
 {
-    return manifest->mtime;
+    return manifest->mtime > ORIGIN_NO_TIME ? manifest->mtime : ORIGIN_NO_TIME;
 }

@@ -207,7 +207,8 @@ int source_stat(struct sources *sources, const struct input *input, const char *
         return 0;
     int rc = stat_plain(sources, input, path, &found);
     if (rc == -ENODATA && input->size != ROW_NO_SIZE)
-        found = (struct origin_stat){.version.size = input->size, .whole = true};
+        found = (struct origin_stat){.version = {.size = input->size, .mtime = ORIGIN_NO_TIME},
+                                     .whole = true};
     else if (rc)
         return rc;
     if (input->size != ROW_NO_SIZE && input->size != found.version.size)

@@ -114,14 +114,15 @@ static int null_append(struct origin *origin, struct origin_append *append, stru
 }
 
 static int null_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
-                       struct origin_stat *st)
+                       const struct version *replaces, struct origin_stat *st)
 {
     count(origin, TRAFFIC_rename, to);
     *st = describe(&(struct origin_attrs){.mode = type}, 0);
     return 0;
 }
 
-static int null_remove(struct origin *origin, const char *path, uint32_t type)
+static int null_remove(struct origin *origin, const char *path, uint32_t type,
+                       const struct version *seen)
 {
     count(origin, S_ISDIR(type) ? TRAFFIC_rmdir : TRAFFIC_unlink, path);
     return 0;

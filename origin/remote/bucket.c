@@ -210,9 +210,9 @@ static struct origin_stat marker_stat(const struct reply *reply)
 {
     struct origin_stat st = web_stat(S_IFDIR);
 
-    st.ctime = web_time(reply_header(reply, "last-modified"));
+    st.ctime = web_file_time(reply_header(reply, "last-modified"));
     st.version.mode = read_mode(reply_header(reply, META_MODE), S_IFDIR);
-    st.version.mtime = read_mtime(reply_header(reply, META_MTIME), st.ctime);
+    st.version.mtime = read_mtime(reply_header(reply, META_MTIME), 0) ?: st.ctime;
     return st;
 }
 
@@ -245,12 +245,24 @@ int bucket_read(struct bucket *bucket, const char *key, const struct version *ve
     return download_range(&download, version, offset, size, sink, context);
 }
 
-int bucket_delete(struct bucket *bucket, const char *key)
+int bucket_delete(struct bucket *bucket, const char *key, const struct object *only)
 {
-    enum traffic_kind kind = *path_name(key) ? TRAFFIC_unlink : TRAFFIC_rmdir;
+    const char *etag = only && !bucket->unconditional ? reply_header(&only->reply, "etag") : NULL;
+    struct request request = {"DELETE", NULL, key, *path_name(key) ? TRAFFIC_unlink : TRAFFIC_rmdir,
+                              .changes = true};
 
-    return bucket_send(bucket, (struct request){"DELETE", NULL, key, kind, .changes = true}, NULL,
-                       NULL);
+    if (etag) {
+        auto_headers struct headers headers = {0};
+        struct request guarded = request;
+
+        headers_add(&headers, "If-Match: %s", etag);
+        guarded.headers = headers.lines;
+        int rc = bucket_send(bucket, guarded, NULL, NULL);
+        if (rc != -EOPNOTSUPP && rc != -EINVAL)
+            return rc;
+        *origin_detail()->text = 0;
+    }
+    return bucket_send(bucket, request, NULL, NULL);
 }
 
 void headers_add(struct headers *headers, const char *format, ...)

@@ -42,7 +42,8 @@ void object_clear(struct object *object);
 int bucket_head(struct bucket *bucket, const char *key, struct object *object);
 int bucket_read(struct bucket *bucket, const char *key, const struct version *version,
                 uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context);
-int bucket_delete(struct bucket *bucket, const char *key);
+/* With `only`, -ESTALE if the key holds another object and the server can tell. */
+int bucket_delete(struct bucket *bucket, const char *key, const struct object *only);
 
 enum bucket_depth {
     BUCKET_FIRST,    /* the first key only */

@@ -279,7 +279,8 @@ static int remove_directory(struct dav *dav, const char *path)
     return move(&dav->web, path, aside, true, false);
 }
 
-static int dav_remove(struct origin *origin, const char *path, uint32_t type)
+static int dav_remove(struct origin *origin, const char *path, uint32_t type,
+                      const struct version *seen)
 {
     struct web *web = (struct web *)origin;
     struct origin_stat there;
@@ -287,13 +288,14 @@ static int dav_remove(struct origin *origin, const char *path, uint32_t type)
 
     if (rc)
         return rc;
-    if (S_ISDIR(there.version.mode) != S_ISDIR(type))
+    if (S_ISDIR(there.version.mode) != S_ISDIR(type) ||
+        (seen && !version_same(seen, &there.version)))
         return -ESTALE;
     return S_ISDIR(type) ? remove_directory((struct dav *)origin, path) : erase(web, path, false);
 }
 
 static int dav_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
-                      struct origin_stat *st)
+                      const struct version *replaces, struct origin_stat *st)
 {
     struct web *web = (struct web *)origin;
     struct origin_stat there;
@@ -305,12 +307,10 @@ static int dav_rename(struct origin *origin, const char *from, const char *to, u
     rc = dav_stat(origin, to, &there);
     if (rc == -ENOENT)
         rc = check_parent(web, to);
-    else if (!rc && S_ISDIR(there.version.mode) != directory)
-        rc = -EEXIST;
-    else if (!rc && directory)
-        rc = remove_directory((struct dav *)origin, to);
-    else
+    else if (!rc && !directory && replaces && version_same(replaces, &there.version))
         replace = true;
+    else if (!rc)
+        rc = -EEXIST;
     rc = rc ?: move(web, from, to, directory, replace);
     return rc == -ESTALE ? -EEXIST : rc ?: web_half_done(dav_stat(origin, to, st));
 }
@@ -350,7 +350,8 @@ int dav_open(const char *url, const struct origin_options *options, struct traff
                                           .close = web_close};
     struct web *web = &NEW(struct dav)->web;
 
-    web->origin = (struct origin){&ops, ORIGIN_WRITE | ORIGIN_PARTIAL_LISTS, .traffic = traffic};
+    web->origin = (struct origin){&ops, ORIGIN_WRITE | ORIGIN_PARTIAL_LISTS | ORIGIN_WEAK_STAMPS,
+                                  .traffic = traffic};
     int rc = web_start(web, url, options, why);
     if (!rc) {
         web->origin.name = text_format("dav%s", web->base + strlen("http"));

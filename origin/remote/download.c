@@ -60,6 +60,11 @@ static int stale(void)
     return why_set(origin_detail(), -ESTALE, "the file has changed on the server");
 }
 
+static bool has_time(const struct version *version)
+{
+    return version->mtime && version->mtime != ORIGIN_NO_TIME;
+}
+
 /* An ETag decides where both sides have one. A reply that lacks a validator which the file had is
  * something else, such as an error page with status 200. */
 static bool is_version(const struct version *wanted, const struct version *seen)
@@ -68,8 +73,8 @@ static bool is_version(const struct version *wanted, const struct version *seen)
         return false;
     if (wanted->stamp)
         return wanted->stamp == seen->stamp ||
-               (!seen->stamp && seen->mtime && wanted->mtime == seen->mtime);
-    return !wanted->mtime || wanted->mtime == seen->mtime;
+               (!seen->stamp && has_time(seen) && wanted->mtime == seen->mtime);
+    return !has_time(wanted) || wanted->mtime == seen->mtime;
 }
 
 static int check_head(struct receiver *receiver, const struct reply *reply)

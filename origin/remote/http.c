@@ -25,16 +25,18 @@ static int http_stat(struct origin *origin, const char *path, struct origin_stat
     struct web *web = (struct web *)origin;
     auto_free char *url = web_url(web, path, false);
     struct download download = {web->client, origin->traffic, url, path, .stat = reply_stat};
+    auto_reply struct reply reply = {0};
     int rc = *path ? download_probe(&download, st) : -EISDIR;
 
     /* Most servers redirect a directory's name to NAME/, but some know only the latter. */
     if (rc == -ENOENT) {
-        rc = ask_directory(web, path, NULL) ?: -EISDIR;
+        rc = ask_directory(web, path, &reply) ?: -EISDIR;
         rc = origin_lasting(rc) ? -ENOENT : rc;
     }
     if (rc != -EISDIR)
         return rc;
     *st = web_stat(S_IFDIR);
+    st->version.mtime = st->ctime = web_file_time(reply_header(&reply, "last-modified"));
     return 0;
 }
 
@@ -72,12 +74,13 @@ static int refuse_put(struct origin *origin, struct origin_put *put, struct orig
 }
 
 static int refuse_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
-                         struct origin_stat *st)
+                         const struct version *replaces, struct origin_stat *st)
 {
     return -EROFS;
 }
 
-static int refuse_remove(struct origin *origin, const char *path, uint32_t type)
+static int refuse_remove(struct origin *origin, const char *path, uint32_t type,
+                         const struct version *seen)
 {
     return -EROFS;
 }
@@ -109,7 +112,8 @@ int http_open(const char *url, const struct origin_options *options, struct traf
                                           .close = web_close};
     struct web *web = NEW(struct web);
 
-    web->origin = (struct origin){&ops, ORIGIN_PARTIAL_LISTS, .traffic = traffic};
+    web->origin =
+        (struct origin){&ops, ORIGIN_PARTIAL_LISTS | ORIGIN_WEAK_STAMPS, .traffic = traffic};
     int rc = web_start(web, url, options, why);
     if (!rc) {
         web->origin.name = must(strdup(web->base));

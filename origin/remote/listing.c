@@ -129,7 +129,7 @@ static void dav_response(struct dav_reader *reader)
         return;
     struct version said = item.st.version;
     item.st = web_stat(said.mode ?: S_IFREG);
-    item.st.version.mtime = item.st.ctime = said.mtime;
+    item.st.version.mtime = item.st.ctime = said.mtime ?: ORIGIN_NO_TIME;
     if (said.mode) {
         item.sized = true;
     } else {

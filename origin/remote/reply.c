@@ -134,7 +134,7 @@ struct origin_stat reply_stat(const struct reply *reply, uint64_t size)
     struct origin_stat st = web_stat(S_IFREG);
 
     st.version.size = size;
-    st.version.mtime = st.ctime = web_time(reply_header(reply, "last-modified"));
+    st.version.mtime = st.ctime = web_file_time(reply_header(reply, "last-modified"));
     st.version.stamp = web_stamp(reply_header(reply, "etag"));
     return st;
 }
@@ -159,6 +159,11 @@ int64_t web_time(const char *date)
     return seconds == -1 ? 0 : clock_from_timespec((struct timespec){.tv_sec = seconds});
 }
 
+int64_t web_file_time(const char *date)
+{
+    return web_time(date) ?: ORIGIN_NO_TIME;
+}
+
 uint64_t web_stamp(const char *etag)
 {
     if (!etag)
@@ -171,8 +176,10 @@ uint64_t web_stamp(const char *etag)
 
 struct origin_stat web_stat(uint32_t type)
 {
-    return (struct origin_stat){.version = {.mode = type | (S_ISDIR(type) ? 0755 : 0644),
+    return (struct origin_stat){.version = {.mtime = ORIGIN_NO_TIME,
+                                            .mode = type | (S_ISDIR(type) ? 0755 : 0644),
                                             .nlink = S_ISDIR(type) ? 2 : 1,
                                             .uid = geteuid(),
-                                            .gid = getegid()}};
+                                            .gid = getegid()},
+                                .ctime = ORIGIN_NO_TIME};
 }

@@ -46,6 +46,8 @@ struct origin_stat reply_stat(const struct reply *reply, uint64_t size);
 const char *web_number(const char *text, uint64_t *number);
 /* An HTTP date in nanoseconds; 0 for NULL or a bad one. */
 int64_t web_time(const char *date);
+/* The same, but ORIGIN_NO_TIME for none. */
+int64_t web_file_time(const char *date);
 /* An ETag as a version's stamp, whether or not it is weak or quoted; 0 for NULL or an empty one. */
 uint64_t web_stamp(const char *etag);
 /* An empty file or directory of this process's user, with the usual mode. */

@@ -281,30 +281,39 @@ static int s3_put(struct origin *origin, struct origin_put *put, struct origin_s
 
 /* Deletes `from` only if it still is what was copied: a copy cannot be tied to a version, since
  * libcurl 7.88 cannot sign x-amz-copy-source-if-match. */
-static int move_object(struct s3 *s3, const char *from, const struct object *object, const char *to)
+static int move_object(struct s3 *s3, const char *from, const struct object *object, const char *to,
+                       const struct object *replaces)
 {
     auto_object struct object now = {0};
-    int rc = check_key(to) ?: upload_copy(&s3->bucket, from, object, to, &object->st.version);
+    struct upload copy = {to, object->st.version, .copy_of = object, .guarded = true,
+                          .replaces = replaces};
+    int rc = check_key(to) ?: upload_copy(&s3->bucket, from, &copy);
 
     if (rc)
-        return rc;
+        return rc == -ESTALE ? -EEXIST : rc;
     rc = bucket_head(&s3->bucket, from, &now);
     if (!rc && !version_same(&object->st.version, &now.st.version))
         return why_set(origin_detail(), -EAGAIN, "%s changed while it was being moved", from);
-    return rc == -ENOENT ? 0 : web_half_done(rc ?: bucket_delete(&s3->bucket, from));
+    return rc == -ENOENT ? 0 : web_half_done(rc ?: bucket_delete(&s3->bucket, from, &now));
 }
 
-static int rename_file(struct s3 *s3, const char *from, const char *to)
+static int rename_file(struct s3 *s3, const char *from, const char *to,
+                       const struct version *replaces)
 {
     auto_free char *old = key_of(s3, from, false), *new = key_of(s3, to, false);
-    auto_object struct object object = {0};
+    auto_object struct object object = {0}, there = {0};
     int rc = head_file(s3, from, &object) ?: check_parent(s3, to);
 
     if (rc)
         return rc;
     if ((rc = find_directory(s3, to)) != -ENOENT)
         return rc ?: -EEXIST;
-    return keep_parent(s3, from) ?: move_object(s3, old, &object, new);
+    if ((rc = keep_parent(s3, from)))
+        return rc;
+    rc = head_file(s3, to, &there);
+    if (rc != -ENOENT && (rc || !replaces || !version_same(replaces, &there.st.version)))
+        return rc ?: -EEXIST;
+    return move_object(s3, old, &object, new, rc ? NULL : &there);
 }
 
 struct tree_move {
@@ -337,7 +346,7 @@ static int move_child(void *context, size_t index)
         return why_set(origin_detail(), -ENOTEMPTY, "%s is in the way", to);
     if (rc && rc != -ENOENT)
         return rc;
-    rc = move_object(move->s3, from, &object, to);
+    rc = move_object(move->s3, from, &object, to, rc ? NULL : &there);
     if (!rc)
         move->begun = true;
     return rc;
@@ -365,21 +374,22 @@ static int rename_directory(struct s3 *s3, const char *from, const char *to)
     rc = keep_parent(s3, from) ?: bucket_list(&s3->bucket, old, BUCKET_ALL, move_page, &move);
     if (!rc && top.reply.status) {
         rc = put_marker(s3, to, &top.st.version, false);
-        rc = rc ?: web_half_done(bucket_delete(&s3->bucket, old));
+        rc = rc ?: web_half_done(bucket_delete(&s3->bucket, old, NULL));
     }
     return move.begun ? web_half_done(rc) : rc;
 }
 
 static int s3_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
-                     struct origin_stat *st)
+                     const struct version *replaces, struct origin_stat *st)
 {
     struct s3 *s3 = (struct s3 *)origin;
-    int rc = S_ISDIR(type) ? rename_directory(s3, from, to) : rename_file(s3, from, to);
+    int rc = S_ISDIR(type) ? rename_directory(s3, from, to) : rename_file(s3, from, to, replaces);
 
     return rc ?: web_half_done(s3_stat(origin, to, st));
 }
 
-static int s3_remove(struct origin *origin, const char *path, uint32_t type)
+static int s3_remove(struct origin *origin, const char *path, uint32_t type,
+                     const struct version *seen)
 {
     struct s3 *s3 = (struct s3 *)origin;
     auto_free char *key = key_of(s3, path, S_ISDIR(type));
@@ -390,7 +400,9 @@ static int s3_remove(struct origin *origin, const char *path, uint32_t type)
 
     if (rc || keys.others)
         return rc ?: -ENOTEMPTY;
-    return keep_parent(s3, path) ?: bucket_delete(&s3->bucket, key);
+    if (seen && !version_same(seen, &object.st.version))
+        return -ESTALE;
+    return keep_parent(s3, path) ?: bucket_delete(&s3->bucket, key, seen ? &object : NULL);
 }
 
 static int s3_setattr(struct origin *origin, const char *path, const struct origin_attrs *attrs,
@@ -409,7 +421,8 @@ static int s3_setattr(struct origin *origin, const char *path, const struct orig
         wanted.version.mtime == object.st.version.mtime)
         rc = 0;
     else if (!S_ISDIR(wanted.version.mode))
-        rc = upload_copy(&s3->bucket, key, &object, key, &wanted.version);
+        rc = upload_copy(&s3->bucket, key,
+                         &(struct upload){key, wanted.version, .copy_of = &object});
     else if (*path || *s3->prefix)
         rc = put_marker(s3, path, &wanted.version, false);
     else if (wanted.version.mode != object.st.version.mode)

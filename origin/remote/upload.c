@@ -78,12 +78,14 @@ static int publish(struct bucket *bucket, const struct upload *upload, struct re
     request.changes = true;
     rc = bucket_send(bucket, request, query, reply);
     if (conditional && rc == -EOPNOTSUPP && reply->status == 501) {
-        bucket->unconditional = true;
+        /* A server may lack them for copies alone. */
+        if (upload->source)
+            bucket->unconditional = true;
         free((char *)TAKE(headers->lines[headers->count - 1]));
         rc = bucket_send(bucket, request, query, reply);
     }
     /* What it was to replace has just gone; the next try finds the name free. */
-    return rc == -ENOENT ? -EAGAIN : rc;
+    return rc == -ENOENT && (upload->source || etag) ? -EAGAIN : rc;
 }
 
 static int upload_whole(struct bucket *bucket, struct upload *upload)
@@ -251,36 +253,31 @@ static int relay_read(void *context, void *buffer, size_t size, uint64_t offset)
 /* libcurl 7.88 signs wrongly when one header's name begins another's. That rules out
  * x-amz-copy-source-range, which a copy of more than 5 GiB needs, so its bytes pass through here.
  */
-static int relay_copy(struct bucket *bucket, const char *from, const struct object *object,
-                      const char *to, const struct version *version)
+static int relay_copy(struct bucket *bucket, const char *from, struct upload upload)
 {
-    struct relay relay = {bucket, from, &object->st.version};
-    struct origin_source source = {object->st.version.size, relay_read, .context = &relay};
+    struct relay relay = {bucket, from, &upload.copy_of->st.version};
+    struct origin_source source = {relay.version->size, relay_read, .context = &relay};
 
-    return upload_object(bucket, &(struct upload){to, *version, &source, object});
+    upload.source = &source;
+    return upload_object(bucket, &upload);
 }
 
-int upload_copy(struct bucket *bucket, const char *from, const struct object *object,
-                const char *to, const struct version *version)
+int upload_copy(struct bucket *bucket, const char *from, const struct upload *upload)
 {
     auto_headers struct headers headers = {0};
     auto_reply struct reply reply = {0};
     auto_free char *source = url_encode_path(from), *etag = NULL;
 
-    if (object->st.version.size > MOST_PER_REQUEST)
-        return relay_copy(bucket, from, object, to, version);
-    headers_describe(&headers, version, object);
+    if (upload->copy_of->st.version.size > MOST_PER_REQUEST)
+        return relay_copy(bucket, from, *upload);
+    headers_describe(&headers, &upload->version, upload->copy_of);
     headers_add(&headers, "x-amz-copy-source: /%s/%s", bucket->name, source);
     headers_add(&headers, "x-amz-metadata-directive: REPLACE");
-    struct request request = {"PUT",
-                              NULL,
-                              to,
-                              strcmp(from, to) ? TRAFFIC_rename : TRAFFIC_setattr,
-                              headers.lines,
-                              .text = "",
-                              .checks_body = true,
-                              .changes = true};
-    int rc = bucket_send(bucket, request, NULL, &reply);
+    struct request request = {
+        "PUT",       NULL,
+        upload->key, strcmp(from, upload->key) ? TRAFFIC_rename : TRAFFIC_setattr,
+        .text = "",  .checks_body = true};
+    int rc = publish(bucket, upload, request, NULL, &headers, &reply);
     return rc ?: reply_text(&reply, "CopyObjectResult/ETag", &etag);
 }
 

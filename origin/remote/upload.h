@@ -22,9 +22,8 @@ struct upload {
 
 int upload_object(struct bucket *bucket, struct upload *upload);
 
-/* Copies `object`, which `from` holds, to `to` with this mode and mtime. They may be one key. */
-int upload_copy(struct bucket *bucket, const char *from, const struct object *object,
-                const char *to, const struct version *version);
+/* Copies `copy_of`, which `from` holds, and needs no `source`. Both keys may be the same. */
+int upload_copy(struct bucket *bucket, const char *from, const struct upload *upload);
 
 /* Aborts the unfinished uploads of a key. */
 int upload_abandon(struct bucket *bucket, const char *key);

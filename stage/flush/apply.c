@@ -62,6 +62,8 @@ static void take_version(struct flusher *flusher, struct entry *entry, const str
     entry->seen = op->st.version;
     entry->checked = op->transfer.began;
     entry->sent = MIN(entry->sent, op->intent.bytes.end);
+    if (op->intent.published == PROGRESS_IN_PLACE && op->redo)
+        entry->sent = MIN(entry->sent, op->intent.sent);
     if (op->attrs.set & ORIGIN_SET_MTIME || entry->flags & (ENTRY_DIRTY | ENTRY_NEW_MTIME) ||
         origin_can(flusher->core, ORIGIN_DISCARD))
         return;
@@ -84,16 +86,68 @@ static void take_identity(struct entry *entry, const struct flush_op *op)
                                    now->nlink, entry->seen.mode, entry->seen.uid, entry->seen.gid};
 }
 
+/* Names that were links of one file may now lead to several. */
+static void allow_for_copies(struct cache *cache, struct entry *entry, uint32_t copy_links)
+{
+    unsigned theres = 0;
+
+    for (struct link link = {0}; link_next(cache, entry->ino, &link);)
+        theres += link.there;
+    if (!S_ISDIR(entry->mode) && theres > copy_links) {
+        entry->seen.id = VERSION_ANY_ID;
+        entry->seen.stamp = 0;
+    }
+}
+
+/* Makes the entries below a directory that was moved as a copy stand for their copies. */
+static void follow_copies(struct flusher *flusher, uint64_t dir, const struct copied *list)
+{
+    for (const struct copied *item = list; item; item = item->next) {
+        const struct version *copy = &item->version;
+        struct place place = place_of(dir, item->name);
+        struct entry entry;
+
+        if (!entry_load(flusher->inodes, slot_get(flusher->cache, &place).there, &entry) ||
+            (entry.mode ^ copy->mode) & S_IFMT)
+            continue;
+        follow_copies(flusher, entry.ino, item->children);
+        if (!entry.seen.mode)
+            continue;
+        entry.seen.id = copy->id;
+        if (version_copy_of(&entry.seen, copy)) {
+            entry.seen.mtime = copy->mtime;
+            entry.seen.stamp = copy->stamp;
+            entry.seen.nlink = copy->nlink;
+        }
+        allow_for_copies(flusher->cache, &entry, copy->nlink);
+        entry_put(flusher->cache, &entry);
+    }
+}
+
+static void apply_copy(struct entry *entry, struct flush_op *op)
+{
+    take_identity(entry, op);
+    entry->seen.id = op->intent.expected.id;
+    allow_for_copies(op->flusher->cache, entry, 1);
+    follow_copies(op->flusher, entry->ino, op->copied);
+    copied_free(TAKE(op->copied));
+}
+
 static void apply_directory(struct entry *dir, const struct flush_op *op)
 {
     const struct version *now = &op->st.version;
-    bool ours = op->outcome == OUTCOME_DONE || (op->again && now->uid == geteuid());
+    bool same_user = !origin_can(op->flusher->core, ORIGIN_OWNERS) ||
+                     now->uid == (op->user ? op->user->uid : geteuid());
+    bool ours = op->outcome == OUTCOME_DONE || (op->again && same_user);
 
     dir->checked = dir->used = op->transfer.began;
     entry_dir_made_there(dir);
     if (op->outcome == OUTCOME_MERGED) {
         entry_dir_found_there(dir);
-        entry_attrs_changed(dir, op->intent.taken);
+        if (same_user)
+            entry_attrs_changed(dir, op->intent.taken);
+        else
+            entry_changes_need_no_step(dir, ENTRY_CHANGES);
     }
     if (!ours) {
         entry_xattrs_outdated(dir);
@@ -114,11 +168,11 @@ static void apply_append(struct entry *entry, const struct flush_op *op, bool ke
     const struct intent *intent = &op->intent;
     bool apart = intent->expected.size != intent->bytes.start ||
                  op->st.version.size != intent->bytes.end ||
-                 (kept && entry->seen.id != op->st.version.id);
+                 (kept && !version_same_id(&entry->seen, &op->st.version));
 
     entry_log_appended(entry, !kept);
-    if (kept &&
-        (entry->seen.id != op->st.version.id || intent->expected.size < intent->bytes.start))
+    if (kept && (!version_same_id(&entry->seen, &op->st.version) ||
+                 intent->expected.size < intent->bytes.start))
         entry_log_shed(entry);
     if (apart)
         entry_log_diverged(entry);
@@ -140,7 +194,7 @@ static void apply_attributes(struct entry *entry, const struct flush_op *op)
         entry_attrs_changed(entry, ENTRY_NEW_MODE);
 }
 
-struct applied apply_step(const struct flush_op *op, struct entry *entry)
+struct applied apply_step(struct flush_op *op, struct entry *entry)
 {
     struct flusher *flusher = op->flusher;
     const struct intent *intent = &op->intent;
@@ -150,7 +204,8 @@ struct applied apply_step(const struct flush_op *op, struct entry *entry)
     struct applied applied = {0};
 
     intent_end(flusher->cache, entry, redo ? intent->taken | content : 0);
-    if (intent->kind == STEP_PUT || (intent->kind == STEP_APPEND && !kept))
+    if ((intent->kind == STEP_PUT && intent->published != PROGRESS_IN_PLACE) ||
+        (intent->kind == STEP_APPEND && !kept))
         applied.split = split(flusher, entry, &intent->to);
     if (intent->kind == STEP_MOVE || intent->kind == STEP_REMOVE)
         drop_name_there(flusher, entry, &intent->from);
@@ -182,7 +237,10 @@ struct applied apply_step(const struct flush_op *op, struct entry *entry)
         apply_attributes(entry, op);
         break;
     default:
-        take_identity(entry, op);
+        if (intent->published == PROGRESS_COPIED)
+            apply_copy(entry, op);
+        else
+            take_identity(entry, op);
     }
     if (origin_can(flusher->core, ORIGIN_DISCARD))
         entry_log_agrees(entry);

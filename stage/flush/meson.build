@@ -17,6 +17,9 @@ stage_sources += files(
   'scope.c',
   'snapshot.c',
   'spill.c',
+  'step.c',
+  'step_move.c',
+  'step_write.c',
   'task.c',
   'wait.c',
 )

@@ -3,12 +3,21 @@
 
 #include "stage/flush/internal.h"
 
+/* How far a step may have got. Stored. */
+enum progress {
+    PROGRESS_NONE,
+    PROGRESS_PUBLISHED, /* the call that changes the name may have been made */
+    PROGRESS_IN_PLACE,  /* a put is changing the origin's own copy */
+    PROGRESS_COPYING,   /* a move or link is copying to its hidden name */
+    PROGRESS_COPIED     /* `expected` is that copy, with the time when it began as its stamp */
+};
+
 /* This is the stored format of BLOB_INTENT: see CACHE_FORMAT. */
 struct intent {
     uint32_t kind;  /* enum step_kind */
     uint32_t taken; /* the entry's flags that this step answers; they return if it fails */
     uint32_t type;
-    uint32_t published; /* the call that changes the name may have been made */
+    uint32_t published; /* enum progress */
     uint64_t temporary; /* the number in its hidden name */
     uint64_t replaced;  /* the entry that has `to` there, or 0 */
     struct version seen, replaces;
@@ -30,6 +39,15 @@ enum outcome {
     OUTCOME_FAILED,    /* it did not happen */
     OUTCOME_UNCERTAIN  /* it failed, and may have happened: find out first */
 };
+
+/* What is in a directory that was moved as a copy. */
+struct copied {
+    struct copied *next, *children;
+    struct version version;
+    char name[];
+};
+
+void copied_free(struct copied *list);
 
 /* While it runs, its thread owns all but the lists and the claim, which do not change. */
 struct flush_op {
@@ -66,8 +84,9 @@ struct flush_op {
     enum outcome outcome;
     int error;
     struct origin_stat st;
-    bool foreign; /* `st` is not of the version that the entry has */
-    bool redo;    /* it happened, but perhaps not in full */
+    bool foreign;          /* `st` is not of the version that the entry has */
+    bool redo;             /* it happened, but perhaps not in full */
+    struct copied *copied; /* apply_step() takes it */
 };
 
 /* perform.c: does the step and sets the outcome. Without the lock. */
@@ -80,4 +99,4 @@ struct applied {
     uint64_t replaced; /* the entry that had the name there, or 0 */
 };
 
-struct applied apply_step(const struct flush_op *op, struct entry *entry);
+struct applied apply_step(struct flush_op *op, struct entry *entry);

@@ -15,13 +15,8 @@ struct fake {
     int outage_error; /* 0: requests hang */
 };
 
-/* What this thread's stats have found since its last change. */
-static _Thread_local struct look {
-    uint64_t path_hash;
-    const struct object *object;
-} looks[2];
-
-static _Thread_local bool changing; /* its latest request was a change */
+static _Thread_local struct version looked; /* what this thread's latest stat found */
+static _Thread_local bool changing;         /* its latest request was a change */
 
 static int trouble(int error, int64_t until)
 {
@@ -94,33 +89,23 @@ static void describe(struct object *object, struct origin_stat *st)
     *seen_at = *seen_at ? *seen_at : sim_now;
 }
 
-static uint64_t hash_of(const char *path)
+/* A check and the change that follows it are two requests. What another writer has put there in
+ * between is lost, as docs/semantics.md says, so the checks are told that this node had seen it. */
+static void pass_window(const char *path, const struct object *checked)
 {
-    return text_hash(0, path, strlen(path));
+    struct object *now = store_find(path);
+
+    if (!now || now == checked || sim_options.open_window)
+        return;
+    NOTE(lost_in_window);
+    now->seen_at[thread_host()->index] = 1;
 }
 
-static bool taken_since_look(const char *path)
+/* Whether a replacement or removal can be tied to a version: S3's conditions, or the flags of a
+ * local filesystem's rename. The other origins are like NFS and WebDAV. */
+static bool has_conditions(void)
 {
-    const struct object *now = store_find(path);
-    bool taken = false;
-
-    for (size_t i = 0; i < COUNT(looks); i++)
-        if (looks[i].path_hash == hash_of(path))
-            taken = now && now != looks[i].object && now->author != thread_host();
-    return taken;
-}
-
-/* Whether another writer has taken either name since this thread checked it. A real origin would
- * let the change go ahead: that is the window of docs/semantics.md. */
-static bool taken_in_window(const char *from, const char *to)
-{
-    bool taken = taken_since_look(from) || taken_since_look(to);
-
-    memset(looks, 0, sizeof looks);
-    if (!taken || sim_options.open_window)
-        return false;
-    NOTE(window_closed);
-    return true;
+    return setup.can & ORIGIN_MODES && !(setup.can & ORIGIN_PATCH);
 }
 
 static int fake_stat(struct origin *origin, const char *path, struct origin_stat *st)
@@ -130,10 +115,10 @@ static int fake_stat(struct origin *origin, const char *path, struct origin_stat
 
     if (rc)
         return rc;
-    looks[0] = looks[1];
-    looks[1] = (struct look){hash_of(path), object};
-    if (object)
+    if (object) {
         describe(object, st);
+        looked = object->version;
+    }
     rc = reply();
     return rc ? rc : object ? 0 : -ENOENT;
 }
@@ -262,13 +247,33 @@ static int copy_source(struct origin *origin, const char *path, struct object *o
     return 0;
 }
 
-static int check_target(const struct origin_put *put)
+static int check_target(const char *path, const struct version *replaces)
 {
-    const struct object *old = store_find(put->path);
+    const struct object *old = store_find(path);
 
-    if (!store_has_parent(put->path))
+    if (!store_has_parent(path))
         return -ENOENT;
-    return !old || (put->replaces && version_same(put->replaces, &old->version)) ? 0 : -ESTALE;
+    return !old || (replaces && version_same(replaces, &old->version)) ? 0 : -ESTALE;
+}
+
+/* The requests up to the moment at which `path` changes. A free name is always claimed atomically;
+ * for one that is taken, only if the change is `conditional`. */
+static int approach(struct origin *origin, const char *what, const char *path,
+                    const struct version *replaces, bool conditional)
+{
+    int rc = replaces ? request(origin, false, "check", path) ?: check_target(path, replaces) : 0;
+    const struct object *checked = replaces ? store_find(path) : NULL;
+
+    if (rc || (rc = request(origin, true, what, path)))
+        return rc;
+    if (checked && !conditional) {
+        pass_window(path, checked);
+        return 0;
+    }
+    rc = check_target(path, checked ? replaces : NULL);
+    if (rc == -ESTALE)
+        NOTE(window_closed);
+    return rc;
 }
 
 static int announce(const struct origin_put *put, const struct version *version)
@@ -301,12 +306,21 @@ static int put_directly(struct origin *origin, struct origin_put *put, struct ob
     int rc = fill(origin, put, object);
 
     rc = rc ? rc : announce(put, put->link ? &object->version : NULL);
-    rc = rc ? rc : request(origin, true, "create", put->path);
-    rc = rc ? rc : check_target(put);
+    rc = rc ? rc : approach(origin, "create", put->path, put->replaces, has_conditions());
     if (rc)
         return rc;
     store_link(put->path, object);
     return done(object, st);
+}
+
+/* The second half of a move, after the link or copy that has claimed the new name. */
+static int drop_old_name(struct origin *origin, const char *path, const struct object *object)
+{
+    if (reply() || request(origin, true, "unlink", path))
+        return -EIO;
+    if (store_find(path) == object)
+        store_unlink(path);
+    return 0;
 }
 
 static int put_by_rename(struct origin *origin, struct origin_put *put, struct object *object,
@@ -319,15 +333,16 @@ static int put_by_rename(struct origin *origin, struct origin_put *put, struct o
     store_link(put->temporary, object);
     rc = reply();
     rc = rc ? rc : fill(origin, put, object);
-    rc = rc ? rc : request(origin, false, "check", put->path);
-    rc = rc ? rc : check_target(put);
     rc = rc ? rc : announce(put, &object->version);
-    rc = rc ? rc : request(origin, true, "publish", put->path);
-    if (!rc && !sim_options.open_window && (rc = check_target(put)))
-        NOTE(window_closed);
+    rc = rc ? rc : approach(origin, "publish", put->path, put->replaces, has_conditions());
     if (!rc && store_find(put->temporary) != object)
         rc = -ENOENT;
-    if (!rc) {
+    if (!rc && !store_find(put->path) && !has_conditions()) {
+        store_link(put->path, object);
+        rc = drop_old_name(origin, put->temporary, object);
+        if (!rc)
+            return done(object, st);
+    } else if (!rc) {
         store_rename(put->temporary, put->path);
         return done(object, st);
     }
@@ -431,45 +446,51 @@ static int move_by_copy(struct origin *origin, const char *from, const char *to,
     *copy = *object;
     copy->version.nlink = 0;
     store_link(to, copy);
-    if (reply() || request(origin, true, "remove", from))
-        return -EIO;
-    if (store_find(from) == object)
-        store_unlink(from);
-    return done(copy, st);
+    return drop_old_name(origin, from, object) ?: done(copy, st);
 }
 
 static int fake_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
-                       struct origin_stat *st)
+                       const struct version *replaces, struct origin_stat *st)
 {
-    auto_free char *what = text_format("rename to %s:", to);
-    struct object *object;
-    int rc = reach(origin, true, what, from, &object);
+    auto_free char *what = text_format("rename %s to", from);
+    const struct object *checked = store_find(from);
+    int rc =
+        strcmp(from, to) ? approach(origin, what, to, replaces, !setup.ids && has_conditions()) : 0;
+    struct object *object = store_find(from);
     const struct object *old = store_find(to);
 
-    if (rc || !store_has_parent(to))
-        return rc ? rc : -ENOENT;
-    if ((object->version.mode ^ type) & S_IFMT || taken_in_window(from, to) ||
+    if (rc || !object || !store_has_parent(to))
+        return rc == -ESTALE ? -EEXIST : rc ?: -ENOENT;
+    if ((object->version.mode ^ type) & S_IFMT ||
         (old && S_ISDIR(old->version.mode) != S_ISDIR(type)))
         return -ESTALE;
     if (!strcmp(from, to))
         return done(object, st);
-    if (path_within(to, from) || store_has_children(to))
-        return path_within(to, from) ? -EINVAL : -ENOTEMPTY;
+    if (path_within(to, from))
+        return -EINVAL;
+    if (checked != object || !version_same(&looked, &object->version))
+        pass_window(from, NULL);
     tally->rare[is_temporary(to) ? RARE_step_move_aside : RARE_step_move]++;
     if (!setup.ids && !S_ISDIR(type))
         return move_by_copy(origin, from, to, st);
+    if (!old && !S_ISDIR(type) && !has_conditions()) {
+        store_link(to, object);
+        return drop_old_name(origin, from, object) ?: done(object, st);
+    }
     store_rename(from, to);
     return done(object, st);
 }
 
-static int fake_remove(struct origin *origin, const char *path, uint32_t type)
+static int fake_remove(struct origin *origin, const char *path, uint32_t type,
+                       const struct version *seen)
 {
-    struct object *object;
-    int rc = reach(origin, true, "remove", path, &object);
+    int rc = seen ? approach(origin, "remove", path, seen, has_conditions())
+                  : request(origin, true, "remove", path);
+    const struct object *object = store_find(path);
 
-    if (rc)
-        return rc;
-    if (S_ISDIR(object->version.mode) != S_ISDIR(type) || taken_in_window(path, path))
+    if (rc || !object)
+        return rc ?: -ENOENT;
+    if (S_ISDIR(object->version.mode) != S_ISDIR(type))
         return -ESTALE;
     if (store_has_children(path))
         return -ENOTEMPTY;

@@ -99,8 +99,6 @@ static void watch_log(const struct object *log)
     unsigned next[MOST_HOSTS] = {0}, fragments = 0;
 
     for (char *at = log->bytes, *end; *at; at = end) {
-        if (*at != '<' && fragments && log->cuts)
-            known_fault(KNOWN_log_line_in_two_pieces);
         REQUIRE(*at == '<', "3 (log)", "the shared log has the rest of a line without its start");
         end = at + 1 + strcspn(at + 1, "<\n");
         if (*end != '\n') {
@@ -111,8 +109,6 @@ static void watch_log(const struct object *log)
         unsigned long host = strtoul(at + 1, &rest, 10), line = strtoul(rest, NULL, 10);
         bool whole = host < setup.hosts && line < sharers[host]->lines &&
                      !strncmp(at, sharers[host]->texts[line], end + 1 - at);
-        if (!whole && fragments && log->cuts > 1)
-            known_fault(KNOWN_log_line_in_two_pieces); /* its rest follows another cut line */
         REQUIRE(whole, "3 (log)", "the shared log has a line that nobody wrote");
         REQUIRE(line >= next[host], "3 (log)", "line %lu of n%lu comes twice or late", line, host);
         for (; next[host] < line; next[host]++)

@@ -26,7 +26,8 @@
     X(crash_in_recovery) X(call_in_doubt_happened) X(call_in_doubt_did_not) X(call_parked) \
     X(call_failed) X(retry_on_estale) X(late_release) X(no_space) \
     X(passing_error) X(lasting_error) X(error_after_effect) X(outage) X(cut_batch) \
-    X(temporary_left) X(window_closed) X(origin_without_ids) X(origin_without_patch) \
+    X(temporary_left) X(window_closed) X(lost_in_window) \
+    X(origin_without_ids) X(origin_without_patch) \
     X(step_mkdir) X(step_put) X(step_append) X(step_patch) X(step_move) X(step_move_aside) \
     X(step_link) X(step_remove) X(step_setattr) X(step_open_up) X(fetch) X(fetch_part) \
     X(spill) X(evicted) X(conflict) X(conflict_reported) X(replaced_anothers) \
@@ -42,8 +43,7 @@ enum rare {
 };
 
 /* Faults of the product that are not mended. docs/simulation.md describes each. */
-#define KNOWN_FAULTS(X)                                                                            \
-    X(log_line_in_two_pieces) X(truncation_leaves_gaps) X(marker_passes_reopened_file)
+#define KNOWN_FAULTS(X) X(truncation_leaves_gaps) X(marker_passes_reopened_file)
 
 #define KNOWN_ENUM(name) KNOWN_##name,
 enum known {

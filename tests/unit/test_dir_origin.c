@@ -111,8 +111,8 @@ static void no_call_follows_a_symlink(void **state)
     assert_int_equal(CALL(list, "d", count_name, names), -ENOENT);
     assert_int_equal(CALL(put, &put, &st), -ENOENT);
     assert_int_equal(CALL(mkdir, "d/new", &directory, &st), -ENOENT);
-    assert_int_equal(CALL(remove, "d/f", S_IFREG), -ENOENT);
-    assert_int_equal(CALL(rename, "d/f", "f", S_IFREG, &st), -ENOENT);
+    assert_int_equal(CALL(remove, "d/f", S_IFREG, NULL), -ENOENT);
+    assert_int_equal(CALL(rename, "d/f", "f", S_IFREG, NULL, &st), -ENOENT);
     assert_int_equal(CALL(read, "l", NULL, 0, 7, collect, buffer), -ESTALE);
     assert_int_equal(CALL(append, &append, &st), -ESTALE);
     assert_int_equal(CALL(patch, "l", 0, &append.source, &file, &st), -ESTALE);
@@ -172,7 +172,7 @@ static void links_and_special_files(void **state)
     seen = version_of("s");
     OK(CALL(put, &hard, &st));
     assert_holds("s", "one file");
-    OK(CALL(rename, "a", "b", S_IFREG, &st));
+    OK(CALL(rename, "a", "b", S_IFREG, NULL, &st));
     assert_false(exists("a") || exists(".tmp"));
     assert_int_equal(st.version.nlink, 2);
 }
@@ -192,14 +192,14 @@ static void directories(void **state)
         snprintf(name, sizeof name, "d/%0255d", i);
         write_file(name, "");
     }
-    OK(CALL(rename, "d", "e", S_IFDIR, &st));
+    OK(CALL(rename, "d", "e", S_IFDIR, NULL, &st));
     assert_reported("e");
     OK(CALL(list, "e", count_name, names));
     assert_int_equal(names[0], 600);
     assert_int_equal(names[1], 1);
-    assert_int_equal(CALL(remove, "e", S_IFDIR), -ENOTEMPTY);
-    assert_int_equal(CALL(remove, "e", S_IFREG), -ESTALE);
-    OK(CALL(remove, "e/sub", S_IFDIR));
+    assert_int_equal(CALL(remove, "e", S_IFDIR, NULL), -ENOTEMPTY);
+    assert_int_equal(CALL(remove, "e", S_IFREG, NULL), -ESTALE);
+    OK(CALL(remove, "e/sub", S_IFDIR, NULL));
     assert_false(exists("e/sub"));
 }
 

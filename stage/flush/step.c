@@ -1,0 +1,61 @@
+#include "stage/flush/step.h"
+
+#include "util/digest.h"
+
+enum outcome step_failed(struct flush_op *op, int rc)
+{
+    op->error = rc;
+    return op->again ? OUTCOME_UNCERTAIN : OUTCOME_FAILED;
+}
+
+enum outcome step_refused(struct flush_op *op, int rc)
+{
+    op->error = rc;
+    return origin_lasting(rc) ? OUTCOME_FAILED : OUTCOME_UNCERTAIN;
+}
+
+enum outcome step_check_source(struct origin *origin, struct flush_op *op)
+{
+    const struct version *seen = &op->intent.seen, *found = &op->st.version;
+
+    op->foreign = !step_checks(origin);
+    if (op->foreign)
+        return OUTCOME_DONE;
+    int rc = origin->ops->stat(origin, op->claim.from, &op->st);
+    if (rc)
+        return rc == -ENOENT ? OUTCOME_VANISHED : step_failed(op, rc);
+    if (!step_same_type(op, &op->st))
+        return OUTCOME_CHANGED;
+    op->foreign = S_ISDIR(found->mode) ? !version_same_id(seen, found) : !version_same(seen, found);
+    return OUTCOME_DONE;
+}
+
+void step_record(struct flush_op *op, enum progress progress)
+{
+    op->intent.published = progress;
+    op_record(op);
+}
+
+int step_check_digest(struct origin *origin, const struct flush_op *op, const char *path,
+                      const struct version *version)
+{
+    if (!op->digest || !step_checks(origin) || !S_ISREG(version->mode) || !version->size)
+        return 0;
+    auto_free struct digest *digest = NEW(struct digest);
+    int rc = origin->ops->read(origin, path, version, 0, version->size, digest_add, digest);
+
+    /* What is gone cannot be destroyed, and what cannot be read has only its version. */
+    if (rc == -ENOENT || rc == -EACCES)
+        return 0;
+    return rc ?: digest_end(digest) == op->digest ? 0 : -ESTALE;
+}
+
+void copied_free(struct copied *list)
+{
+    while (list) {
+        auto_free struct copied *first = list;
+
+        copied_free(first->children);
+        list = first->next;
+    }
+}

@@ -1,0 +1,314 @@
+/* The steps that send bytes, and links, which are made like files. */
+#include <string.h>
+#include <sys/param.h>
+
+#include "stage/flush/step.h"
+
+static int announce(struct flush_op *op, const struct version *version, enum progress progress)
+{
+    struct intent *intent = &op->intent;
+    int rc = op->snapshot ? snapshot_error(op->snapshot) : 0;
+
+    if (!rc && intent->replaced && intent->kind != STEP_APPEND)
+        rc = step_check_digest(op->flusher->core->config.origin, op, op->claim.to,
+                               progress == PROGRESS_IN_PLACE ? version : &intent->replaces);
+    if (rc)
+        return rc;
+    if (version) {
+        intent->expected = *version;
+        intent->expected.mode = intent->type;
+    }
+    step_record(op, progress);
+    return 0;
+}
+
+static int publishing(void *op, const struct version *version)
+{
+    return announce(op, version, PROGRESS_PUBLISHED);
+}
+
+static int rewriting(void *op, const struct version *version)
+{
+    return announce(op, version, PROGRESS_IN_PLACE);
+}
+
+static bool is_ours(const struct origin *origin, const struct flush_op *op)
+{
+    const struct intent *intent = &op->intent;
+    const struct version *found = &op->st.version;
+
+    if (!step_same_type(op, &op->st) ||
+        (intent->replaced && version_same(&intent->replaces, found)))
+        return false;
+    if (intent->kind == STEP_LINK)
+        return version_same_object(&intent->seen, found);
+    if (intent->expected.mode)
+        return version_same_object(&intent->expected, found);
+    if (!S_ISREG(intent->type))
+        return true;
+    return found->size == intent->bytes.end &&
+           (!found->size || !(origin->can & ORIGIN_MTIMES) || !(op->attrs.set & ORIGIN_SET_MTIME) ||
+            found->mtime / SECOND == intent->expected.mtime / SECOND);
+}
+
+static enum outcome probe_put(struct origin *origin, struct flush_op *op)
+{
+    int rc = origin->ops->remove(origin, op->temporary, op->intent.type, NULL);
+
+    if ((!rc || rc == -ENOENT) && origin->ops->abandon)
+        rc = origin->ops->abandon(origin, op->claim.to, op->temporary);
+    /* A refusal means little if there is nothing to remove. */
+    if (rc && rc != -ENOENT && origin_lasting(rc) &&
+        origin->ops->stat(origin, op->temporary, &op->st) == -ENOENT)
+        rc = 0;
+    if (rc && rc != -ENOENT)
+        return step_failed(op, rc);
+    if (!op->intent.published || !step_checks(origin))
+        return OUTCOME_UNDONE;
+    rc = origin->ops->stat(origin, op->claim.to, &op->st);
+    if (rc && rc != -ENOENT)
+        return step_failed(op, rc);
+    op->redo = true;
+    return !rc && is_ours(origin, op) ? OUTCOME_DONE : OUTCOME_UNDONE;
+}
+
+/* However much of it was written, the copy is ours, and is written again. */
+static enum outcome probe_rewrite(struct origin *origin, struct flush_op *op)
+{
+    int rc = origin->ops->stat(origin, op->claim.to, &op->st);
+
+    if (rc && rc != -ENOENT) {
+        op->error = rc;
+        return OUTCOME_UNCERTAIN;
+    }
+    op->redo = true;
+    return !rc && op->st.version.id == op->intent.expected.id ? OUTCOME_DONE : OUTCOME_UNDONE;
+}
+
+/* The part of a source that lies after the end of the origin's copy. */
+struct growth {
+    struct origin_source all;
+    uint64_t start;
+};
+
+static int read_growth(void *context, void *buffer, size_t size, uint64_t offset)
+{
+    const struct growth *growth = context;
+
+    return growth->all.read(growth->all.context, buffer, size, offset);
+}
+
+static bool find_growth(void *context, uint64_t offset, uint64_t *start, uint64_t *end)
+{
+    const struct growth *growth = context;
+
+    return growth->all.data(growth->all.context, MAX(offset, growth->start), start, end);
+}
+
+/* Changes the entry's copy in place, and only in what has changed here. */
+static int rewrite(struct origin *origin, struct flush_op *op, struct origin_put request)
+{
+    const struct intent *intent = &op->intent;
+    struct growth growth = {snapshot_source(op->snapshot, true, intent->sent),
+                            intent->taken & ENTRY_REWRITTEN ? 0 : intent->sent};
+
+    request.source = (struct origin_source){growth.all.size, read_growth, find_growth, &growth};
+    request.publishing = rewriting;
+    request.attrs.set &= ORIGIN_SET_MTIME | ORIGIN_SET_ACLS;
+    request.attrs.set |= (intent->taken & ENTRY_NEW_MODE ? ORIGIN_SET_MODE : 0) |
+                         (intent->taken & ENTRY_NEW_OWNER ? ORIGIN_SET_OWNER : 0);
+    if (intent->taken & ENTRY_NEW_XATTRS && op->flusher->core->config.xattrs && !op->keep_xattrs)
+        request.attrs.set |= ORIGIN_SET_XATTRS;
+    *origin_detail()->text = 0;
+    return origin->ops->rewrite(origin, &request, intent->sent, &op->st);
+}
+
+/* The name holds what this node has not seen. If that is just what it was to hold, it will do. */
+static enum outcome adopt_if_equal(struct origin *origin, struct flush_op *op)
+{
+    auto_free char *target = NULL;
+
+    if (op->exclusive || op->intent.kind != STEP_PUT || !(op->snapshot || op->target))
+        return OUTCOME_CONFLICT;
+    int rc = origin->ops->stat(origin, op->claim.to, &op->st);
+    if (rc == -ENOENT)
+        return OUTCOME_UNDONE;
+    if (!rc && (!step_same_type(op, &op->st) || op->st.fixed))
+        return OUTCOME_CONFLICT;
+    if (!rc && op->snapshot)
+        rc = origin_compare(origin, op->claim.to, &op->st.version,
+                            snapshot_source(op->snapshot, false, 0));
+    else if (!rc)
+        rc = origin->ops->readlink(origin, op->claim.to, &target)
+                 ?: strcmp(target, op->target) ? -ESTALE
+                                               : 0;
+    if (rc == -ESTALE || rc == -ENOENT || origin_lasting(rc))
+        return OUTCOME_CONFLICT;
+    op->error = rc;
+    return !rc ? OUTCOME_DONE : rc == -ECANCELED ? OUTCOME_UNDONE : OUTCOME_FAILED;
+}
+
+/* The source may be gone or unreadable, and the bytes must not wait for that. */
+static int copy_xattrs(struct origin *origin, struct flush_op *op)
+{
+    int rc = origin->ops->xattrs(origin, op->claim.source, &op->attrs.xattrs);
+
+    if (!rc && op->attrs.xattrs.size)
+        op->attrs.set |= ORIGIN_SET_XATTRS;
+    return rc && !failure_lasts(rc) ? rc : 0;
+}
+
+static enum outcome conclude_put(struct origin *origin, struct flush_op *op, int rc, bool litter)
+{
+    const struct intent *intent = &op->intent;
+    int own = rc && op->snapshot ? snapshot_error(op->snapshot) : 0;
+
+    op->error = own ? own : rc;
+    if (rc && intent->published == PROGRESS_IN_PLACE)
+        return own == -ECANCELED ? probe_rewrite(origin, op) : OUTCOME_UNCERTAIN;
+    if (!rc || litter) {
+        op->error = rc && !origin_lasting(rc) ? -EIO : rc;
+        return rc ? OUTCOME_UNCERTAIN : OUTCOME_DONE;
+    }
+    if (own && !intent->published)
+        return own == -ECANCELED ? OUTCOME_UNDONE : OUTCOME_FAILED;
+    op->error = rc;
+    if (rc == -ESTALE || rc == -EEXIST || rc == -EISDIR || rc == -ENOTEMPTY)
+        return own ? OUTCOME_CONFLICT : adopt_if_equal(origin, op);
+    if (rc == -ENOENT)
+        return OUTCOME_NO_PARENT;
+    return intent->published ? step_refused(op, rc) : OUTCOME_FAILED;
+}
+
+enum outcome step_put(struct origin *origin, struct flush_op *op)
+{
+    const struct intent *intent = &op->intent;
+    struct origin_put request = {.path = op->claim.to,
+                                 .temporary = op->temporary,
+                                 .target = op->target,
+                                 .replaces = intent->replaced ? &intent->replaces : NULL,
+                                 .keep_xattrs = op->keep_xattrs,
+                                 .keep_owner = origin->ops->rewrite && op->snapshot &&
+                                               intent->replaced == op->ino,
+                                 .earlier = op->earlier
+                                                ?: intent->replaced == op->ino ? op->claim.to
+                                                                               : NULL,
+                                 .publishing = publishing,
+                                 .context = op};
+
+    if (op->again)
+        return (intent->published == PROGRESS_IN_PLACE ? probe_rewrite : probe_put)(origin, op);
+    if (intent->kind == STEP_LINK) {
+        enum outcome source = step_check_source(origin, op);
+        if (source != OUTCOME_DONE)
+            return source;
+        request.link = op->claim.from;
+    }
+    int rc = op->copy_xattrs && op->claim.source ? copy_xattrs(origin, op) : 0;
+    if (rc)
+        return step_failed(op, rc);
+    request.attrs = op->attrs;
+    if (op->snapshot)
+        request.source = snapshot_source(op->snapshot, false, 0);
+    rc = origin->ops->put(origin, &request, &op->st);
+    if (rc == -EXDEV && request.link && !request.litter && origin->ops->copy)
+        return step_copy(origin, op);
+    if ((rc == -EACCES || rc == -EPERM) && request.keep_owner && !request.litter)
+        rc = rewrite(origin, op, request);
+    return conclude_put(origin, op, rc, request.litter);
+}
+
+/* How much of a batch the origin has. */
+struct comparison {
+    struct origin_source batch;
+    uint64_t shift;       /* from the origin's offsets to the body's */
+    uint64_t same, lines; /* in the body: the end of what matches, and of its last whole line */
+};
+
+static int compare(void *context, const void *bytes, size_t size, uint64_t offset)
+{
+    struct comparison *c = context;
+    uint64_t at = offset + c->shift;
+    auto_free char *ours = must(malloc(size + 1));
+
+    int rc = c->batch.read(c->batch.context, ours, size, at);
+    for (uint64_t i = c->same - at;
+         !rc && at <= c->same && i < size && ours[i] == ((const char *)bytes)[i]; i++) {
+        c->same++;
+        c->lines = ours[i] == '\n' ? c->same : c->lines;
+    }
+    return rc;
+}
+
+static int expect_end(void *context, const struct version *before)
+{
+    const struct version *found = context;
+
+    return before->id == found->id && before->size == found->size ? 0 : -ESTALE;
+}
+
+/* Sends the rest of a batch that was cut in a line, if under the lock nothing follows it yet. The
+ * intent stays true, as the batch is still in one piece. */
+static int complete_batch(struct origin *origin, struct flush_op *op, const struct comparison *c)
+{
+    struct version found = op->st.version;
+    struct origin_append request = {op->claim.to, op->attrs, c->batch, c->same, expect_end, &found};
+
+    return origin->ops->append(origin, &request, &op->st);
+}
+
+static enum outcome probe_append(struct origin *origin, struct flush_op *op)
+{
+    struct intent *intent = &op->intent;
+    uint64_t start = intent->bytes.start, offset = intent->expected.size;
+    struct comparison c = {snapshot_source(op->snapshot, false, 0), start - offset, start, start};
+
+    if (!intent->published || !step_checks(origin))
+        return OUTCOME_UNDONE;
+    int rc = origin->ops->stat(origin, op->claim.to, &op->st);
+    uint64_t size = op->st.version.size;
+    if (rc && rc != -ENOENT)
+        return step_failed(op, rc);
+    if (rc || op->st.version.id != intent->expected.id || size < offset || c.batch.size < start)
+        return OUTCOME_UNDONE;
+    uint64_t length = MIN(size - offset, c.batch.size - start);
+    if (length && (rc = origin->ops->read(origin, op->claim.to, NULL, offset, length, compare, &c)))
+        return step_failed(op, rc);
+    if (c.same > c.lines && c.same < c.batch.size && c.same - c.shift == size && !op->removed) {
+        rc = complete_batch(origin, op, &c);
+        if (rc && rc != -ESTALE)
+            return step_failed(op, rc);
+        c.same = rc ? c.lines : c.batch.size;
+    }
+    intent->bytes.end = c.same == c.batch.size ? c.same : c.lines;
+    op->redo = true;
+    return OUTCOME_DONE;
+}
+
+enum outcome step_append(struct origin *origin, struct flush_op *op)
+{
+    if (op->again)
+        return probe_append(origin, op);
+    struct origin_append request = {
+        op->claim.to,           op->attrs,  snapshot_source(op->snapshot, false, 0),
+        op->intent.bytes.start, publishing, op};
+    int rc = op->error = origin->ops->append(origin, &request, &op->st);
+    if (!rc || op->intent.published)
+        return rc ? OUTCOME_UNCERTAIN : OUTCOME_DONE;
+    if (rc == -ESTALE || rc == -EISDIR)
+        return OUTCOME_CONFLICT;
+    return rc == -ENOENT ? OUTCOME_NO_PARENT : rc == -ECANCELED ? OUTCOME_UNDONE : OUTCOME_FAILED;
+}
+
+/* Nobody else sees a spilled copy, and a patch may be repeated. */
+enum outcome step_patch(struct origin *origin, struct flush_op *op)
+{
+    if (op->again)
+        return OUTCOME_UNDONE;
+    uint64_t keep = op->intent.sent;
+    struct origin_source source = snapshot_source(op->snapshot, true, keep);
+    int rc = origin->ops->patch(origin, op->claim.from, keep, &source, &op->attrs, &op->st);
+    if (rc == -ENOENT || rc == -ECANCELED)
+        return rc == -ENOENT ? OUTCOME_VANISHED : OUTCOME_UNDONE;
+    return rc ? step_failed(op, rc) : OUTCOME_DONE;
+}
