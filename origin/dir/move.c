@@ -38,11 +38,13 @@ static int rename_with(const struct dir_name *from, const struct dir_name *to, u
     return rc;
 }
 
+/* Ids alone may coincide between the filesystems that an origin is made of. */
 static bool holds(const struct dir_name *at, const struct version *object)
 {
     struct origin_stat st;
 
-    return dir_name_stat(at, FRESH, &st) == 0 && st.version.id == object->id;
+    return dir_name_stat(at, FRESH, &st) == 0 && st.version.id == object->id &&
+           (S_ISDIR(object->mode) || version_same_object(&st.version, object));
 }
 
 bool dir_name_holds(const struct dir_name *at, const struct version *object)

@@ -182,7 +182,7 @@ static enum outcome probe_move(struct origin *origin, struct flush_op *op)
                    : OUTCOME_UNDONE;
     /* A name is claimed with a link, and the old one is then removed. */
     bool linked = source == OUTCOME_DONE && target.version.id && !S_ISDIR(intent->type) &&
-                  target.version.id == op->st.version.id;
+                  version_same_object(&target.version, &op->st.version);
     if (linked && drop_source(origin, op, &target) != OUTCOME_DONE)
         return OUTCOME_UNCERTAIN;
     if (!linked && source == OUTCOME_DONE && target.version.id != intent->seen.id)

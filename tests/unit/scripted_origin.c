@@ -231,12 +231,14 @@ static int do_patch(struct origin *origin, const char *path, uint64_t keep,
 }
 
 static int do_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
-                     struct origin_stat *st)
+                     const struct version *replaces, struct origin_stat *st)
 {
     int rc = receive("rename", from);
 
     if (rc || !find(from) || !has_parent(to))
         return rc ? rc : -ENOENT;
+    if (find(to) && !(replaces && version_same(replaces, there_version(to))))
+        return -EEXIST;
     there_remove(to);
     for (struct name *name = there.names; name < there.names + COUNT(there.names); name++)
         if (name->object && path_within(name->path, from)) {
@@ -246,12 +248,15 @@ static int do_rename(struct origin *origin, const char *from, const char *to, ui
     return changed(find(to), NULL, st);
 }
 
-static int do_remove(struct origin *origin, const char *path, uint32_t type)
+static int do_remove(struct origin *origin, const char *path, uint32_t type,
+                     const struct version *seen)
 {
     int rc = receive("remove", path);
 
     if (rc || !find(path))
         return rc ? rc : -ENOENT;
+    if (seen && !version_same(seen, there_version(path)))
+        return -ESTALE;
     for (struct name *name = there.names; name < there.names + COUNT(there.names); name++)
         if (name->object && is_child(name->path, path))
             return -ENOTEMPTY;
