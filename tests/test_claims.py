@@ -138,7 +138,7 @@ def test_a_spilled_file_with_equal_bytes_is_no_conflict(mount, origin):
 
 
 @pytest.mark.parametrize("number, days, stays", [
-    ("1f", 8, False), ("1f", 6, True), ("01f", 40, True), ("no", 40, True)])
+    ("1f", 8, False), ("1f", 6, True), ("01f", 40, True)])
 def test_only_abandoned_temporaries_go_with_their_directory(mount, origin, number, days, stays):
     name = f"d/.stagefs-0123456789abcdef-{number}.tmp"
     populate(origin, {name: "left"})

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.once, pytest.mark.unsanitized]
 
 def test_make_in_one_mount(meter):
     set_up_example("make", meter.directory)
-    changes = meter.watch("create rename unlink", "out/[!.]*.tmp")
+    changes = meter.watch("create link rename unlink", "out/[!.]*.tmp")
     run("stagefs", "run", "--rules", "make.rules", ".", ".", "--", need("make"), "-j8",
         cwd=meter.point)
     assert_outputs(meter.directory, 10)

@@ -44,7 +44,7 @@ def test_a_barrier_outlasts_a_passing_error(m, meter, origin, error):
 
 
 @pytest.mark.parametrize("call, error", [
-    ("create", errno.EACCES), ("create", errno.EROFS), ("write", errno.ENOSPC),
+    ("create open", errno.EACCES), ("create", errno.EROFS), ("write", errno.ENOSPC),
     ("fsync", errno.EDQUOT), ("close", errno.EDQUOT), ("setattr", errno.EPERM),
     ("rename", errno.EDQUOT)])
 def test_a_lasting_error_fails_one_file_by_name(m, meter, origin, call, error):
@@ -117,7 +117,7 @@ def test_a_barrier_that_gave_up_leaves_its_changes_urgent(mount, meter, origin, 
     wait_for_contents(origin, {"f": "one\ntwo\n"})
 
 
-@pytest.mark.parametrize("call", ["mkdir", "create", "fsync", "rename"])
+@pytest.mark.parametrize("call", ["mkdir", "create", "fsync", "link"])
 def test_a_barrier_outlives_the_error_of_an_earlier_attempt(mount, meter, origin, call):
     m = mount(origin=meter, flush_delay="1h")
     m.sh("mkdir a b; sync .; mkdir a/d; echo x >a/d/f")

@@ -138,14 +138,14 @@ def test_the_origin_is_read_and_written_as_the_owner(mount, origin):
 
 
 @pytest.mark.once
-def test_set_id_bits_go_where_the_owner_cannot_be_kept(mount, origin):
+def test_set_id_bits_go_when_another_user_writes(mount, origin):
     populate(origin, {"program": "old"})
     os.chown(origin / "program", OTHER.pw_uid, OTHER.pw_gid)
     (origin / "program").chmod(0o6777)
     m = mount(user=USER)
     m.sh("echo new >program; echo mine >own; chmod 6755 own")
     m.sync()
-    assert facts(origin / "program") == (OWNER.pw_uid, OWNER.pw_gid, 0o777)
+    assert facts(origin / "program") == (OTHER.pw_uid, OTHER.pw_gid, 0o777)
     assert facts(origin / "own")[2] == 0o6755
 
 

@@ -26,7 +26,7 @@ def test_a_directory_that_is_moved_and_removed(mount, origin, delay):
     assert contents(origin) == contents(mounted) == {}
 
 
-@pytest.mark.parametrize("step", ["create", "write", "fsync", "rename"])
+@pytest.mark.parametrize("step", ["create", "write", "fsync", "link"])
 def test_a_rename_over_a_file_that_is_being_flushed(mount, meter, origin, step):
     # With this TTL the move needs nothing from the origin, whose client may have locked the
     # directory for the held request.
@@ -68,7 +68,7 @@ def test_a_directory_that_is_made_again_is_empty(mount, origin, delay):
     assert contents(origin) == contents(mounted) == {"a": None, "a/b": None}
 
 
-@pytest.mark.parametrize("step", ["write", "fsync", "rename"])
+@pytest.mark.parametrize("step", ["write", "fsync", "link"])
 def test_an_unmount_waits_for_the_flush(mount, meter, origin, step):
     mounted = mount(origin=meter, flush_delay="1h")
     populate(mounted, {"f": "data"})
@@ -80,7 +80,7 @@ def test_an_unmount_waits_for_the_flush(mount, meter, origin, step):
     assert contents(origin) == {"f": "data"} and not mounted.mounted()
 
 
-@pytest.mark.parametrize("step", ["write", "fsync", "rename"])
+@pytest.mark.parametrize("step", ["write", "fsync", "link"])
 def test_an_unmount_waits_for_the_origins_refusal(mount, meter, origin, step):
     """Only an unmount that has waited for the answer can tell what it was."""
     mounted = mount(origin=meter, flush_delay="1h")

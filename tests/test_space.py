@@ -321,7 +321,7 @@ def test_a_removed_file_gives_its_memory_back(mount, meter, work, when):
     before = free()
     m.sh("head -c 4M /dev/zero >f; cat f >/dev/null")
     assert free() <= before - 4 * MIB
-    with meter.hold("rename") as held:
+    with meter.hold("link") as held:
         if when == "in flight":
             m.spawn("stagefs sync f")
             held.wait()

@@ -24,7 +24,7 @@ def test_job_directories_and_symlinks_cost_the_origin_no_change(mount, meter, or
     tasks = 30
     run(WORKLOAD, "prepare", origin / "run")
     mounted = mount(origin=meter, flush_delay="1h")
-    watched = meter.watch("mkdir rmdir create symlink rename unlink setattr", "run/jobs/*/*")
+    watched = meter.watch("mkdir rmdir create symlink link rename unlink setattr", "run/jobs/*/*")
     run(WORKLOAD, "run", mounted / "run", tasks, 8)
     mounted.umount()
     run(WORKLOAD, "check", origin / "run", tasks)

@@ -109,11 +109,11 @@ class Driver:
     def mkdir(self, path, mode=0o755):
         return self.call("mkdir", path, mode=S_IFDIR | mode)["st"]
 
-    def rename(self, path, to, kind=S_IFREG):
-        return self.call("rename", path, to=to, mode=kind)["st"]
+    def rename(self, path, to, kind=S_IFREG, replaces=None):
+        return self.call("rename", path, to=to, mode=kind, version=replaces)["st"]
 
-    def remove(self, path, kind=S_IFREG):
-        self.call("remove", path, mode=kind)
+    def remove(self, path, kind=S_IFREG, seen=None):
+        self.call("remove", path, mode=kind, version=seen)
 
     def setattr(self, path, **attributes):
         return self.call("setattr", path, **attributes)["st"]

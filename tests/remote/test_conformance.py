@@ -214,7 +214,7 @@ def test_rename_moves_a_file_without_its_bytes_and_replaces(site, remote):
     site.write("a/f", b"moved")
     site.write("b/g", b"replaced")
     before = remote.stat("a/f")
-    st = remote.rename("a/f", "b/g")
+    st = remote.rename("a/f", "b/g", replaces=remote.stat("b/g"))
     assert remote.last["sent"]["bytes_read"] == remote.last["sent"]["bytes_written"] == 0
     assert st == remote.stat("b/g")
     assert all(st[key] == before[key] for key in ("id", "size", "mtime"))
@@ -222,6 +222,29 @@ def test_rename_moves_a_file_without_its_bytes_and_replaces(site, remote):
     assert remote.list("a") == {}
     with fails("ENOENT"):
         remote.rename("a/f", "b/g")
+
+
+@writable
+def test_rename_and_removal_destroy_only_the_version_that_was_seen(site, remote):
+    site.write("f", b"moved")
+    site.write("g", b"seen")
+    seen = remote.stat("g")
+    site.write("g", b"another's")
+    for replaces in None, seen:
+        with fails("EEXIST"):
+            remote.rename("f", "g", replaces=replaces)
+    with fails("ESTALE"):
+        remote.remove("g", seen=seen)
+    assert (site.read("f"), site.read("g")) == (b"moved", b"another's")
+    remote.remove("g", seen=remote.stat("g"))
+    assert site.files() == {"f"}
+
+
+@every_kind
+def test_every_time_fits_a_zip_file(site, remote):
+    site.write("d/f", b"text")
+    for path in "", "d", "d/f":
+        assert remote.stat(path)["mtime"] >= 946684800 * 10**9
 
 
 @writable
@@ -246,7 +269,7 @@ def test_rename_destroys_no_directory(site, remote):
         site.write(path, path.encode())
     with pytest.raises(OSError):
         remote.rename("f", "b")
-    with fails("ENOTEMPTY"):
+    with fails("ENOTEMPTY" if site.kind == "s3" else "EEXIST"):
         remote.rename("a", "b", S_IFDIR)
     assert {path: site.read(path) for path in site.files()} \
         == {path: path.encode() for path in ("f", "a/same", "b/same")}

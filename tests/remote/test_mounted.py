@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import threading
+import zipfile
 
 import pytest
 
@@ -31,6 +32,23 @@ def test_a_job_lists_and_reads(site, staged):
     assert (staged / "in/a b+%#&é").read_bytes() == DATA
     assert (staged / "in/.hidden").read_bytes() == b"dot"
     assert not (staged / "in/nothing").exists()
+
+
+@on("http", "dav", "s3")
+def test_a_directory_can_be_zipped(site, staged):
+    site.write("d/sub/f", b"text")
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        for path in "", "d", "d/sub", "d/sub/f":
+            archive.write(staged / path, path or "top")
+        assert archive.read("d/sub/f") == b"text"
+
+
+@writable
+def test_equal_bytes_are_no_conflict(site, staged):
+    staged.sh("printf same >f")
+    site.write("f", b"same")
+    staged.sync()
+    assert site.files() == {"f"}
 
 
 @pytest.mark.once

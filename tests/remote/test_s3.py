@@ -98,6 +98,21 @@ def test_a_server_without_conditional_writes(bucket, proxy, s3):
     assert proxy.count("PUT") == 3 and bucket.read("f") == b"one"
 
 
+def test_a_copy_and_a_delete_are_conditional(bucket, proxy, s3):
+    conditions = []
+
+    def note(request):
+        if request.command in ("PUT", "DELETE"):
+            conditions.append([name for name in ("If-None-Match", "If-Match")
+                               if name in request.headers])
+        request.forward(bucket.port)
+
+    bucket.write("f", b"data")
+    proxy.script = note
+    s3.rename("f", "g")
+    assert conditions == [["If-None-Match"], ["If-Match"]]
+
+
 def test_a_put_whose_answer_is_lost_is_no_conflict(bucket, proxy, s3):
     proxy.once("PUT", lambda request: (request.ask(bucket.port), request.drop()))
     with fails("EIO", "may have worked"):
