@@ -23,6 +23,7 @@ struct daemon {
     struct launch launch;
     char *home;       /* NULL if there is none to be had */
     char *mount_path; /* where it is mounted: the mount point, unless launch.apart */
+    dev_t device;     /* of that mount, or 0 */
     struct state *state;
     struct origin *origin;
     struct rules *rules;

@@ -398,7 +398,7 @@ static void session_ended(void *context)
 /* Those that have outlived the daemon before this one. */
 static void warn_of_writers(const struct daemon *daemon)
 {
-    json_auto_t *writers = writers_find(daemon->stage, daemon->settings.mountpoint);
+    json_auto_t *writers = writers_find(daemon->stage, daemon->settings.mountpoint, 0);
 
     writers_log(writers, LEVEL_WARNING);
     if (json_array_size(writers))
@@ -410,6 +410,7 @@ static int serve(struct daemon *daemon, int device, struct why *why)
 {
     const struct settings *settings = &daemon->settings;
     const char *state = daemon->state->path;
+    struct mount mount;
     int rc = 0;
 
     daemon->mount_path = daemon->launch.apart ? path_join(state, LAUNCH_BIND_SOURCE)
@@ -436,7 +437,11 @@ static int serve(struct daemon *daemon, int device, struct why *why)
                                     .device = device,
                                     .ended = session_ended,
                                     .context = daemon};
-    return rc ? rc : session_start(&config, daemon->stage, &daemon->session, why);
+    if (!rc)
+        rc = session_start(&config, daemon->stage, &daemon->session, why);
+    if (!rc && mounts_holding(daemon->mount_path, &mount))
+        daemon->device = mount.device;
+    return rc;
 }
 
 static int start(struct daemon *daemon, bool *fresh, struct why *why)

@@ -84,6 +84,15 @@ def test_the_next_mount_delivers_the_rest_once_the_writer_has_ended(outlived, or
     assert contents(origin) == {"out": "first\nsecond\n"} and states() == []
 
 
+def test_a_forced_umount_names_a_writer_whose_bytes_are_all_flushed(mount, origin):
+    mounted = mount(io="passthrough")
+    writer = mounted.spawn(WRITER, **PIPES)
+    writer.stdout.readline()
+    mounted.sync()
+    assert naming(writer.pid) in mounted.umount("--force", status=1).stderr
+    finish(writer, origin)
+
+
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_run_whose_command_leaves_a_writer_behind_fails(origin, work, killed):
     point = make_directory(work / "point")

@@ -1,5 +1,5 @@
-/* Names the files that are still open for writing, and the processes that have them. Only /proc is
- * read, since their mount may be dead or hung.
+/* Names the files that are still open for writing, and the processes that have them. No request
+ * goes to their mount, which may be dead or hung.
  */
 #include "daemon/control/control.h"
 
@@ -7,6 +7,8 @@
 #include <glob.h>
 #include <limits.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 
 #include "util/cleanup.h"
 #include "util/file.h"
@@ -34,54 +36,79 @@ static long field(const char *text, const char *label, int base)
 static bool writes_to_mount(long pid, const char *fd)
 {
     auto_free char *name = text_format("fdinfo/%s", fd);
-    auto_free char *info = read_proc(pid, name), *table = read_proc(pid, "mountinfo");
+    auto_free char *info = read_proc(pid, name);
     long mount = field(info, "mnt_id:", 10);
 
     if ((field(info, "flags:", 8) & O_ACCMODE) == O_RDONLY)
         return false;
+    auto_free char *table = read_proc(pid, "mountinfo");
     for (char *rest = table, *line; (line = strsep(&rest, "\n"));)
         if (strtol(line, NULL, 10) == mount)
             return strstr(line, " - fuse.stagefs ");
     return true;
 }
 
-/* In a detached mount, a link leads from that mount's root. */
-static bool leads_to(const char *target, const char *mountpoint, const char *path)
-{
-    auto_free char *whole = text_format("%s/%s", mountpoint, path);
-
-    return !strcmp(target, whole) || !strcmp(target + 1, path);
-}
-
-static void note_descriptor(json_t *writers, const char *mountpoint, const char *link)
+/* The path in the mount that a descriptor's link would stand for. In a detached mount, a link leads
+ * from that mount's root. */
+static char *path_in_mount(const char *link, const char *mountpoint)
 {
     static const char mark[] = " (deleted)";
-    long pid = strtol(link + strlen("/proc/"), NULL, 10);
     char target[PATH_MAX] = "";
     ssize_t length = readlink(link, target, sizeof target - 1);
-    json_t *writer;
-    size_t index;
+    size_t above = strlen(mountpoint);
 
     if (*target != '/')
-        return;
+        return NULL;
     if (length > (ssize_t)strlen(mark) && !strcmp(target + length - strlen(mark), mark))
         target[length - strlen(mark)] = 0;
-    json_array_foreach(writers, index, writer)
-    {
-        auto_free char *path = message_text(writer, "path");
-        if (message_number(writer, "pid") || !leads_to(target, mountpoint, path) ||
-            !writes_to_mount(pid, path_name(link)))
-            continue;
-        auto_free char *command = read_proc(pid, "comm");
-        command[strcspn(command, "\n")] = 0;
-        json_object_set_new(writer, "pid", json_integer(pid));
-        json_object_set_new(writer, "command", text_json(command));
-    }
+    bool attached = !strncmp(target, mountpoint, above) && target[above] == '/';
+    return must(strdup(target + (attached ? above : 0) + 1));
 }
 
-json_t *writers_find(struct stage *stage, const char *mountpoint)
+static bool on_device(const char *link, dev_t device)
 {
-    json_auto_t *pending = stage_outlived(stage) ? stage_pending(stage) : NULL;
+    struct statx st;
+
+    return !statx(AT_FDCWD, link, AT_STATX_DONT_SYNC, 0, &st) &&
+           makedev(st.stx_dev_major, st.stx_dev_minor) == device;
+}
+
+static json_t *writer_of(const json_t *writers, const char *path)
+{
+    for (size_t i = 0; i < json_array_size(writers); i++) {
+        auto_free char *listed = message_text(json_array_get(writers, i), "path");
+        if (!strcmp(listed, path))
+            return json_array_get(writers, i);
+    }
+    return NULL;
+}
+
+static void note_descriptor(json_t *writers, const char *mountpoint, dev_t device, const char *link)
+{
+    long pid = strtol(link + strlen("/proc/"), NULL, 10);
+    auto_free char *path = path_in_mount(link, mountpoint);
+    json_t *writer = path ? writer_of(writers, path) : NULL;
+
+    if (!path || (!writer && !device) || message_number(writer, "pid") ||
+        !writes_to_mount(pid, path_name(link)))
+        return;
+    /* A file is not pending if its writer has been quiet since the last flush. */
+    if (!writer) {
+        if (json_array_size(writers) == MOST_WRITERS || !on_device(link, device))
+            return;
+        writer = must(json_pack("{so}", "path", text_json(path)));
+        json_array_append_new(writers, writer);
+    }
+    auto_free char *command = read_proc(pid, "comm");
+    command[strcspn(command, "\n")] = 0;
+    json_object_set_new(writer, "pid", json_integer(pid));
+    json_object_set_new(writer, "command", text_json(command));
+}
+
+json_t *writers_find(struct stage *stage, const char *mountpoint, dev_t device)
+{
+    bool outlived = stage_outlived(stage);
+    json_auto_t *pending = outlived ? stage_pending(stage) : NULL;
     json_t *writers = must(json_array()), *change;
     glob_t links = {0};
     size_t index;
@@ -93,10 +120,10 @@ json_t *writers_find(struct stage *stage, const char *mountpoint)
             json_array_size(writers) < MOST_WRITERS)
             json_array_append_new(writers, json_pack("{sO}", "path", path));
     }
-    if (json_array_size(writers) && mountpoint)
+    if (outlived && mountpoint)
         glob("/proc/[0-9]*/fd/*", 0, NULL, &links);
     for (size_t i = 0; i < links.gl_pathc; i++)
-        note_descriptor(writers, mountpoint, links.gl_pathv[i]);
+        note_descriptor(writers, mountpoint, device, links.gl_pathv[i]);
     globfree(&links);
     return writers;
 }
