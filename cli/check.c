@@ -22,7 +22,7 @@ static json_t *list_faults(struct stage *stage, void *context)
 static json_t *list_pending(struct stage *stage, void *mountpoint)
 {
     return json_pack("{soso}", "list", stage_pending(stage), "writers",
-                     writers_find(stage, mountpoint, 0));
+                     writers_inspect(stage, mountpoint));
 }
 
 static json_t *examine(const struct state *state)

@@ -16,7 +16,7 @@
 static json_t *count_unflushed(struct stage *stage, void *mountpoint)
 {
     return json_pack("{soso}", "unflushed", outcome_amount(stage_unflushed(stage)), "writers",
-                     writers_find(stage, mountpoint, 0));
+                     writers_inspect(stage, mountpoint));
 }
 
 static json_t *ask_unflushed(const char *path)

@@ -67,6 +67,14 @@ def test_list_and_check_name_the_writer(outlived, origin):
     finish(writer, origin)
 
 
+def test_a_writer_that_has_ended_is_not_named(outlived, origin):
+    mounted, writer = outlived
+    writer.communicate("\n")
+    (row,) = states()
+    assert row["writers"] == [] and row["unflushed"]["bytes"] == len("first\nsecond\n")
+    stagefs("check", "--copy-to", "copy", "--state", mounted.state)
+
+
 def test_the_next_mount_warns_and_keeps_the_state_at_its_end(outlived, origin):
     mounted, writer = outlived
     mounted.start()

@@ -3,6 +3,7 @@
  */
 #include "daemon/control/control.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
@@ -73,6 +74,16 @@ static bool on_device(const char *link, dev_t device)
            makedev(st.stx_dev_major, st.stx_dev_minor) == device;
 }
 
+/* NULL if there are too many. */
+static json_t *add_writer(json_t *writers, const char *path)
+{
+    size_t count = json_array_size(writers);
+
+    if (count < MOST_WRITERS)
+        json_array_append_new(writers, json_pack("{so}", "path", text_json(path)));
+    return json_array_get(writers, count);
+}
+
 static json_t *writer_of(const json_t *writers, const char *path)
 {
     for (size_t i = 0; i < json_array_size(writers); i++) {
@@ -93,39 +104,63 @@ static void note_descriptor(json_t *writers, const char *mountpoint, dev_t devic
         !writes_to_mount(pid, path_name(link)))
         return;
     /* A file is not pending if its writer has been quiet since the last flush. */
-    if (!writer) {
-        if (json_array_size(writers) == MOST_WRITERS || !on_device(link, device))
-            return;
-        writer = must(json_pack("{so}", "path", text_json(path)));
-        json_array_append_new(writers, writer);
-    }
+    if (!writer && on_device(link, device))
+        writer = add_writer(writers, path);
+    if (!writer)
+        return;
     auto_free char *command = read_proc(pid, "comm");
     command[strcspn(command, "\n")] = 0;
     json_object_set_new(writer, "pid", json_integer(pid));
     json_object_set_new(writer, "command", text_json(command));
 }
 
-json_t *writers_find(struct stage *stage, const char *mountpoint, dev_t device)
+static json_t *add_processes(json_t *writers, const char *mountpoint, dev_t device)
 {
-    bool outlived = stage_outlived(stage);
-    json_auto_t *pending = outlived ? stage_pending(stage) : NULL;
-    json_t *writers = must(json_array()), *change;
     glob_t links = {0};
-    size_t index;
 
-    json_array_foreach(pending, index, change)
-    {
-        json_t *path = json_object_get(change, "path");
-        if (json_is_true(json_object_get(change, "open")) && json_is_string(path) &&
-            json_array_size(writers) < MOST_WRITERS)
-            json_array_append_new(writers, json_pack("{sO}", "path", path));
-    }
-    if (outlived && mountpoint)
+    if (mountpoint && (device || json_array_size(writers)))
         glob("/proc/[0-9]*/fd/*", 0, NULL, &links);
     for (size_t i = 0; i < links.gl_pathc; i++)
         note_descriptor(writers, mountpoint, device, links.gl_pathv[i]);
     globfree(&links);
     return writers;
+}
+
+json_t *writers_find(struct stage *stage, const char *mountpoint, dev_t device)
+{
+    json_t *writers = must(json_array()), *change;
+    size_t index;
+
+    if (!stage_outlived(stage))
+        return writers;
+    json_auto_t *pending = stage_pending(stage);
+    json_array_foreach(pending, index, change)
+    {
+        auto_free char *path = message_text(change, "path");
+        if (path && json_is_true(json_object_get(change, "open")))
+            add_writer(writers, path);
+    }
+    return add_processes(writers, mountpoint, device);
+}
+
+/* A read lease is refused while anybody has the body open for writing. */
+static int note_body(void *writers, const struct stage_file *file)
+{
+    if (file->fd < 0)
+        return 0;
+    if (!fcntl(file->fd, F_SETLEASE, F_RDLCK))
+        fcntl(file->fd, F_SETLEASE, F_UNLCK);
+    else if (errno == EAGAIN)
+        add_writer(writers, file->path);
+    return 0;
+}
+
+json_t *writers_inspect(struct stage *stage, const char *mountpoint)
+{
+    json_t *writers = must(json_array());
+
+    stage_export(stage, note_body, writers);
+    return add_processes(writers, mountpoint, 0);
 }
 
 struct why writers_describe(const json_t *writer)
