@@ -17,6 +17,14 @@ PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subproce
 WAITING = "waiting for the origin"
 
 
+@pytest.fixture(autouse=True)
+def hangups_count():
+    """A daemon that is started under nohup ignores them."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def states():
     return json.loads(stagefs("list", "--json").stdout)
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import alive, contents, is_mounted, spawn, stagefs, wait_until
+from harness import alive, contents, is_mounted, run, spawn, stagefs, wait_until
 from harness.mount import make_directory
 
 pytestmark = pytest.mark.once
@@ -70,6 +70,7 @@ def test_list_and_check_name_the_writer(outlived, origin):
 def test_a_writer_that_has_ended_is_not_named(outlived, origin):
     mounted, writer = outlived
     writer.communicate("\n")
+    run("umount", mounted.point)
     (row,) = states()
     assert row["writers"] == [] and row["unflushed"]["bytes"] == len("first\nsecond\n")
     stagefs("check", "--copy-to", "copy", "--state", mounted.state)

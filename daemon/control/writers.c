@@ -172,7 +172,10 @@ struct why writers_describe(const json_t *writer)
         why_set(&text, 0, "%s is still open for writing in process %lld (%s)", path,
                 (long long)message_number(writer, "pid"), command);
     else
-        why_set(&text, 0, "%s is still open or mapped for writing", path);
+        why_set(&text, 0,
+                "%s may still be written: a process has it open or mapped, or its dead mount is "
+                "still in use",
+                path);
     return text;
 }
 
