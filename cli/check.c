@@ -19,10 +19,10 @@ static json_t *list_faults(struct stage *stage, void *context)
     return json_pack("{so}", "list", stage_verify(stage));
 }
 
-static json_t *list_pending(struct stage *stage, void *mountpoint)
+static json_t *list_pending(struct stage *stage, void *identity)
 {
     return json_pack("{soso}", "list", stage_pending(stage), "writers",
-                     writers_inspect(stage, mountpoint));
+                     writers_inspect(stage, identity));
 }
 
 static json_t *examine(const struct state *state)
@@ -30,7 +30,6 @@ static json_t *examine(const struct state *state)
     json_auto_t *verified = NULL, *listed = NULL;
     json_t *faults = must(json_array()), *unflushed = must(json_array());
     json_t *writers = must(json_array());
-    auto_free char *mountpoint = message_text(state->identity, "mountpoint");
     struct why why;
 
     if (state_used(state)) {
@@ -39,7 +38,7 @@ static json_t *examine(const struct state *state)
                                   json_string("its identity file is missing or unreadable"));
         if (inspect_state(state, list_faults, NULL, &verified, &why) < 0)
             json_array_append_new(faults, text_json(why.text));
-        if (inspect_state(state, list_pending, mountpoint, &listed, &why) < 0 && verified)
+        if (inspect_state(state, list_pending, state->identity, &listed, &why) < 0 && verified)
             json_array_append_new(faults, text_json(why.text));
         json_array_extend(faults, json_object_get(verified, "list"));
         json_array_extend(unflushed, json_object_get(listed, "list"));

@@ -13,10 +13,10 @@
 /* A stopped daemon must not hide the others. */
 #define ANSWER_TIMEOUT (5 * SECOND)
 
-static json_t *count_unflushed(struct stage *stage, void *mountpoint)
+static json_t *count_unflushed(struct stage *stage, void *identity)
 {
     return json_pack("{soso}", "unflushed", outcome_amount(stage_unflushed(stage)), "writers",
-                     writers_inspect(stage, mountpoint));
+                     writers_inspect(stage, identity));
 }
 
 static json_t *ask_unflushed(const char *path)
@@ -44,9 +44,8 @@ static json_t *describe(const char *path)
 
     if (holder < 0 && holder != -ESRCH)
         return NULL;
-    auto_free char *mountpoint = message_text(identity, "mountpoint");
     if (holder < 0 && !rc)
-        rc = inspect_path(path, count_unflushed, mountpoint, &found, NULL);
+        rc = inspect_path(path, count_unflushed, identity, &found, NULL);
     json_t *unflushed =
         holder >= 0 ? ask_unflushed(path) : json_incref(json_object_get(found, "unflushed"));
     json_t *row =

@@ -315,7 +315,7 @@ static json_t *last_flush(struct daemon *daemon)
     json_object_set_new(outcome, "outlived",
                         json_boolean(outlived || stage_outlived(daemon->stage)));
     json_object_set_new(outcome, "writers",
-                        writers_find(daemon->stage, daemon->settings.mountpoint, daemon->device));
+                        writers_find(daemon->stage, daemon->state->identity, daemon->device));
     pthread_mutex_lock(&daemon->lock);
     outcome_add_conflicts(outcome, daemon->unreported);
     pthread_mutex_unlock(&daemon->lock);

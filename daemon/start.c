@@ -398,7 +398,7 @@ static void session_ended(void *context)
 /* Those that have outlived the daemon before this one. */
 static void warn_of_writers(const struct daemon *daemon)
 {
-    json_auto_t *writers = writers_find(daemon->stage, daemon->settings.mountpoint, 0);
+    json_auto_t *writers = writers_find(daemon->stage, daemon->state->identity, 0);
 
     writers_log(writers, LEVEL_WARNING);
     if (json_array_size(writers))
@@ -439,8 +439,10 @@ static int serve(struct daemon *daemon, int device, struct why *why)
                                     .context = daemon};
     if (!rc)
         rc = session_start(&config, daemon->stage, &daemon->session, why);
-    if (!rc && mounts_holding(daemon->mount_path, &mount))
+    if (!rc && mounts_holding(daemon->mount_path, &mount)) {
         daemon->device = mount.device;
+        state_note_device(daemon->state, mount.device);
+    }
     return rc;
 }
 

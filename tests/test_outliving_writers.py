@@ -67,6 +67,16 @@ def test_list_and_check_name_the_writer(outlived, origin):
     finish(writer, origin)
 
 
+def test_writers_of_one_name_in_two_dead_mounts_are_told_apart(outlived, mount):
+    other = mount(io="passthrough", flush_delay="1h")
+    writer = other.spawn(WRITER, **PIPES)
+    writer.stdout.readline()
+    other.kill()
+    run("umount", "-l", outlived[0].point, other.point)
+    assert {row["state"]: row["writers"][0]["pid"] for row in states()} == {
+        str(outlived[0].state): outlived[1].pid, str(other.state): writer.pid}
+
+
 def test_a_writer_that_has_ended_is_not_named(outlived, origin):
     mounted, writer = outlived
     writer.communicate("\n")

@@ -74,11 +74,11 @@ struct why outcome_describe(const json_t *amount);
 
 /* Writers by passthrough, whose writes reach a state whether or not it has a daemon. */
 
-/* [{"path", "pid", "command"}]; the last two only where the process can be found. `device` is that
- * of the stage's own mount, or 0 if it has had none. */
-json_t *writers_find(struct stage *stage, const char *mountpoint, dev_t device);
+/* [{"path", "pid", "command"}]; the last two only where the process can be found. `identity` is the
+ * state's. `device` is that of the stage's own mount, or 0 if it has had none. */
+json_t *writers_find(struct stage *stage, const json_t *identity, dev_t device);
 /* The same for a stage that is open for reading only. */
-json_t *writers_inspect(struct stage *stage, const char *mountpoint);
+json_t *writers_inspect(struct stage *stage, const json_t *identity);
 
 /* "out is still open for writing in process 12 (bash)" */
 struct why writers_describe(const json_t *writer);

@@ -66,12 +66,24 @@ static char *path_in_mount(const char *link, const char *mountpoint)
     return must(strdup(target + (attached ? above : 0) + 1));
 }
 
-static bool on_device(const char *link, dev_t device)
+static dev_t device_of(const char *link)
 {
     struct statx st;
 
-    return !statx(AT_FDCWD, link, AT_STATX_DONT_SYNC, 0, &st) &&
-           makedev(st.stx_dev_major, st.stx_dev_minor) == device;
+    return statx(AT_FDCWD, link, AT_STATX_DONT_SYNC, 0, &st) < 0
+               ? 0
+               : makedev(st.stx_dev_major, st.stx_dev_minor);
+}
+
+/* A state that records no device may have had any. */
+static bool was_mounted_as(const json_t *identity, dev_t device)
+{
+    const json_t *devices = json_object_get(identity, "devices");
+
+    for (size_t i = 0; i < json_array_size(devices); i++)
+        if ((dev_t)json_integer_value(json_array_get(devices, i)) == device)
+            return true;
+    return !json_array_size(devices);
 }
 
 /* NULL if there are too many. */
@@ -94,19 +106,21 @@ static json_t *writer_of(const json_t *writers, const char *path)
     return NULL;
 }
 
-static void note_descriptor(json_t *writers, const char *mountpoint, dev_t device, const char *link)
+static void note_descriptor(json_t *writers, const json_t *identity, dev_t device, const char *link)
 {
     long pid = strtol(link + strlen("/proc/"), NULL, 10);
+    auto_free char *mountpoint = message_text(identity, "mountpoint");
     auto_free char *path = path_in_mount(link, mountpoint);
     json_t *writer = path ? writer_of(writers, path) : NULL;
 
     if (!path || (!writer && !device) || message_number(writer, "pid") ||
         !writes_to_mount(pid, path_name(link)))
         return;
+    dev_t found = device_of(link);
     /* A file is not pending if its writer has been quiet since the last flush. */
-    if (!writer && on_device(link, device))
+    if (!writer && found == device)
         writer = add_writer(writers, path);
-    if (!writer)
+    if (!writer || (found != device && !was_mounted_as(identity, found)))
         return;
     auto_free char *command = read_proc(pid, "comm");
     command[strcspn(command, "\n")] = 0;
@@ -114,19 +128,19 @@ static void note_descriptor(json_t *writers, const char *mountpoint, dev_t devic
     json_object_set_new(writer, "command", text_json(command));
 }
 
-static json_t *add_processes(json_t *writers, const char *mountpoint, dev_t device)
+static json_t *add_processes(json_t *writers, const json_t *identity, dev_t device)
 {
     glob_t links = {0};
 
-    if (mountpoint && (device || json_array_size(writers)))
+    if (identity && (device || json_array_size(writers)))
         glob("/proc/[0-9]*/fd/*", 0, NULL, &links);
     for (size_t i = 0; i < links.gl_pathc; i++)
-        note_descriptor(writers, mountpoint, device, links.gl_pathv[i]);
+        note_descriptor(writers, identity, device, links.gl_pathv[i]);
     globfree(&links);
     return writers;
 }
 
-json_t *writers_find(struct stage *stage, const char *mountpoint, dev_t device)
+json_t *writers_find(struct stage *stage, const json_t *identity, dev_t device)
 {
     json_t *writers = must(json_array()), *change;
     size_t index;
@@ -140,7 +154,7 @@ json_t *writers_find(struct stage *stage, const char *mountpoint, dev_t device)
         if (path && json_is_true(json_object_get(change, "open")))
             add_writer(writers, path);
     }
-    return add_processes(writers, mountpoint, device);
+    return add_processes(writers, identity, device);
 }
 
 /* A read lease is refused while anybody has the body open for writing. */
@@ -155,12 +169,12 @@ static int note_body(void *writers, const struct stage_file *file)
     return 0;
 }
 
-json_t *writers_inspect(struct stage *stage, const char *mountpoint)
+json_t *writers_inspect(struct stage *stage, const json_t *identity)
 {
     json_t *writers = must(json_array());
 
     stage_export(stage, note_body, writers);
-    return add_processes(writers, mountpoint, 0);
+    return add_processes(writers, identity, 0);
 }
 
 struct why writers_describe(const json_t *writer)

@@ -20,6 +20,7 @@
 /* What the identity is renamed to while the state is removed, so that a kill is not damage. */
 #define SPENT "spent"
 #define DRAFT "draft"
+#define MOST_DEVICES 16
 #define DATA_PREFIX "stagefs-"
 
 static const char *const own_files[] = {
@@ -278,6 +279,13 @@ static json_t *text_or_null(const char *text)
     return text ? text_json(text) : NULL;
 }
 
+static int keep_identity(const struct state *state, struct why *why)
+{
+    auto_free char *text = must(json_dumps(state->identity, JSON_INDENT(2)));
+
+    return keep_file(state, "identity", text, strlen(text), why);
+}
+
 int state_claim(struct state *state, const struct settings *settings, const char *origin,
                 struct why *why)
 {
@@ -299,7 +307,7 @@ int state_claim(struct state *state, const struct settings *settings, const char
     }
     if (rc < 0)
         return rc;
-    json_decref(state->identity);
+    json_auto_t *earlier = state->identity;
     state->identity = must(json_pack(
         "{si so so sI ss so so sb sb sI so* so* so*}", "format", STATE_FORMAT, "origin",
         text_json(origin), "mountpoint", text_json(settings->mountpoint), "uid",
@@ -308,8 +316,22 @@ int state_claim(struct state *state, const struct settings *settings, const char
         "xattrs", settings->xattrs, "cache_size", (json_int_t)settings->cache_size, "inputs",
         text_or_null(settings->remote.inputs), "ca_file", text_or_null(settings->remote.ca_file),
         "token_file", text_or_null(settings->remote.token_file)));
-    auto_free char *text = must(json_dumps(state->identity, JSON_INDENT(2)));
-    return keep_file(state, "identity", text, strlen(text), why);
+    if (json_is_array(json_object_get(earlier, "devices")))
+        json_object_set(state->identity, "devices", json_object_get(earlier, "devices"));
+    return keep_identity(state, why);
+}
+
+void state_note_device(struct state *state, dev_t device)
+{
+    json_t *devices = json_incref(json_object_get(state->identity, "devices")) ?: json_array();
+    struct why why;
+
+    if (json_array_size(devices) >= MOST_DEVICES)
+        json_array_remove(devices, 0);
+    json_array_append_new(devices, json_integer((json_int_t)device));
+    json_object_set_new(state->identity, "devices", devices);
+    if (keep_identity(state, &why) < 0)
+        log_info("%s", why.text);
 }
 
 void state_recall(const struct state *state, struct settings *settings)

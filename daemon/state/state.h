@@ -84,6 +84,8 @@ int state_check_boot(const struct state *state, struct why *why);
 /* Records who uses the state now. Refuses one that belongs to another origin. */
 int state_claim(struct state *state, const struct settings *settings, const char *origin,
                 struct why *why);
+/* Records the device number of a mount of it, by which that mount's writers can be found later. */
+void state_note_device(struct state *state, dev_t device);
 /* Fills in what state_claim() recorded. The strings last as long as the process. */
 void state_recall(const struct state *state, struct settings *settings);
 
