@@ -43,6 +43,8 @@ struct cache_totals {
 const struct cache_totals *cache_totals(const struct cache *cache);
 /* A random number, chosen when the state was made. */
 uint64_t cache_identity(const struct cache *cache);
+/* The format that the state had when it was opened. */
+uint64_t cache_found_format(const struct cache *cache);
 /* Never given twice in one state. */
 uint64_t cache_new_number(struct cache *cache);
 
@@ -111,7 +113,13 @@ enum blob {
     BLOB_PACK,     /* where in which archive the bytes are */
     BLOB_INTENT,   /* the step that may be under way at the origin */
     BLOB_WITHHELD, /* why a marker must not appear */
-    BLOB_CONFLICT  /* not yet reported by a barrier; outlives its entry */
+    BLOB_CONFLICT, /* not yet reported by a barrier; outlives its entry */
+    BLOB_USER,     /* whom a root daemon acts as for its changes */
+    BLOB_ACLS,
+    BLOB_UNSETTLED,  /* its version came too early to be trusted */
+    BLOB_TRUNCATION, /* the size to which a body with gaps is about to be cut */
+    BLOB_OLD_NAME,   /* the path that a directory had before its first flush, still to be checked */
+    BLOB_KINDS
 };
 
 /* A copy with a NUL added, for the caller to free; or NULL. `size` may be NULL. */

@@ -1,4 +1,5 @@
 /* Commits, and the room that each leaves for the next. */
+#include <errno.h>
 #include <fcntl.h>
 #include <sys/param.h>
 #include <unistd.h>
@@ -6,6 +7,15 @@
 #include "cache/store.h"
 
 #define CHANGES_PER_COMMIT 48
+
+static int allocate(struct cache *cache, size_t size)
+{
+    int rc;
+
+    while ((rc = posix_fallocate(cache->file, 0, (off_t)size)) == EINTR)
+        ;
+    return rc;
+}
 
 /* Runs between transactions. */
 static void grow(struct cache *cache)
@@ -19,8 +29,7 @@ static void grow(struct cache *cache)
         return;
     size_t least = roundup(cache->totals.metadata + HEADROOM, MIB);
     size_t size = least + cache->map_size / 16 / MIB * MIB;
-    if (posix_fallocate(cache->file, 0, (off_t)size) &&
-        posix_fallocate(cache->file, 0, (off_t)(size = least))) {
+    if (allocate(cache, size) && allocate(cache, size = least)) {
         cache->full = true;
         return;
     }

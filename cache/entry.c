@@ -92,8 +92,9 @@ void entry_delete(struct cache *cache, uint64_t ino)
         return;
     reindex(cache, &old, &(struct entry){0});
     body_drop(cache, &old);
-    for (enum blob kind = 0; kind < BLOB_CONFLICT; kind++)
-        blob_delete(cache, kind, ino);
+    for (enum blob kind = 0; kind < BLOB_KINDS; kind++)
+        if (kind != BLOB_CONFLICT)
+            blob_delete(cache, kind, ino);
     key_start(&key, ino);
     store_delete(cache, TABLE_ENTRIES, &key);
 }

@@ -7,7 +7,10 @@
 
 #include "util/version.h"
 
-#define CACHE_FORMAT 1
+/* Format 2 adds flags and blobs to format 1, and gives `sent` a meaning for directories. So a state
+ * of format 1 is one of format 2 as it stands. */
+#define CACHE_FORMAT 2
+#define OLDEST_CACHE_FORMAT 1
 #define ROOT 1
 
 enum entry_flag {
@@ -48,10 +51,14 @@ enum entry_flag {
     ENTRY_LOST = 1 << 27,     /* vanished at the origin, and stays for what is unflushed in it */
     ENTRY_OWN_MODE = 1 << 28, /* its mode was set here, so the flusher may open it for a while */
 
-    ENTRY_SHED = 1 << 29 /* a diverged log whose gaps can no longer be read */
+    ENTRY_SHED = 1 << 29,     /* a diverged log whose gaps can no longer be read */
+    ENTRY_OWN_MTIME = 1 << 30 /* a directory whose mtime is this node's to keep at the origin */
 };
 
-#define ENTRY_NEW_ATTRS (ENTRY_NEW_MODE | ENTRY_NEW_OWNER | ENTRY_NEW_MTIME | ENTRY_NEW_XATTRS)
+#define ENTRY_NEW_ACLS (UINT32_C(1) << 31) /* too large for an enum */
+
+#define ENTRY_NEW_ATTRS                                                                            \
+    (ENTRY_NEW_MODE | ENTRY_NEW_OWNER | ENTRY_NEW_MTIME | ENTRY_NEW_XATTRS | ENTRY_NEW_ACLS)
 #define ENTRY_CHANGES (ENTRY_NEW_ATTRS | ENTRY_DIRTY | ENTRY_REWRITTEN)
 
 struct entry {
@@ -63,8 +70,10 @@ struct entry {
     uint64_t size;    /* of a device: its number */
     int64_t atime, mtime, ctime;
     struct version seen; /* what the origin last had under this entry's names there */
-    uint64_t sent;       /* how many of the body's first bytes that version has */
-    uint64_t stored;     /* bytes that the body occupies */
+    /* How many of the body's first bytes that version has. Of a directory: up to which ctime at the
+     * origin its changes are this node's own flushes. */
+    uint64_t sent;
+    uint64_t stored; /* bytes that the body occupies */
     /* By clock_now(), and reset when a state is taken over. */
     int64_t checked; /* when the origin last confirmed `seen` */
     int64_t used;    /* a file's last use; a directory's last listing */
@@ -132,6 +141,9 @@ void entry_taken_over(struct entry *entry);
 
 /* Directories */
 
+/* Its mtime is to be kept at the origin; or another node has changed it, so that it is not. */
+void entry_dir_keeps_mtime(struct entry *dir);
+void entry_dir_changed_there(struct entry *dir);
 /* A `whole` listing has also brought back what was evicted. */
 void entry_dir_listed(struct entry *dir, bool whole);
 void entry_dir_unlisted(struct entry *dir);

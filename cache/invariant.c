@@ -10,7 +10,7 @@
 #define OF_FILES                                                                                   \
     (ENTRY_BODY | ENTRY_WRITING | ENTRY_REWRITTEN | ENTRY_SPILLED | ENTRY_APPENDED |               \
      ENTRY_FROM_PACK | ENTRY_ARCHIVE)
-#define OF_DIRECTORIES (ENTRY_LISTED | ENTRY_EVICTED | ENTRY_LOST)
+#define OF_DIRECTORIES (ENTRY_LISTED | ENTRY_EVICTED | ENTRY_LOST | ENTRY_OWN_MTIME)
 
 static const struct {
     uint32_t flag, needs, excludes;

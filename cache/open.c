@@ -95,7 +95,7 @@ static int inspect(struct cache *cache, const char *path, struct why *why)
     if (rc || !store_get(cache, TABLE_META, &key, &value) || value.mv_size < sizeof cache->meta)
         return refuse(path, rc ? rc : MDB_CORRUPTED, why);
     memcpy(&cache->meta, value.mv_data, sizeof cache->meta);
-    if (cache->meta.format != CACHE_FORMAT)
+    if (cache->meta.format < OLDEST_CACHE_FORMAT || cache->meta.format > CACHE_FORMAT)
         return why_set(why, -EPROTO,
                        "%s has format %" PRIu64 ", and this stagefs knows format %d; it is left as "
                        "it is: use the newer release that wrote it",
@@ -128,6 +128,7 @@ static int load(struct cache *cache, const char *state, const char *data, struct
         return rc;
     entry_count_all(cache);
     cache->next_number = cache->meta.numbers;
+    cache->found_format = cache->meta.format;
     if (cache->read_only)
         return 0;
     close_environment(cache);
@@ -135,6 +136,8 @@ static int load(struct cache *cache, const char *state, const char *data, struct
     rc = rc ? rc : open_tables(cache, 0);
     if (rc)
         return refuse(path, rc, why);
+    if (TAKE_AS(cache->meta.format, CACHE_FORMAT) != CACHE_FORMAT)
+        store_put_meta(cache);
     store_restart(cache);
     return 0;
 }

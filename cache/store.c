@@ -131,6 +131,11 @@ const struct cache_totals *cache_totals(const struct cache *cache)
     return &cache->totals;
 }
 
+uint64_t cache_found_format(const struct cache *cache)
+{
+    return cache->found_format;
+}
+
 uint64_t cache_identity(const struct cache *cache)
 {
     return cache->meta.identity;

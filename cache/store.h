@@ -54,7 +54,7 @@ struct cache {
     unsigned changes;
     size_t map_size;
     struct meta meta;
-    uint64_t next_number;
+    uint64_t found_format, next_number;
     struct cache_totals totals;
     struct map dropped; /* in this transaction: a body's number -> its bytes + 1 */
     struct removals removals;

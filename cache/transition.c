@@ -195,6 +195,16 @@ void entry_taken_over(struct entry *entry)
     change(entry, ENTRY_PINNED | ENTRY_LISTED, 0);
 }
 
+void entry_dir_keeps_mtime(struct entry *dir)
+{
+    change(dir, 0, ENTRY_OWN_MTIME);
+}
+
+void entry_dir_changed_there(struct entry *dir)
+{
+    change(dir, ENTRY_OWN_MTIME | ENTRY_NEW_MTIME, 0);
+}
+
 void entry_dir_listed(struct entry *dir, bool whole)
 {
     change(dir, whole ? ENTRY_EVICTED : 0, ENTRY_LISTED);
@@ -223,5 +233,5 @@ void entry_dir_found_there(struct entry *dir)
 void entry_dir_gone_there(struct entry *dir, bool stays)
 {
     dir->seen = (struct version){0};
-    change(dir, ENTRY_CHANGES | ENTRY_EVICTED, stays ? ENTRY_LOST : 0);
+    change(dir, ENTRY_CHANGES | ENTRY_EVICTED | ENTRY_OWN_MTIME, stays ? ENTRY_LOST : 0);
 }

@@ -75,9 +75,10 @@ static void on_open(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *file)
 static int serve_create(struct request *r)
 {
     struct opening opening = opening_of(r);
-    struct making making = {r->making.mode, .opening = &opening};
+    struct making making = {r->making.mode, .opening = &opening, .umask = r->making.umask};
     struct found found;
-    int rc = op_make(r->stage, &r->call, r->ino, r->name, &making, &found);
+    int rc = strcmp(r->name, "/") ? op_make(r->stage, &r->call, r->ino, r->name, &making, &found)
+                                  : op_make_unnamed(r->stage, &r->call, r->ino, &making, &found);
 
     if (rc)
         return rc;
@@ -135,10 +136,17 @@ static int serve_write(struct request *r)
 {
     /* The kernel's idea of where a log ends may be out of date. */
     uint64_t offset = r->file.flags & O_APPEND && !r->file.writepage ? AT_END : r->offset;
-    ssize_t n = op_write(r->stage, &r->call, handle_of(r), r->data, r->size, offset);
+    ssize_t n = r->written ? r->written
+                           : op_write(r->stage, &r->call, handle_of(r), r->data, r->size, offset);
 
     if (n < 0)
         return (int)n;
+    r->written = n;
+    int rc = r->file.flags & O_DSYNC && handle_is_direct(handle_of(r))
+                 ? op_fsync(r->stage, &r->call, r->ino)
+                 : 0;
+    if (rc)
+        return rc;
     fuse_reply_write(request_end(r), n);
     op_written(r->stage, r->ino, n);
     return 0;

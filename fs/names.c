@@ -64,7 +64,24 @@ static void on_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *st, int set,
 
     for (size_t i = 0; i < COUNT(sets); i++)
         change.set |= set & sets[i][0] ? sets[i][1] : 0;
+    bool touched = set & FUSE_SET_ATTR_ATIME_NOW && set & FUSE_SET_ATTR_MTIME_NOW;
+    /* Before a write to a set-id file, the kernel then sends a request that changes nothing. */
+    bool drops = !change.set || change.set & (CHANGE_UID | CHANGE_GID) ||
+                 (change.set & CHANGE_SIZE && fuse_req_ctx(req)->uid);
+    const struct session *session = fuse_req_userdata(req);
+    change.set |= (touched ? CHANGE_TO_NOW : 0) | (file ? CHANGE_BY_HANDLE : 0) |
+                  (drops && session->drops_set_id ? CHANGE_DROP_SET_ID : 0);
     request_run(req, &(struct request){REQUEST_setattr, serve_attributes, ino, .change = change});
+}
+
+static int serve_access(struct request *r)
+{
+    return request_done(r, op_access(r->stage, &r->call, r->ino, r->flags));
+}
+
+static void on_access(fuse_req_t req, fuse_ino_t ino, int mask)
+{
+    request_run(req, &(struct request){REQUEST_access, serve_access, ino, .flags = mask});
 }
 
 static int serve_readlink(struct request *r)
@@ -158,6 +175,10 @@ static struct reader *reader_of(const struct request *r)
 
 static int serve_opendir(struct request *r)
 {
+    int rc = op_may_list(r->stage, &r->call, r->ino);
+
+    if (rc)
+        return rc;
     r->file.fh = (uintptr_t)op_opendir(r->stage, r->ino);
     if (!r->file.fh)
         return -ESTALE;
@@ -281,6 +302,7 @@ void serve_names(struct fuse_lowlevel_ops *ops, bool xattrs)
     ops->forget = on_forget;
     ops->getattr = on_getattr;
     ops->setattr = on_setattr;
+    ops->access = on_access;
     ops->readlink = on_readlink;
     ops->mknod = on_mknod;
     ops->mkdir = on_mkdir;
@@ -293,7 +315,7 @@ void serve_names(struct fuse_lowlevel_ops *ops, bool xattrs)
     ops->readdir = on_readdir;
     ops->releasedir = on_releasedir;
     ops->statfs = on_statfs;
-    /* With these, the kernel asks for security.capability before every write. */
+    /* With these, the kernel asks for security.capability before the first write. */
     if (!xattrs)
         return;
     ops->getxattr = on_getxattr;

@@ -16,7 +16,8 @@
 #define REQUEST_KINDS(X) \
     X(lookup) X(getattr) X(setattr) X(readlink) X(mknod) X(mkdir) X(unlink) X(rmdir) X(symlink) \
     X(rename) X(link) X(create) X(open) X(read) X(write) X(flush) X(release) X(fsync) X(opendir) \
-    X(readdir) X(releasedir) X(statfs) X(getxattr) X(setxattr) X(fallocate) X(lseek)
+    X(readdir) X(releasedir) X(statfs) X(getxattr) X(setxattr) X(fallocate) X(lseek) \
+    X(access)
 /* clang-format on */
 
 #define REQUEST_ENUM(name) REQUEST_##name,
@@ -24,11 +25,21 @@ enum request_kind {
     REQUEST_KINDS(REQUEST_ENUM) REQUEST_KIND_COUNT
 };
 
+#define MOST_THREADS 8
+
+/* A thread that reads the device. */
+struct server {
+    struct session *session;
+    _Atomic pid_t tid;      /* 0 unless it runs */
+    _Atomic uint64_t turns; /* how often it has come back for a request */
+};
+
 struct session {
     struct session_config config;
     struct stage *stage;
     struct fuse_session *fuse;
-    bool flushes; /* some close may have work to do */
+    bool flushes;      /* some close may have work to do */
+    bool drops_set_id; /* the kernel leaves that to the daemon */
     bool pass_writes;
     atomic_bool passthrough;
     struct why io_reason;
@@ -37,6 +48,7 @@ struct session {
     int64_t poll_again; /* belongs to the thread that has set `polling` */
     _Atomic uint64_t served[REQUEST_KIND_COUNT], numbers;
     atomic_long open_files;
+    struct server servers[MOST_THREADS];
 };
 
 struct request {
@@ -49,6 +61,7 @@ struct request {
     size_t size;
     uint64_t offset;
     int flags;
+    ssize_t written; /* by an earlier attempt at this request */
     struct making making;
     struct change change;
     struct fuse_file_info file;
@@ -73,3 +86,8 @@ struct fuse_entry_param request_entry(const struct found *found);
 /* These fill in their requests: fs/names.c and fs/files.c. */
 void serve_names(struct fuse_lowlevel_ops *ops, bool xattrs);
 void serve_files(struct fuse_lowlevel_ops *ops);
+
+/* servers.c: the threads that read the device. */
+int servers_start(struct session *session, struct why *why);
+/* Returns once every request that has been read is served or parked. */
+void servers_drain(struct session *session);

@@ -1,9 +1,8 @@
-/* Mounting, the handshake with the kernel, and the threads that read the FUSE device. */
+/* Mounting, and the handshake with the kernel. */
 #include <fcntl.h>
 #include <linux/fuse.h>
 #include <malloc.h>
-#include <poll.h>
-#include <sched.h>
+
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -15,14 +14,7 @@
 #include "util/text.h"
 #include "util/units.h"
 
-#define OPCODE_STATX 52
-#define MOST_THREADS 8
-/* A process that has had its answer often asks again at once. Waking a thread for that costs more
- * than the request, so one thread looks out for it this long before it sleeps. */
-#define POLL_SPAN (50 * MICROSECOND)
-/* On a busy node a yield gives away a whole time slice, and a sleeping thread is woken sooner. */
-#define LONG_YIELD (250 * MICROSECOND)
-#define POLL_REST (250 * MILLISECOND)
+#define KILLPRIV_V2 (1U << 28) /* of the handshake; older headers lack it */
 
 static void log_from_fuse(enum fuse_log_level level, const char *format, va_list arguments)
     PRINTF(2, 0);
@@ -42,8 +34,13 @@ static void on_init(void *data, struct fuse_conn_info *connection)
     bool passthrough = false;
 
     /* A changed file is a new inode here, so cached pages never go stale. The kernel clears set-id
-     * bits itself. */
+     * bits itself, but see shake_hands(). */
     connection->want &= ~(FUSE_CAP_AUTO_INVAL_DATA | FUSE_CAP_HANDLE_KILLPRIV);
+    if (stage_applies_umask(session->stage))
+        connection->want |= FUSE_CAP_DONT_MASK;
+    /* That would make the kernel check modes too. */
+    if (stage_shows_acls(session->stage) && !stage_config(session->stage)->checks_access)
+        connection->want |= connection->capable & FUSE_CAP_POSIX_ACL;
     /* Read-ahead that waits for the origin must not hold up the release of other files. */
     connection->max_background = UINT16_MAX;
     connection->congestion_threshold = UINT16_MAX;
@@ -56,9 +53,14 @@ static void on_init(void *data, struct fuse_conn_info *connection)
     session->passthrough = passthrough;
 }
 
-/* libfuse 3.14 never passes FUSE_PARALLEL_DIROPS on, and without it one slow lookup stalls its
- * whole directory. So its answer to the kernel's first request goes through a pipe, to be amended.
- */
+static bool serves_xattrs(const struct session *session)
+{
+    return stage_config(session->stage)->xattrs || stage_shows_acls(session->stage);
+}
+
+/* libfuse 3.14 never passes two flags on, so its answer to the kernel's first request goes through
+ * a pipe, to be amended. Without FUSE_PARALLEL_DIROPS one slow lookup stalls its whole directory.
+ * Without KILLPRIV_V2, extended attributes cost a request before every write. */
 static int shake_hands(struct session *session)
 {
     int fd = fuse_session_fd(session->fuse), ends[2];
@@ -91,62 +93,26 @@ static int shake_hands(struct session *session)
     ssize_t size = read(from_fuse, &out, sizeof out);
     if (size < 0 || dup3(device, fd, O_CLOEXEC) < 0)
         return -errno;
+    session->drops_set_id = serves_xattrs(session) && in.init.flags & KILLPRIV_V2;
     if (!out.header.error)
-        out.init.flags |= in.init.flags & FUSE_PARALLEL_DIROPS;
+        out.init.flags |=
+            (in.init.flags & FUSE_PARALLEL_DIROPS) | (session->drops_set_id ? KILLPRIV_V2 : 0);
     return write(fd, &out, size) < 0 ? -errno : out.header.error;
-}
-
-static void look_out(struct session *session)
-{
-    struct pollfd device = {fuse_session_fd(session->fuse), POLLIN};
-
-    if (atomic_flag_test_and_set(&session->polling))
-        return;
-    int64_t now = clock_now(), until = now + POLL_SPAN;
-    for (; now >= session->poll_again && now < until && !poll(&device, 1, 0); now = clock_now())
-        sched_yield();
-    if (now > until + LONG_YIELD)
-        session->poll_again = now + POLL_REST;
-    atomic_flag_clear(&session->polling);
-}
-
-/* A libfuse 3.18 that was built without statx never answers that request. Refused, it is not sent
- * again. */
-static void process(struct session *session, const struct fuse_buf *buffer)
-{
-    const struct fuse_in_header *in = buffer->mem;
-    struct fuse_out_header out = {sizeof out, -ENOSYS, in->unique};
-
-    if (in->opcode != OPCODE_STATX)
-        fuse_session_process_buf(session->fuse, buffer);
-    else if (write(fuse_session_fd(session->fuse), &out, sizeof out) < 0)
-        log_debug("cannot refuse statx: %s", strerror(errno));
-}
-
-static void *serve(void *argument)
-{
-    struct session *session = argument;
-    struct fuse_buf buffer = {0};
-
-    for (int rc; (rc = fuse_session_receive_buf(session->fuse, &buffer)) > 0 || rc == -EINTR;)
-        if (rc > 0) {
-            process(session, &buffer);
-            look_out(session);
-        }
-    free(buffer.mem);
-    if (!atomic_flag_test_and_set(&session->over))
-        session->config.ended(session->config.context);
-    return NULL;
 }
 
 static void drop_attributes(void *context, uint64_t ino)
 {
-    fuse_lowlevel_notify_inval_inode(context, ino, -1, 0);
+    fuse_lowlevel_notify_inval_inode(((struct session *)context)->fuse, ino, -1, 0);
 }
 
 static void drop_name(void *context, uint64_t dir, const char *name)
 {
-    fuse_lowlevel_notify_inval_entry(context, dir, name, strlen(name));
+    fuse_lowlevel_notify_inval_entry(((struct session *)context)->fuse, dir, name, strlen(name));
+}
+
+static void drain(void *context)
+{
+    servers_drain(context);
 }
 
 /* The kernel cannot be stopped at the cache's limit, so `auto` lets it write only where the bodies'
@@ -184,7 +150,7 @@ static int mount_session(struct session *session, struct why *why)
     auto_free char *options = NULL;
     struct fuse_lowlevel_ops ops = {.init = on_init};
 
-    serve_names(&ops, stage_config(session->stage)->xattrs);
+    serve_names(&ops, serves_xattrs(session));
     serve_files(&ops);
     fuse_opt_add_opt(&options, "subtype=stagefs,nosuid,nodev");
     if (!stage_config(session->stage)->checks_access)
@@ -210,24 +176,6 @@ static int mount_session(struct session *session, struct why *why)
     return rc;
 }
 
-static int start_threads(struct session *session, struct why *why)
-{
-    cpu_set_t cpus;
-    int count = sched_getaffinity(0, sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
-
-    for (int i = 0; i < MIN(MAX(count, 2), MOST_THREADS); i++) {
-        pthread_t thread;
-        int rc = thread_start(&thread, "fuse", serve, session);
-        if (rc && !i) {
-            fuse_session_unmount(session->fuse);
-            return why_set(why, rc, "cannot start a thread: %s; raise 'ulimit -u'", strerror(-rc));
-        }
-        if (!rc)
-            pthread_detach(thread);
-    }
-    return 0;
-}
-
 int session_start(const struct session_config *config, struct stage *stage, struct session **result,
                   struct why *why)
 {
@@ -249,8 +197,11 @@ int session_start(const struct session_config *config, struct stage *stage, stru
     rc = rc ? rc : mount_session(session, why);
     if (rc)
         return rc;
-    stage_attach(stage, &(struct kernel){drop_attributes, drop_name, session->fuse});
-    rc = start_threads(session, why);
+    stage_attach(stage, &(struct kernel){.drop_attributes = drop_attributes,
+                                         .drop_name = drop_name,
+                                         .drain = drain,
+                                         .context = session});
+    rc = servers_start(session, why);
     if (!rc)
         *result = session;
     return rc;

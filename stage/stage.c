@@ -26,6 +26,11 @@ static void on_closed(void *stage, const struct entry *entry)
     flush_closed(flusher_of(stage), entry);
 }
 
+static void on_closes_known(void *stage)
+{
+    flush_closes_known(flusher_of(stage));
+}
+
 static void on_learned(void *stage, uint64_t ino)
 {
     flush_review(flusher_of(stage), ino);
@@ -39,6 +44,11 @@ static void on_conflict(void *stage, uint64_t ino, const char *path, const char 
 static bool is_unflushed(void *stage, uint64_t ino)
 {
     return flush_is_pending(flusher_of(stage), ino);
+}
+
+static bool overrides_origin(void *stage, uint64_t ino)
+{
+    return flush_overrides_origin(flusher_of(stage), ino);
 }
 
 static void on_grew(void *stage)
@@ -68,8 +78,9 @@ static struct stage *stage_new(const struct stage_config *config, struct cache *
 
     *stage = (struct stage){core, cache};
     stage->inodes =
-        inodes_new(core, &(struct inode_events){on_written, on_closed, on_learned, on_conflict,
-                                                is_unflushed, on_grew, on_entry_added, stage});
+        inodes_new(core, &(struct inode_events){on_written, on_closed, on_closes_known, on_learned,
+                                                on_conflict, overrides_origin, on_grew,
+                                                on_entry_added, stage});
     stage->space = space_new(core, stage->inodes,
                              &(struct space_events){on_pressure, relieve, is_unflushed, stage});
     stage->fetcher = fetcher_new(core, stage->inodes, stage->space);

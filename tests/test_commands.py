@@ -36,7 +36,7 @@ def test_missing_path(mount, command):
 def test_sync_covers_its_paths_and_no_others(mount, origin):
     populate(origin, {"old": ""})
     mounted = mount(flush_delay="1h")
-    result = mounted.sh("mkdir a ab; touch a/f ab/f g; rm old; cd a; stagefs sync . ../g ../old")
+    result = mounted.sh("rm old; mkdir a ab; touch a/f ab/f g; cd a; stagefs sync . ../g ../old")
     assert contents(origin) == {"a": None, "a/f": "", "g": ""}
     assert result.stdout + result.stderr == ""
 

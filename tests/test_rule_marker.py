@@ -33,16 +33,22 @@ def test_a_marker_is_never_seen_before_its_outputs(mount, origin, task):
 
 
 @pytest.mark.parametrize("task", [False, True])
-def test_a_marker_waits_for_a_slow_output_and_others_do_not(mount, meter, task):
+def test_a_marker_waits_for_a_slow_output_and_other_tasks_do_not(mount, meter, task):
     fs, origin = mount(origin=meter, rules=RULES, flush_delay="0"), meter.directory
     with meter.hold("write", "r/*") as held:
         writer = fs.spawn("mkdir -p r/a r/b; echo x >r/a/out; touch r/b/t.done", task=task)
         held.wait()
         wait_until((fs / "r/b/t.done").exists, "the task")
         fs.sh("mkdir other; touch other/u.done", task=task)
-        wait_until((origin / "other/u.done").exists, "the unrelated marker")
+        if task:
+            wait_until((origin / "other/u.done").exists, "the other task's marker")
+        else:
+            wait_until(lambda: {each["path"]: each["reason"] for each in fs.pending()}.get(
+                "other/u.done") == "waits for the files before it", "the second marker's wait")
+            assert not (origin / "other/u.done").exists()
         assert not (origin / "r/b/t.done").exists()
     wait_until((origin / "r/b/t.done").exists, "the marker")
+    wait_until((origin / "other/u.done").exists, "the second marker")
     assert (origin / "r/a/out").read_text() == "x\n"
     assert writer.wait() == 0
 

@@ -1,5 +1,6 @@
 #include "util/process.h"
 
+#include <errno.h>
 #include <signal.h>
 #include <stdint.h>
 #include <string.h>
@@ -18,17 +19,23 @@ static uint64_t field(const char *status, const char *label, int base)
     return at ? strtoull(at + strlen(label), NULL, base) : 0;
 }
 
+/* Reading "stat" would wait for an execve() to end. */
+static int load_status(pid_t pid, char **status)
+{
+    auto_free char *path = text_format("/proc/%d/status", pid);
+
+    CHECK_UNLOCKED("a read of /proc");
+    return file_load(path, 1 << 20, status, NULL);
+}
+
 int process_read(pid_t pid, struct process *process)
 {
     const uint64_t harmless = SIGNAL(SIGCHLD) | SIGNAL(SIGCONT) | SIGNAL(SIGURG) |
                               SIGNAL(SIGWINCH) | SIGNAL(SIGSTOP) | SIGNAL(SIGTSTP) |
                               SIGNAL(SIGTTIN) | SIGNAL(SIGTTOU);
-    /* Reading "stat" would wait for an execve() to end. */
-    auto_free char *path = text_format("/proc/%d/status", pid);
     auto_free char *status = NULL;
 
-    CHECK_UNLOCKED("a read of /proc");
-    int rc = file_load(path, 1 << 20, &status, NULL);
+    int rc = load_status(pid, &status);
     if (rc < 0)
         return rc;
     uint64_t pending = field(status, "\nSigPnd:", 16) | field(status, "\nShdPnd:", 16);
@@ -37,4 +44,22 @@ int process_read(pid_t pid, struct process *process)
     *process =
         (struct process){(pid_t)field(status, "\nPPid:", 10), pending & ~handled & ~harmless};
     return 0;
+}
+
+int process_groups(pid_t pid, gid_t **groups)
+{
+    auto_free char *status = NULL;
+    int rc = load_status(pid, &status), count = 0;
+
+    if (rc < 0)
+        return rc;
+    char *at = strstr(status, "\nGroups:"), *end;
+    if (!at)
+        return -EPROTO;
+    at += strlen("\nGroups:");
+    *strchrnul(at, '\n') = 0;
+    *groups = must(calloc(strlen(at) / 2 + 1, sizeof **groups));
+    for (; (*groups)[count] = strtoul(at, &end, 10), end > at; at = end)
+        count++;
+    return count;
 }

@@ -11,3 +11,6 @@ struct process {
 
 /* `pid` may be a thread's. Safe for one that is blocked on the caller, even inside execve(). */
 int process_read(pid_t pid, struct process *process);
+
+/* Returns how many supplementary groups it has; *groups is the caller's to free. */
+int process_groups(pid_t pid, gid_t **groups);

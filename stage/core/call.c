@@ -40,6 +40,14 @@ int call_park(struct core *core, struct call *call, struct call_list *list, int6
     return PARKED;
 }
 
+int call_restart(struct core *core, struct call *call)
+{
+    call->job.run = resume;
+    if (call->resume)
+        core_after_commit(core, LANE_RESUME, &call->job);
+    return PARKED;
+}
+
 void calls_move(struct call_list *from, struct call_list *to)
 {
     for (struct call *call; (call = LIST_FIRST(from));) {
@@ -93,8 +101,11 @@ static void unblock(struct call *call)
 
 int call_blocking(int (*attempt)(void *context, struct call *call), void *context)
 {
-    struct blocking blocking = {
-        {.resume = unblock, .id = trace_cause, .began = clock_now(), .task_known = true}};
+    struct blocking blocking = {{.resume = unblock,
+                                 .id = trace_cause,
+                                 .began = clock_now(),
+                                 .task_known = true,
+                                 .user = origin_user}};
     int rc;
 
     sem_init(&blocking.resumed, 0, 0);

@@ -29,6 +29,11 @@ struct core *core_new(const struct stage_config *config, struct cache *cache)
                                 .state = state};
     state->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
     pthread_mutex_init(&state->tasks.lock, NULL);
+    pthread_mutex_init(&state->users.lock, NULL);
+    state->core.self = user_of_daemon(&state->core);
+    /* Where others share the cache, a filesystem below the origin's root may have ACLs too. */
+    state->core.acls = config->origin && config->origin->ops->acls &&
+                       (config->shared || origin_can(&state->core, ORIGIN_POSIX_ACLS));
     condition_init(&state->progress);
     condition_init(&state->alarm);
     for (int lane = 0; lane < LANE_COUNT; lane++) {
@@ -121,11 +126,12 @@ void core_after_commit(struct core *core, enum lane lane, struct job *job)
 }
 
 void transfer_begin(struct core *core, struct transfer *transfer, const char *operation,
-                    const char *path, uint64_t cause)
+                    const char *path, uint64_t cause, const struct origin_user *user)
 {
     transfer->operation = operation;
     transfer->path = path;
     transfer->cause = cause;
+    transfer->user = user;
     transfer->progressed = transfer->began = clock_now();
     TAILQ_INSERT_TAIL(&core->state->transfers, transfer, all);
 }
@@ -134,6 +140,7 @@ void transfer_enter(const struct transfer *transfer)
 {
     CHECK_UNLOCKED("a call to the origin");
     trace_cause = transfer->cause;
+    origin_user = transfer->user;
     origin_detail()->text[0] = 0;
 }
 

@@ -47,11 +47,13 @@ enum barrier_scope {
     BARRIER_CLOSED /* leaves out files that are open for writing, which go when they are closed */
 };
 
-/* How the stage takes back what the kernel has cached. The first call never waits. The second may
- * wait for a request, so it is made with no lock held. */
+/* How the stage takes back what the kernel has cached. The first call never waits. The others may
+ * wait for a request, so they are made with no lock held. */
 struct kernel {
     void (*drop_attributes)(void *context, uint64_t ino);
     void (*drop_name)(void *context, uint64_t dir, const char *name);
+    /* Returns once all requests that have been read are served or parked. */
+    void (*drain)(void *context);
     void *context;
 };
 
@@ -61,13 +63,15 @@ struct found {
     int64_t name_lease, lease;
 };
 
-/* These never change, and may be read without the lock. */
+/* These may be read without the lock. */
 struct core {
     struct stage_config config;
     struct cache *cache;
-    unsigned can;         /* enum origin_can */
+    _Atomic unsigned can; /* enum origin_can; it may lose what the origin turns out to refuse */
     uint64_t fetch_limit; /* the largest file to fetch whole */
     uid_t owner;
+    bool acls;                      /* the origin's are fetched and shown */
+    const struct origin_user *self; /* the daemon's own ids */
     struct core_state *state;
 };
 
@@ -78,6 +82,11 @@ int core_start(struct core *core, struct why *why);
 static inline bool origin_can(const struct core *core, unsigned can)
 {
     return core->can & can;
+}
+
+static inline void origin_cannot(struct core *core, unsigned can)
+{
+    core->can &= ~can;
 }
 
 /* The lock */
@@ -141,6 +150,7 @@ struct transfer {
     struct job job;
     const char *operation, *path;
     uint64_t cause;
+    const struct origin_user *user;
     int64_t began;
     _Atomic int64_t progressed;
     TAILQ_ENTRY(transfer) all;
@@ -148,7 +158,7 @@ struct transfer {
 
 /* `operation` and `path` must outlive the transfer. */
 void transfer_begin(struct core *core, struct transfer *transfer, const char *operation,
-                    const char *path, uint64_t cause);
+                    const char *path, uint64_t cause, const struct origin_user *user);
 /* Makes this thread work for the transfer. Needs no lock. */
 void transfer_enter(const struct transfer *transfer);
 void transfer_end(struct core *core, struct transfer *transfer);
@@ -176,21 +186,28 @@ struct call {
     int error;
     bool parked, impatient, task_known;
     uint64_t task;
+    const struct origin_user *user; /* whom the origin is asked as; NULL: the daemon */
     int64_t task_began, deadline;
     uint64_t ino;            /* what it has made, or tried once already */
     struct barrier *barrier; /* and the flush that it waits for */
+    struct barrier *first; /* a flush that must come before it, and the entries that have had one */
+    uint64_t flushed_first[4];
+    uint64_t opening, opening_at; /* the entry whose first fetch it has begun, and where */
+    uint64_t closes_mark;
     LIST_ENTRY(call) waiting, timed;
     struct job job;
 };
 
 /* Returns PARKED. The call is also resumed at `deadline`, which may be FOREVER. */
 int call_park(struct core *core, struct call *call, struct call_list *list, int64_t deadline);
+/* Has it start again at once. Returns PARKED. */
+int call_restart(struct core *core, struct call *call);
 /* From now on it is resumed several times a second. */
 void call_poll(struct core *core, struct call *call);
 /* Resumes them all. An error stays in each call, and answers all its later needs of the origin. */
 void calls_wake(struct core *core, struct call_list *list, int error);
 void calls_move(struct call_list *from, struct call_list *to);
-/* Repeats `attempt` until it no longer parks. Call it without the lock. */
+/* Repeats `attempt`, as this thread's user, until it no longer parks. Call it without the lock. */
 int call_blocking(int (*attempt)(void *context, struct call *call), void *context);
 
 /* Tasks: the process trees that run under `stagefs exec`. */
@@ -203,3 +220,12 @@ unsigned task_count(const struct core *core);
 int64_t task_latest_start(const struct core *core);
 /* Finds the call's task, if it has not yet. It may read /proc: call it without the lock. */
 void task_identify(struct core *core, struct call *call);
+
+/* Users: whom a root daemon acts as, on a mount that it shares. None of this needs the lock. */
+
+/* Sets the call's user. It may read /proc: call it without the lock. */
+void user_identify(struct core *core, struct call *call);
+/* An equal one that lasts for good, so that users can be compared by address. */
+const struct origin_user *user_intern(struct core *core, const struct origin_user *user);
+size_t user_size(const struct origin_user *user);
+bool user_in_group(const struct origin_user *user, gid_t gid);

@@ -15,6 +15,14 @@ struct tasks {
     int64_t lineage_since;
 };
 
+/* `lock` guards them, and is taken last. */
+struct users {
+    pthread_mutex_t lock;
+    struct map all;    /* by a hash */
+    struct map recent; /* by pid, for a short while */
+    int64_t recent_since;
+};
+
 struct core_state {
     struct core core;
     pthread_mutex_t lock;
@@ -32,7 +40,10 @@ struct core_state {
     struct call_list timed_calls;
     struct timer call_timer;
     struct tasks tasks;
+    struct users users;
 };
 
 /* Resumes the calls whose deadline has come. */
 int64_t calls_expire(struct timer *timer, int64_t now);
+
+const struct origin_user *user_of_daemon(struct core *core);

@@ -3,4 +3,5 @@ stage_sources += files(
   'core.c',
   'task.c',
   'timer.c',
+  'user.c',
 )

@@ -23,6 +23,23 @@ bool path_claimed(const struct fetcher *fetcher, const char *path)
     return false;
 }
 
+static bool lies_in(const char *path, const char *dir)
+{
+    size_t size = strlen(dir);
+
+    return path && *path && path_within(path, dir) && path_name(path) == path + size + !!size;
+}
+
+bool path_claimed_in(const struct fetcher *fetcher, const char *dir)
+{
+    const struct claim *claim;
+
+    TAILQ_FOREACH (claim, &fetcher->claims, all)
+        if (lies_in(claim->from, dir) || lies_in(claim->to, dir))
+            return true;
+    return false;
+}
+
 static bool touches(const struct claim *claim, const struct claim *other)
 {
     return covers(claim, other->from) || covers(claim, other->to) || covers(claim, other->source);
@@ -49,6 +66,8 @@ void claim_take(struct fetcher *fetcher, struct claim *claim)
     if (!TAKE_AS(claim->taken, true))
         TAILQ_INSERT_TAIL(&fetcher->claims, claim, all);
     queries_outdate(fetcher, claim);
+    fetch_let_go(fetcher, claim->ino);
+    fetch_let_go(fetcher, claim->replaced);
 }
 
 void claim_drop(struct fetcher *fetcher, struct claim *claim)

@@ -1,10 +1,13 @@
 /* Fills the gaps of bodies from the origin. Each range is fetched once, however many
  * calls wait for it, and its gap is removed only when the origin has vouched for all of it.
  */
+#include <fcntl.h>
 #include <string.h>
 #include <sys/param.h>
 
 #include "stage/fetch/internal.h"
+#include "util/digest.h"
+#include "util/file.h"
 
 #define LEAST_PIECE (128 * KIB)
 #define MOST_PIECE (4 * MIB)
@@ -16,6 +19,9 @@ struct fetch {
     uint64_t ino;
     struct fill fill;
     struct source source;
+    struct held *held;
+    bool hold;    /* the origin's file, for the fetches that follow */
+    int64_t wall; /* when it began */
 };
 
 struct shifted {
@@ -60,7 +66,7 @@ static int take_bytes(void *context, const void *bytes, size_t size, uint64_t of
 }
 
 /* Returns the error for the waiting calls; 0 has them try again. */
-static int explain_failure(struct fetcher *fetcher, struct fetch *fetch, const struct entry *entry,
+static int explain_failure(struct fetcher *fetcher, struct fetch *fetch, struct entry *entry,
                            int rc)
 {
     struct source now = source_of(fetcher->core, entry);
@@ -78,12 +84,85 @@ static int explain_failure(struct fetcher *fetcher, struct fetch *fetch, const s
         calls_move(&fetch->fill.waiters, &fetcher->displaced);
         return 0;
     }
-    if (path && (strcmp(path, fetch->source.path) || now.any_version != fetch->source.any_version ||
-                 memcmp(&now.version, &fetch->source.version, sizeof now.version)))
+    if (path && ((!fetch->held && strcmp(path, fetch->source.path)) ||
+                 now.any_version != fetch->source.any_version))
+        return 0;
+    if ((path || fetch->held) && memcmp(&now.version, &fetch->source.version, sizeof now.version))
+        return 0;
+    if (verify_possible(fetcher, entry) &&
+        verify_for_readers(fetcher, &fetch->transfer, entry, fetch->fill.range,
+                           &fetch->fill.waiters))
         return 0;
     if (entry_follows_origin(fetcher->inodes, entry))
         learn_all_gone(fetcher->inodes, entry->ino);
     return rc;
+}
+
+static int read_range(struct fetch *fetch)
+{
+    struct origin *origin = fetch->fetcher->core->config.origin;
+    struct range range = fetch->fill.range;
+    int rc = fetch->hold ? held_open(origin, &fetch->source, &fetch->held) : 0;
+
+    if (rc || !fetch->held)
+        return rc ? rc : fetch_into(origin, &fetch->source, range, take_bytes, fetch);
+    return origin->ops->read_held(fetch->held->file, &fetch->source.version, range.start,
+                                  range.end - range.start, take_bytes, fetch);
+}
+
+static uint64_t body_digest(struct cache *cache, const struct entry *entry)
+{
+    auto_close int fd = body_open(cache, entry->ino, O_RDONLY);
+    auto_free char *bytes = must(malloc(LEAST_PIECE));
+    struct digest digest = {0};
+
+    for (uint64_t at = 0; at < entry->size; at += LEAST_PIECE) {
+        ssize_t n = fd < 0 ? fd : file_read_at(fd, bytes, LEAST_PIECE, at);
+        if (n <= 0)
+            return 0;
+        digest_add(&digest, bytes, n, at);
+    }
+    return digest_end(&digest);
+}
+
+/* A version that came too early is remembered, and with all of its bytes their digest too. That is
+ * worked out without the lock, before a writer that waits for the fetch goes on. */
+static void note_if_unsettled(struct fetcher *fetcher, const struct fetch *fetch,
+                              struct entry *entry)
+{
+    const struct entry before = *entry;
+    uint64_t digest = 0;
+
+    if (!source_is_plain(entry) ||
+        entry->flags & (ENTRY_DIRTY | ENTRY_INTENT | ENTRY_SPILLED | ENTRY_APPENDED) ||
+        !(unsettled_find(fetcher->cache, entry, &digest) ||
+          version_unsettled(fetcher->core, &entry->seen, fetch->wall, false)) ||
+        digest)
+        return;
+    unsettled_note(fetcher->cache, entry, 0);
+    if (!entry_complete(fetcher->cache, entry))
+        return;
+    open_file_count_keepers(fetch->fill.file, 1);
+    core_unlock(fetcher->core);
+    digest = body_digest(fetcher->cache, &before);
+    core_lock(fetcher->core);
+    open_file_count_keepers(fetch->fill.file, -1);
+    if (entry_load(fetcher->inodes, before.ino, entry) &&
+        !(entry->flags & (ENTRY_DIRTY | ENTRY_INTENT)) &&
+        !memcmp(&before.seen, &entry->seen, sizeof before.seen))
+        unsettled_note(fetcher->cache, entry, digest);
+}
+
+static void take_range(struct fetcher *fetcher, struct fetch *fetch, struct entry *entry)
+{
+    bool wanted = open_info(fetcher->inodes, entry->ino).opens || !LIST_EMPTY(&fetch->fill.waiters);
+
+    if (entry_complete(fetcher->cache, entry))
+        fetch_let_go(fetcher, entry->ino);
+    else if (fetch->hold && wanted && fetch_would_hold(fetcher, entry) &&
+             entry->seen.id == fetch->source.version.id)
+        held_keep(fetcher, entry->ino, fetch->held);
+    note_if_unsettled(fetcher, fetch, entry);
 }
 
 static void run(struct job *job)
@@ -95,15 +174,19 @@ static void run(struct job *job)
     struct entry entry;
 
     transfer_enter(&fetch->transfer);
-    int rc =
-        fetch_into(fetcher->core->config.origin, &fetch->source, fill->range, take_bytes, fetch);
+    int rc = read_range(fetch);
     trace_span("fetch", "fetch", span, trace_cause, fetch->source.path);
     LOCKED(fetcher->core);
     transfer_end(fetcher->core, &fetch->transfer);
     trace_count("fetch queue", --fetcher->fetches);
     fill_end(fill, !rc);
-    if (rc && entry_load(fetcher->inodes, fetch->ino, &entry))
-        rc = fill->cancelled ? 0 : explain_failure(fetcher, fetch, &entry, rc);
+    if (fill->cancelled || !entry_load(fetcher->inodes, fetch->ino, &entry))
+        rc = 0;
+    else if (rc)
+        rc = explain_failure(fetcher, fetch, &entry, rc);
+    else
+        take_range(fetcher, fetch, &entry);
+    held_release(fetcher, fetch->held);
     calls_wake(fetcher->core, &fill->waiters, rc);
     open_file_release(fill->file);
     free(fetch->source.path);
@@ -114,16 +197,22 @@ static struct fill *start(struct fetcher *fetcher, const struct call *call,
                           const struct entry *entry, struct range range)
 {
     struct source source = source_of(fetcher->core, entry);
+    struct held *held = held_share(fetcher, entry);
 
-    if (!source.path)
+    if (!source.path && !held)
         return NULL;
+    source.path = source.path ? source.path : must(strdup(held->path));
     struct fetch *fetch = NEW(struct fetch);
     fetch->transfer.job.run = run;
     fetch->fetcher = fetcher;
     fetch->ino = entry->ino;
     fetch->source = source;
+    fetch->held = held;
+    fetch->hold = (call->opening || open_info(fetcher->inodes, entry->ino).opens) &&
+                  range.end - range.start < entry->size && fetch_would_hold(fetcher, entry);
+    fetch->wall = clock_wall();
     fill_begin(fetcher->inodes, &fetch->fill, entry, range);
-    transfer_begin(fetcher->core, &fetch->transfer, "fetch", source.path, call->id);
+    transfer_begin(fetcher->core, &fetch->transfer, "fetch", source.path, call->id, call->user);
     trace_count("fetch queue", ++fetcher->fetches);
     core_after_commit(fetcher->core, LANE_FETCH, &fetch->transfer.job);
     return &fetch->fill;
@@ -149,6 +238,8 @@ int fetch_range(struct fetcher *fetcher, struct call *call, uint64_t ino, struct
         gap_next(fetcher->cache, entry.ino, needed.start, &gap) && gap.start < needed.end;
     if (call->error)
         return missing ? call->error : 0;
+    if (map_get(&fetcher->verifying, ino).key)
+        return missing ? fetch_await_comparison(fetcher, call, ino) : 0;
     while (piece < MOST_PIECE && 4 * piece <= ahead)
         piece *= 2;
     uint64_t at = needed.start, horizon = roundup(needed.end + ahead, piece);

@@ -25,6 +25,13 @@ int fetch_listing(struct fetcher *fetcher, struct call *call, uint64_t ino);
 void fetch_listing_ahead(struct fetcher *fetcher, struct call *call, uint64_t ino,
                          const struct rule *rule);
 int fetch_xattrs(struct fetcher *fetcher, struct call *call, const struct entry *entry);
+int fetch_acls(struct fetcher *fetcher, struct call *call, const struct entry *entry);
+/* Whether the origin grants the call's user a mask of R_OK, W_OK and X_OK: -EACCES if not. */
+int fetch_access(struct fetcher *fetcher, struct call *call, const struct entry *entry, int mask);
+/* Merges a directory that was made here with one of its name that the origin has by now. If the
+ * origin stalls or fails, it sets `unanswered`. */
+int fetch_namesake(struct fetcher *fetcher, struct call *call, const struct entry *dir,
+                   bool *unanswered);
 /* Zeroed where the origin has no such figures, or does not answer. */
 int fetch_statfs(struct fetcher *fetcher, struct call *call, struct statvfs *st);
 
@@ -34,6 +41,11 @@ int fetch_statfs(struct fetcher *fetcher, struct call *call, struct statvfs *st)
  * after it. */
 int fetch_range(struct fetcher *fetcher, struct call *call, uint64_t ino, struct range needed,
                 uint64_t ahead);
+/* Whether a fetch for an open handle would make the origin hold the file; and the end of that. */
+bool fetch_would_hold(const struct fetcher *fetcher, const struct entry *entry);
+void fetch_let_go(struct fetcher *fetcher, uint64_t ino);
+/* Returns PARKED while the body is being compared with the origin's file, and otherwise 0. */
+int fetch_await_comparison(struct fetcher *fetcher, struct call *call, uint64_t ino);
 /* These two block, and are called without the lock. The second bypasses the body. */
 int fetch_whole(struct fetcher *fetcher, uint64_t ino);
 int fetch_into(struct origin *origin, const struct source *source, struct range range,

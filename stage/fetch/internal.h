@@ -22,7 +22,11 @@ struct fetcher {
     struct statvfs origin_space;
     int64_t origin_space_at;
 
+    struct map access; /* what the origin has granted or denied, and when */
+
     unsigned fetches;
+    struct map held;      /* ino -> struct held */
+    struct map verifying; /* ino -> struct verify */
     TAILQ_HEAD(, claim) claims;
     struct call_list displaced; /* readers of what a flush is moving */
 };
@@ -33,12 +37,14 @@ enum query_kind {
     QUERY_STAT,
     QUERY_LIST,
     QUERY_XATTRS,
+    QUERY_ACLS,
+    QUERY_ACCESS,
     QUERY_STATFS
 };
 
 /* Parks the call on an answer that is no older than `since`. A stat is of `place`, or of the root
- * if its dir is 0; the others are of the entry `place->dir`. With `cached` it returns 0 instead if
- * the origin stalls or fails. */
+ * if its dir is 0; the others are of the entry `place->dir`. A question of access has its mask as
+ * the first byte of the name. With `cached` it returns 0 instead if the origin stalls or fails. */
 int query_ask(struct fetcher *fetcher, struct call *call, enum query_kind kind,
               const struct place *place, int64_t since, bool cached);
 /* Lists a directory with nobody waiting, unless that is under way. */
@@ -48,5 +54,39 @@ void queries_outdate(struct fetcher *fetcher, const struct claim *claim);
 /* Has those asked again that no claim holds up any more. */
 void queries_resume(struct fetcher *fetcher);
 
+/* The key in `access` of an answer about the entry as it is now. */
+uint64_t access_key(const struct entry *entry, const struct origin_user *user, int mask);
+
+/* held.c */
+
+struct held {
+    struct job job;
+    struct origin *origin;
+    struct origin_file *file;
+    char *path; /* that it had, for messages */
+    unsigned users;
+};
+
+/* The entry's, to be released; or NULL. */
+struct held *held_share(struct fetcher *fetcher, const struct entry *entry);
+void held_release(struct fetcher *fetcher, struct held *held);
+/* Without the lock. */
+int held_open(struct origin *origin, const struct source *source, struct held **result);
+/* Makes it the entry's, unless that has one. */
+void held_keep(struct fetcher *fetcher, uint64_t ino, struct held *held);
+
+/* verify.c: each takes over the calls, which go on once the entry has followed its file or lost it
+ */
+
+bool verify_possible(struct fetcher *fetcher, const struct entry *entry);
+/* Returns false if it cannot begin. */
+bool verify_for_readers(struct fetcher *fetcher, const struct transfer *fetch, struct entry *entry,
+                        struct range needed, struct call_list *readers);
+void verify_for_query(struct fetcher *fetcher, const struct transfer *query, uint64_t ino,
+                      const struct origin_stat *st, struct call_list *askers);
+
 /* claim.c */
+
+/* Whether a flush is changing a name in that directory. */
+bool path_claimed_in(const struct fetcher *fetcher, const char *dir);
 bool path_claimed(const struct fetcher *fetcher, const char *path);

@@ -7,6 +7,7 @@
 #include "stage/fetch/internal.h"
 
 #define NAMES_PER_LOCK 512
+#define MOST_ACCESS_ANSWERS 65536
 
 struct listed {
     char *name;
@@ -26,6 +27,8 @@ struct query {
     struct call_list waiters;
     TAILQ_ENTRY(query) all;
 
+    struct entry about; /* of a question about one entry: that, as it was then */
+
     struct origin_stat st;
     struct statvfs space;
     char *target;
@@ -34,7 +37,7 @@ struct query {
     size_t count, room;
 };
 
-static const char *const operations[] = {"stat", "list", "xattrs", "statfs"};
+static const char *const operations[] = {"stat", "list", "xattrs", "acls", "access", "statfs"};
 
 static void finish(struct fetcher *fetcher, struct query *query, int error)
 {
@@ -101,6 +104,10 @@ static int ask(struct origin *origin, struct query *query)
         return origin->ops->statfs(origin, &query->space);
     if (query->kind == QUERY_XATTRS)
         return origin->ops->xattrs(origin, query->path, &query->xattrs);
+    if (query->kind == QUERY_ACLS)
+        return origin->ops->acls(origin, query->path, &query->xattrs);
+    if (query->kind == QUERY_ACCESS)
+        return origin->ops->access(origin, query->path, *query->place.name);
     if (query->kind == QUERY_LIST) {
         rc = origin->ops->list(origin, query->path, gather, query);
         if (query->count)
@@ -178,6 +185,49 @@ static void take_xattrs(struct fetcher *fetcher, const struct query *query)
     entry_put(fetcher->cache, &entry);
 }
 
+static void take_acls(struct fetcher *fetcher, const struct query *query)
+{
+    struct entry entry;
+
+    if (entry_get(fetcher->cache, query->place.dir, &entry))
+        acls_learn(fetcher->cache, &entry, &query->xattrs, query->about.seen.stamp,
+                   query->transfer.began);
+}
+
+uint64_t access_key(const struct entry *entry, const struct origin_user *user, int mask)
+{
+    const uint64_t parts[] = {entry->ino,
+                              (uintptr_t)user,
+                              mask,
+                              entry->seen.mode,
+                              entry->seen.uid,
+                              entry->seen.gid,
+                              S_ISDIR(entry->mode) ? 0 : entry->seen.stamp};
+
+    return text_hash(0, parts, sizeof parts) | 1;
+}
+
+/* The lowest bit of the time says whether it was granted. */
+static void take_access(struct fetcher *fetcher, const struct query *query, bool granted)
+{
+    if (fetcher->access.count >= MOST_ACCESS_ANSWERS)
+        map_clear(&fetcher->access);
+    map_put(&fetcher->access, access_key(&query->about, query->transfer.user, *query->place.name))
+        ->number = (uint64_t)query->transfer.began << 1 | granted;
+}
+
+static void take_stat(struct fetcher *fetcher, struct query *query, const struct origin_stat *st)
+{
+    const struct place *place = &query->place;
+
+    if (st && S_ISDIR(st->version.mode) && path_claimed_in(fetcher, query->path))
+        learn_own_change(fetcher->inodes, place->dir ? slot_get(fetcher->cache, place).there : ROOT,
+                         st->ctime);
+    uint64_t doubted = learn_stat(fetcher->inodes, place, st, query->target, query->transfer.began);
+    if (doubted)
+        verify_for_query(fetcher, &query->transfer, doubted, st, &query->waiters);
+}
+
 static int take_answer(struct fetcher *fetcher, struct query *query, int rc)
 {
     bool of_root = query->place.dir == (query->kind == QUERY_STAT ? 0 : ROOT);
@@ -193,21 +243,28 @@ static int take_answer(struct fetcher *fetcher, struct query *query, int rc)
         if (!rc && cache_full(fetcher->cache) && !of_root &&
             !slot_get(fetcher->cache, &query->place).here)
             return -ENOSPC;
-        learn_stat(fetcher->inodes, &query->place, rc ? NULL : &query->st, query->target,
-                   query->transfer.began);
+        take_stat(fetcher, query, rc ? NULL : &query->st);
+        return 0;
+    }
+    if (query->kind == QUERY_ACCESS && (!rc || rc == -EACCES)) {
+        take_access(fetcher, query, !rc);
         return 0;
     }
     if (rc == -ENOENT && !origin_can(fetcher->core, ORIGIN_DISCARD)) {
         learn_all_gone(fetcher->inodes, query->place.dir);
         return 0;
     }
-    if (rc && rc != -ENOENT && (rc != -EOPNOTSUPP || query->kind == QUERY_STAT))
+    if (rc && rc != -ENOENT &&
+        (rc != -EOPNOTSUPP || query->kind == QUERY_STAT || query->kind == QUERY_ACCESS))
         return rc == -ESTALE ? 0 : rc;
     if (query->kind == QUERY_LIST)
         return take_listing(fetcher, query,
                             !rc &&
                                 !origin_can(fetcher->core, ORIGIN_PARTIAL_LISTS | ORIGIN_DISCARD));
-    take_xattrs(fetcher, query);
+    if (query->kind == QUERY_ACLS)
+        take_acls(fetcher, query);
+    else
+        take_xattrs(fetcher, query);
     return 0;
 }
 
@@ -281,17 +338,17 @@ static struct query *start(struct fetcher *fetcher, const struct call *call, enu
 {
     struct query *query = NEW(struct query);
     const struct claim *claim;
-    struct entry dir;
 
     query->fetcher = fetcher;
     query->kind = kind;
     query->place = *place;
     query->path = path;
     query->transfer.job.run = run;
-    transfer_begin(fetcher->core, &query->transfer, operations[kind], path, call->id);
+    transfer_begin(fetcher->core, &query->transfer, operations[kind], path, call->id, call->user);
     TAILQ_INSERT_TAIL(&fetcher->queries, query, all);
-    if (kind == QUERY_LIST && entry_get(fetcher->cache, place->dir, &dir))
-        query->dir = open_file_hold(fetcher->inodes, &dir);
+    if (kind != QUERY_STAT && entry_get(fetcher->cache, place->dir, &query->about) &&
+        kind == QUERY_LIST)
+        query->dir = open_file_hold(fetcher->inodes, &query->about);
     TAILQ_FOREACH (claim, &fetcher->claims, all)
         outdate(query, claim);
     query->running = !query->outdated;
@@ -324,7 +381,10 @@ int query_ask(struct fetcher *fetcher, struct call *call, enum query_kind kind,
     TAILQ_FOREACH (query, &fetcher->queries, all) {
         if (path_within(path, query->path) && (query->kind == kind || query->kind == QUERY_STAT))
             stalls = MIN(stalls, query->transfer.progressed + STALL);
+        /* The origin may refuse one user what it grants another. */
         if (query->kind == kind && !strcmp(query->path, path) &&
+            query->transfer.user == call->user &&
+            (kind != QUERY_ACCESS || *query->place.name == *place->name) &&
             (query->transfer.began >= since || !query->running))
             shared = query;
     }

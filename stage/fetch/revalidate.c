@@ -43,6 +43,16 @@ int fetch_entry(struct fetcher *fetcher, struct call *call, const struct entry *
     return revalidate(fetcher, call, entry, &place, rule, since);
 }
 
+/* The highest directory, from `dir` up, that the origin lacks; false if its name is taken there. */
+static bool highest_unflushed(struct cache *cache, uint64_t dir, struct entry *top,
+                              struct place *place)
+{
+    for (; link_find(cache, dir, HERE, place); dir = place->dir)
+        if (entry_is_there(cache, place->dir))
+            return entry_get(cache, dir, top) && !slot_get(cache, place).there;
+    return false;
+}
+
 /* A directory that the origin lacks is complete, unless another node has made it since. That is
  * asked, of the highest such directory, for a task and for one that was lost. */
 static int fresh_local_directory(struct fetcher *fetcher, struct call *call, uint64_t dir,
@@ -52,17 +62,12 @@ static int fresh_local_directory(struct fetcher *fetcher, struct call *call, uin
     struct place place;
     struct entry top;
 
-    for (; link_find(fetcher->cache, dir, HERE, &place); dir = place.dir) {
-        if (!entry_is_there(fetcher->cache, place.dir))
-            continue;
-        if (!entry_get(fetcher->cache, dir, &top) || slot_get(fetcher->cache, &place).there)
-            break;
-        since = entry_may_reappear(&top) ? since : for_task;
-        if (top.checked < since)
-            return query_ask(fetcher, call, QUERY_STAT, &place, since, top.checked >= for_task);
-        break;
-    }
-    return 0;
+    if (!highest_unflushed(fetcher->cache, dir, &top, &place))
+        return 0;
+    since = entry_may_reappear(&top) ? since : for_task;
+    return top.checked < since
+               ? query_ask(fetcher, call, QUERY_STAT, &place, since, top.checked >= for_task)
+               : 0;
 }
 
 static int fresh_miss(struct fetcher *fetcher, struct call *call, const struct place *place,
@@ -162,4 +167,49 @@ int fetch_statfs(struct fetcher *fetcher, struct call *call, struct statvfs *st)
         return PARKED;
     *st = fetcher->origin_space;
     return 0;
+}
+
+/* Others are checked against the ACLs, so on a shared mount any new ctime outdates them. */
+int fetch_acls(struct fetcher *fetcher, struct call *call, const struct entry *entry)
+{
+    const struct core *core = fetcher->core;
+    int64_t since = core->config.shared
+                        ? call->began
+                        : fresh_for_ttl(core, call, &(struct rule){.ttl = RULE_NO_TTL});
+
+    /* What is stored has passed through the wall clock, and is less exact. */
+    if (acls_known(core, entry, since == ANY_TIME ? since : since - MILLISECOND))
+        return 0;
+    struct acls old = acls_of(fetcher->cache, entry);
+    free(old.posix.bytes);
+    bool may_be_old = old.stored && (!core->config.shared || call->uid == entry->uid);
+    return query_ask(fetcher, call, QUERY_ACLS, &(struct place){entry->ino}, since, may_be_old);
+}
+
+int fetch_access(struct fetcher *fetcher, struct call *call, const struct entry *entry, int mask)
+{
+    struct rule rule = entry_rule(fetcher->core, entry);
+    int64_t since = fresh_for_ttl(fetcher->core, call, &rule);
+    struct map_slot answer = map_get(&fetcher->access, access_key(entry, call->user, mask));
+
+    if (answer.key && (int64_t)(answer.number >> 1) >= since)
+        return answer.number & 1 ? 0 : -EACCES;
+    return query_ask(fetcher, call, QUERY_ACCESS, &(struct place){entry->ino, {(char)mask}}, since,
+                     false);
+}
+
+int fetch_namesake(struct fetcher *fetcher, struct call *call, const struct entry *dir,
+                   bool *unanswered)
+{
+    struct rule rule = entry_rule(fetcher->core, dir);
+    struct place place;
+    struct entry top;
+
+    if (rule.private || rule.kind == RULE_LOCAL || !origin_holds_names(fetcher) ||
+        entry_is_there(fetcher->cache, dir->ino) ||
+        !highest_unflushed(fetcher->cache, dir->ino, &top, &place) || top.checked >= call->began)
+        return 0;
+    int rc = query_ask(fetcher, call, QUERY_STAT, &place, call->began, true);
+    *unanswered = !rc;
+    return rc;
 }

@@ -3,7 +3,7 @@
  */
 #include <sys/param.h>
 
-#include "stage/flush/internal.h"
+#include "stage/flush/order.h"
 
 #define PATIENCE (10 * SECOND) /* with errors that may pass */
 #define NOTICE_WAIT (200 * MILLISECOND)
@@ -14,6 +14,7 @@ struct barrier {
     uint64_t cause;
     int64_t began, span;
     struct map conflicts; /* ino -> its index in `failures` + 1 */
+    struct map dirs;      /* those whose times it covers, unless it covers all */
     struct stage_amount total, kept;
     uint64_t failed;
     json_t *failures;
@@ -63,6 +64,8 @@ void barrier_join(struct barrier *barrier, struct dirty_entry *dirty)
         return;
     uint64_t bytes = bytes_to_send(&entry);
     wait_add(&barrier->wait, dirty, bytes);
+    if (S_ISDIR(entry.mode) && barrier->wait.urgency != URGENT_SYNC)
+        map_put(&barrier->dirs, entry.ino)->number = 1;
     barrier->total.entries++;
     barrier->total.bytes += bytes;
     dirty_urge(barrier->flusher, dirty, barrier->wait.seq);
@@ -81,7 +84,8 @@ void barrier_add(struct barrier *barrier, uint64_t ino)
     for (struct link link = {0}; link_next(flusher->cache, ino, &link);) {
         struct place place = link.place;
         for (bool more = link.here; more; more = link_find(flusher->cache, place.dir, HERE, &place))
-            if (dirty_find(flusher, place.dir) && entry_is_there(flusher->cache, place.dir))
+            if (flush_overrides_origin(flusher, place.dir) &&
+                entry_is_there(flusher->cache, place.dir))
                 barrier_join(barrier, dirty_find(flusher, place.dir));
     }
     barrier_join(barrier, dirty_carrier(flusher, ino));
@@ -113,8 +117,11 @@ static void on_failed(struct wait *wait, struct dirty_entry *dirty, const struct
     struct barrier *barrier = barrier_of(wait);
 
     if ((failure_lasts(failure->error) && failure->seq > wait->seq) ||
-        failure->last - MAX(failure->first, barrier->began) > PATIENCE)
+        failure->last - MAX(failure->first, barrier->began) > PATIENCE) {
+        if (!barrier->lenient)
+            order_failure_reported(barrier->flusher, dirty);
         give_up(barrier, dirty, failure->error, failure->text);
+    }
 }
 
 static void on_conflict(struct wait *wait, uint64_t ino, const char *path, const char *text)
@@ -128,9 +135,18 @@ static void on_inherit(struct wait *wait, struct dirty_entry *heir)
         barrier_join(barrier_of(wait), heir);
 }
 
+static void on_disturbed(struct wait *wait, struct dirty_entry *dir)
+{
+    if (wait->urgency != URGENT_SYNC && !map_get(&barrier_of(wait)->dirs, dir->ino).key)
+        return;
+    dirty_want_times_again(dir);
+    on_inherit(wait, dir);
+}
+
 struct barrier *barrier_new(struct flusher *flusher, enum urgency urgency)
 {
-    static const struct wait_owner owner = {on_ended, on_failed, on_conflict, on_inherit};
+    static const struct wait_owner owner = {on_ended, on_failed, on_conflict, on_inherit,
+                                            on_disturbed};
     struct barrier *barrier = NEW(struct barrier);
 
     flusher->schedule_follows = true;
@@ -162,6 +178,7 @@ static void barrier_free(struct barrier *barrier)
     trace_span("barrier", barrier->wait.urgency == URGENT_SYNC ? "sync" : "task", barrier->span,
                barrier->cause, NULL);
     map_clear(&barrier->conflicts);
+    map_clear(&barrier->dirs);
     json_decref(barrier->failures);
     free(barrier);
 }
@@ -172,6 +189,19 @@ int barrier_start_for(struct barrier *barrier, struct call *call, bool lenient)
     call->barrier = barrier;
     barrier_start(barrier);
     return flush_call_resume(call);
+}
+
+int barrier_start_first(struct barrier *barrier, struct call *call)
+{
+    if (!call->first) {
+        barrier->lenient = true;
+        call->first = barrier;
+        barrier_start(barrier);
+    }
+    if (barrier->wait.left.entries)
+        return call_park(barrier->flusher->core, call, &barrier->waiters, FOREVER);
+    barrier_free(TAKE(call->first));
+    return 0;
 }
 
 /* A call can only give an errno, so its conflicts stay stored for a barrier that can name them. */
@@ -188,7 +218,10 @@ int flush_call_resume(struct call *call)
 
 void flush_call_abandon(struct call *call)
 {
-    barrier_free(TAKE(call->barrier));
+    if (call->barrier)
+        barrier_free(TAKE(call->barrier));
+    if (call->first)
+        barrier_free(TAKE(call->first));
 }
 
 bool flush_barrier_wait(struct barrier *barrier, int64_t timeout, struct stage_amount *left,

@@ -45,6 +45,15 @@ static bool paths_hold(struct flusher *flusher, const struct flush_op *op)
     return !op->claim.to || (to && !strcmp(to, op->claim.to));
 }
 
+/* A pipe or a socket that the origin cannot hold stays on the node, and so do all later ones. */
+static bool refuses_type(const struct flush_op *op)
+{
+    return op->outcome == OUTCOME_FAILED && op->intent.kind == STEP_PUT &&
+           (S_ISFIFO(op->intent.type) || S_ISSOCK(op->intent.type)) &&
+           (op->error == -EPERM || op->error == -ENOSYS || op->error == -EOPNOTSUPP ||
+            op->error == -EINVAL);
+}
+
 /* Turns outcomes that would repeat for ever into failures. */
 static void judge(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
                   const struct entry *entry)
@@ -52,6 +61,10 @@ static void judge(struct flusher *flusher, struct dirty_entry *dirty, struct flu
     enum outcome *outcome = &op->outcome;
     bool of_root = *outcome == OUTCOME_NO_PARENT ? op->intent.to.dir == ROOT : entry->ino == ROOT;
 
+    if (refuses_type(op) && !entry->seen.mode) {
+        origin_cannot(flusher->core, ORIGIN_SPECIAL_FILES);
+        *outcome = OUTCOME_UNDONE;
+    }
     if (*outcome == OUTCOME_MERGED && entry->flags & ENTRY_EXCLUSIVE && !op->again)
         *outcome = OUTCOME_CONFLICT;
     if (*outcome <= OUTCOME_MERGED && !paths_hold(flusher, op))
@@ -82,6 +95,20 @@ static void complete_fetch(struct flusher *flusher, struct flush_op *op, struct 
     }
 }
 
+/* Whether nothing is left of what the entry had changed when the op began. */
+static bool all_flushed(struct flusher *flusher, const struct dirty_entry *dirty,
+                        const struct flush_op *op)
+{
+    struct entry entry;
+
+    if (!op->last || op->redo || op->intent.kind == STEP_OPEN_UP ||
+        !entry_get(flusher->cache, op->ino, &entry))
+        return false;
+    uint32_t left = S_ISDIR(entry.mode) ? entry.flags & ENTRY_NEW_ATTRS : 0;
+    return !(left & ~(dirty->times_again ? 0 : ENTRY_NEW_MTIME)) &&
+           plan_names_agree(&flusher->planner, &entry) && !(entry.flags & ENTRY_SPILLED);
+}
+
 static void complete_step(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
                           struct entry *entry)
 {
@@ -96,10 +123,7 @@ static void complete_step(struct flusher *flusher, struct dirty_entry *dirty, st
             flush_bequeath(flusher, dirty, applied.split);
         if (applied.replaced)
             flush_review(flusher, applied.replaced);
-        if (op->last && !op->redo && intent->kind != STEP_OPEN_UP &&
-            !(S_ISDIR(entry->mode) && entry->flags & ENTRY_NEW_ATTRS) &&
-            plan_names_agree(&flusher->planner, entry) && !(entry->flags & ENTRY_SPILLED))
-            dirty_flushed(dirty, op->seq, op->transfer.began);
+
         return;
     }
     intent_withdraw(flusher->cache, entry, intent);
@@ -112,7 +136,7 @@ static void complete_step(struct flusher *flusher, struct dirty_entry *dirty, st
 }
 
 static void take_outcome(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
-                         struct entry *entry)
+                         struct entry *entry, uint64_t digest)
 {
     if (op->intent.kind == STEP_FETCH) {
         complete_fetch(flusher, op, entry);
@@ -123,6 +147,14 @@ static void take_outcome(struct flusher *flusher, struct dirty_entry *dirty, str
         return;
     claim_drop(flusher->fetcher, &op->claim);
     complete_step(flusher, dirty, op, entry);
+    bool done = op->outcome <= OUTCOME_MERGED;
+    if (done && digest)
+        unsettled_note(flusher->cache, entry, digest);
+    else if (done && op->intent.bytes.end && S_ISREG(entry->mode))
+        unsettled_clear(flusher->cache, entry->ino);
+    times_after(op);
+    if (done && all_flushed(flusher, dirty, op))
+        dirty_flushed(flusher, dirty, op->seq, op->transfer.began);
 }
 
 static void release_covered(struct flusher *flusher, const struct flush_op *op)
@@ -134,7 +166,7 @@ static void release_covered(struct flusher *flusher, const struct flush_op *op)
     }
 }
 
-void flush_complete(struct flush_op *op, const char *detail)
+void flush_complete(struct flush_op *op, const char *detail, uint64_t digest)
 {
     struct flusher *flusher = op->flusher;
     struct dirty_entry *dirty = dirty_find(flusher, op->ino);
@@ -146,7 +178,7 @@ void flush_complete(struct flush_op *op, const char *detail)
     if (op->pack)
         pack_complete(TAKE(op->pack), op->outcome == OUTCOME_DONE);
     else if (exists)
-        take_outcome(flusher, dirty, op, &entry);
+        take_outcome(flusher, dirty, op, &entry, digest);
     dirty_op_stopped(dirty, op->outcome != OUTCOME_UNCERTAIN);
     if (op->outcome >= OUTCOME_FAILED) {
         dirty_fail(flusher, dirty, op->seq, op->error, explain(op, detail), false);

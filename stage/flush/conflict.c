@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "stage/flush/internal.h"
+#include "stage/flush/order.h"
 
 void conflict_show(struct flusher *flusher, const char *path, const char *text)
 {

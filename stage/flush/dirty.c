@@ -12,6 +12,7 @@
 #define MOST_URGENT_BACKOFF SECOND
 #define MOST_GRAIN (20 * MILLISECOND) /* flushes that are due this close share a wake-up */
 #define MOST_FUTILE_STEPS 100
+#define MOST_DELAYS 5 /* before a flush begins; the promise of six leaves it one to end in */
 
 /* An entry's wait for others, before its own next step. */
 struct step_wait {
@@ -36,6 +37,7 @@ struct dirty_entry *dirty_ensure(struct flusher *flusher, const struct entry *en
         dirty->ino = entry->ino;
         dirty->seq = ++flusher->seq;
         dirty->since = dirty->due = clock_now();
+        dirty->user = user_stored(flusher, entry->ino);
         trace_count("flush queue", (int64_t)flusher->dirty.count);
     }
     return slot->pointer;
@@ -60,7 +62,28 @@ void dirty_set_rule(struct dirty_entry *dirty, enum rule_kind kind)
 void dirty_note_change(struct dirty_entry *dirty, const struct call *call)
 {
     dirty->changed_in_op = true;
+    dirty->times_only = dirty->settled = false;
     dirty->cause = call ? call->id : dirty->cause;
+}
+
+void dirty_set_user(struct dirty_entry *dirty, const struct origin_user *user)
+{
+    dirty->user = user;
+}
+
+void dirty_set_times_only(struct dirty_entry *dirty)
+{
+    dirty->times_only = true;
+}
+
+void dirty_want_times_again(struct dirty_entry *dirty)
+{
+    dirty->times_again = true;
+}
+
+bool dirty_overdue(const struct dirty_entry *dirty)
+{
+    return dirty->overdue && dirty->overdue <= clock_now();
 }
 
 void dirty_idle(struct flusher *flusher, struct dirty_entry *dirty)
@@ -91,7 +114,7 @@ void dirty_queue(struct flusher *flusher, struct dirty_entry *dirty)
                                                             : dirty->due;
     if (dirty->not_before && dirty->not_before > clock_now())
         dirty->item.due = MAX(dirty->item.due, dirty->not_before);
-    dirty->item.order = dirty->seq;
+    dirty->item.order = dirty->times_only ? UINT64_MAX : dirty->seq;
     dirty->state = DIRTY_QUEUED;
     heap_add(&flusher->queue, &dirty->item);
     if (dirty->item.due <= URGENT_SYNC || space_pressure(flusher->space))
@@ -116,6 +139,16 @@ void dirty_hold_until(struct dirty_entry *dirty, int64_t time)
 void dirty_set_spill(struct dirty_entry *dirty, bool spill)
 {
     dirty->spill = spill;
+}
+
+bool dirty_knows_closes(struct flusher *flusher, struct dirty_entry *dirty, uint64_t mark)
+{
+    if (!mark && !dirty->closes_mark)
+        dirty->closes_mark = closes_mark(flusher->inodes);
+    if (closes_known(flusher->inodes, mark ? mark : dirty->closes_mark))
+        return true;
+    map_put(&flusher->awaiting_closes, dirty->ino)->number = 1;
+    return false;
 }
 
 static void unblocked(struct wait *wait)
@@ -143,6 +176,7 @@ void dirty_settle(struct flusher *flusher, struct dirty_entry *dirty)
     if (dirty_urgent(dirty) ||
         (dirty->kind != RULE_HOLD && !open_info(flusher->inodes, dirty->ino).writers))
         dirty->seq = ++flusher->seq;
+    dirty->settled = !open_info(flusher->inodes, dirty->ino).writers;
     dirty->stays_urgent = false;
     waits_flushed(dirty, true);
     waits_moved(dirty);
@@ -162,21 +196,45 @@ static int64_t due_after_delay(struct flusher *flusher)
     return roundup(flusher->jitter_until, grain);
 }
 
+static int64_t overdue_after(const struct flusher *flusher, int64_t time)
+{
+    int64_t delay = flusher->core->config.flush_delay;
+
+    return delay > FOREVER / (2 * MOST_DELAYS) ? FOREVER : time + MOST_DELAYS * delay;
+}
+
+static void note_closed(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    dirty->closed_seq = ++flusher->seq;
+    if (!dirty->overdue)
+        dirty->overdue = overdue_after(flusher, clock_now());
+}
+
 void dirty_restart_delay(struct flusher *flusher, struct dirty_entry *dirty,
                          const struct entry *entry, bool fresh)
 {
     bool open = entry->flags & ENTRY_WRITING && entry->flags & ENTRY_DIRTY;
     bool stays = (dirty->kind == RULE_HOLD || dirty->kind == RULE_LOCAL) && !entry->seen.mode;
+    /* A file is made before it is first opened. */
+    bool about_to_open = S_ISREG(entry->mode) && !entry->size && !entry->seen.mode;
 
+    if (!(entry->flags & ENTRY_WRITING) && !about_to_open)
+        note_closed(flusher, dirty);
+    if (stays)
+        dirty->overdue = 0;
     /* A log's batch is due a delay after its first line, not after its last. */
     if (fresh || dirty->kind != RULE_LOG || dirty->state != DIRTY_QUEUED)
         dirty->due = due_after_delay(flusher);
+    open &= dirty->kind != RULE_LOG;
+    /* What is only appended to can go while it is open. Anything else waits for its next close. */
+    bool goes_open = dirty->overdue && !open_info(flusher->inodes, dirty->ino).rewriters;
+    if (dirty->overdue)
+        dirty->due = open ? dirty->overdue : MIN(dirty->due, dirty->overdue);
     waits_moved(dirty);
     if (dirty->state == DIRTY_RUNNING ||
-        (dirty->state == DIRTY_RETRY && entry->flags & ENTRY_WRITING))
+        (dirty->state == DIRTY_RETRY && (entry->flags & ENTRY_WRITING || dirty_overdue(dirty))))
         return;
-    if ((stays || (open && dirty->kind != RULE_LOG)) && !dirty_urgent(dirty) && !dirty->spill &&
-        !dirty->op)
+    if ((stays || (open && !goes_open)) && !dirty_urgent(dirty) && !dirty->spill && !dirty->op)
         dirty_idle(flusher, dirty);
     else
         dirty_queue(flusher, dirty);
@@ -184,8 +242,8 @@ void dirty_restart_delay(struct flusher *flusher, struct dirty_entry *dirty,
 
 void dirty_closed(struct flusher *flusher, struct dirty_entry *dirty, const struct entry *entry)
 {
-    dirty->not_before = 0;
-    if (TAKE_AS(dirty->urgent_at_close, false)) {
+    note_closed(flusher, dirty);
+    if (!(entry->flags & ENTRY_WRITING) && TAKE_AS(dirty->urgent_at_close, false)) {
         dirty->stays_urgent = true;
         dirty->barrier_seq = ++flusher->seq;
     }
@@ -220,7 +278,8 @@ void dirty_op_began(struct flusher *flusher, struct dirty_entry *dirty, struct f
     dirty_idle(flusher, dirty);
     dirty->state = DIRTY_RUNNING;
     dirty->op = op;
-    dirty->changed_in_op = false;
+    dirty->changed_in_op = dirty->times_again = dirty->settled = false;
+    dirty->closes_mark = 0;
 }
 
 void dirty_op_stopped(struct dirty_entry *dirty, bool over)
@@ -229,10 +288,11 @@ void dirty_op_stopped(struct dirty_entry *dirty, bool over)
     dirty->op = over ? NULL : dirty->op;
 }
 
-void dirty_flushed(struct dirty_entry *dirty, uint64_t seq, int64_t time)
+void dirty_flushed(struct flusher *flusher, struct dirty_entry *dirty, uint64_t seq, int64_t time)
 {
     dirty->seq = seq;
     dirty->since = time;
+    dirty->overdue = dirty->closed_seq > seq ? overdue_after(flusher, time) : 0;
     dirty->stays_urgent &= dirty->barrier_seq > seq;
 }
 

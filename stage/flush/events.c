@@ -1,5 +1,20 @@
 /* What the flusher does when it is told of an event. */
 #include "stage/flush/op.h"
+#include "stage/flush/order.h"
+
+/* What another user has left unflushed, and could not be flushed first, stays theirs. */
+static void take_for_user(struct flusher *flusher, const struct call *call,
+                          const struct entry *entry)
+{
+    struct dirty_entry *dirty = dirty_find(flusher, entry->ino);
+
+    if (dirty && entry->names && !dirty->times_only &&
+        dirty_uid(dirty) != (call->user ? call->uid : 0))
+        return;
+    user_store(flusher, entry->ino, call->user);
+    if (dirty)
+        dirty_set_user(dirty, call->user);
+}
 
 void flush_changed(struct flusher *flusher, struct call *call, struct entry *entry,
                    const struct rule *rule)
@@ -9,8 +24,12 @@ void flush_changed(struct flusher *flusher, struct call *call, struct entry *ent
     entry_changed(entry);
     entry_put(flusher->cache, entry);
     struct dirty_entry *dirty = dirty_find(flusher, entry->ino);
+    if (call)
+        take_for_user(flusher, call, entry);
     if (dirty)
         dirty_note_change(dirty, call);
+    if (dirty && !entry->names)
+        order_file_removed(flusher, dirty);
     if (!plan_needed(flusher->cache, entry)) {
         flush_review(flusher, entry->ino);
         return;
@@ -21,12 +40,33 @@ void flush_changed(struct flusher *flusher, struct call *call, struct entry *ent
     dirty_set_rule(dirty, rule && !packed_into(entry) ? rule->kind
                                                       : entry_rule(flusher->core, entry).kind);
     dirty_restart_delay(flusher, dirty, entry, fresh);
-    marker_note(flusher, dirty, call ? task_note(flusher, call, entry->ino) : 0);
+    if (call)
+        order_note_call(flusher, dirty, task_note(flusher, call, entry->ino));
+    else
+        order_note(flusher, dirty);
 }
 
 void flush_involved(struct flusher *flusher, const struct call *call, uint64_t ino)
 {
     task_note(flusher, call, ino);
+}
+
+void flush_opened(struct flusher *flusher, const struct call *call, const struct entry *entry)
+{
+    take_for_user(flusher, call, entry);
+    task_note(flusher, call, entry->ino);
+}
+
+void flush_closes_known(struct flusher *flusher)
+{
+    struct map waiting = TAKE_AS(flusher->awaiting_closes, (struct map){0});
+
+    map_each (slot, &waiting) {
+        struct dirty_entry *dirty = dirty_find(flusher, slot->key);
+        if (dirty && dirty->state == DIRTY_IDLE)
+            dirty_queue(flusher, dirty);
+    }
+    map_clear(&waiting);
 }
 
 void flush_closed(struct flusher *flusher, const struct entry *entry)
@@ -48,7 +88,7 @@ void flush_review(struct flusher *flusher, uint64_t ino)
         if (!dirty) {
             dirty = dirty_ensure(flusher, &entry);
             dirty_set_rule(dirty, entry_rule(flusher->core, &entry).kind);
-            marker_note(flusher, dirty, 0);
+            order_note(flusher, dirty);
         }
         waits_moved(dirty);
         if (dirty->state != DIRTY_RETRY)
@@ -56,7 +96,7 @@ void flush_review(struct flusher *flusher, uint64_t ino)
         return;
     }
     if (dirty) {
-        marker_forget(flusher, dirty);
+        order_forget(flusher, dirty);
         dirty_free(flusher, dirty);
     }
     entry_reap(flusher->inodes, ino);
@@ -79,12 +119,13 @@ void flush_directory_moved(struct flusher *flusher)
             continue;
         dirty_set_rule(dirty, kind);
         dirty_restart_delay(flusher, dirty, &entry, true);
-        marker_note(flusher, dirty, 0);
+        order_note(flusher, dirty);
     }
 }
 
 void flush_bequeath(struct flusher *flusher, struct dirty_entry *dirty, uint64_t heir)
 {
+    user_store(flusher, heir, dirty->user);
     flush_review(flusher, heir);
     struct dirty_entry *next = dirty_find(flusher, heir);
     if (!next)
@@ -106,6 +147,13 @@ int flush_before_overwrite(struct flusher *flusher, struct call *call, uint64_t 
 bool flush_is_pending(const struct flusher *flusher, uint64_t ino)
 {
     return dirty_find(flusher, ino);
+}
+
+bool flush_overrides_origin(const struct flusher *flusher, uint64_t ino)
+{
+    const struct dirty_entry *dirty = dirty_find(flusher, ino);
+
+    return dirty && !dirty->times_only;
 }
 
 bool flush_reads_body(const struct flusher *flusher, uint64_t ino)

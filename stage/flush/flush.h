@@ -26,12 +26,19 @@ void flush_changed(struct flusher *flusher, struct call *call, struct entry *ent
                    const struct rule *rule);
 /* The end of the call's task, if any, must cover the entry too. */
 void flush_involved(struct flusher *flusher, const struct call *call, uint64_t ino);
-/* The entry's last writer has closed it. */
+/* The call has opened it for writing; a writer has closed it. */
+void flush_opened(struct flusher *flusher, const struct call *call, const struct entry *entry);
 void flush_closed(struct flusher *flusher, const struct entry *entry);
+/* That close is over. A file that is overdue starts now, before it is opened again. */
+void flush_released(struct flusher *flusher, uint64_t ino);
+void flush_closes_known(struct flusher *flusher);
 /* Anything else that may bear on its flush has happened. May free the entry. */
 void flush_review(struct flusher *flusher, uint64_t ino);
 /* A directory has moved, so the rules of what is in it may have changed. */
 void flush_directory_moved(struct flusher *flusher);
+/* It is about to be moved before its flush, and the origin has not said what it has of that name.
+ */
+void flush_check_old_name(struct flusher *flusher, uint64_t ino);
 /* Keeps a conflict until a barrier has reported it. */
 void flush_conflict(struct flusher *flusher, uint64_t ino, const char *path, const char *text);
 /* The range of a body is about to change. Returns PARKED while the old bytes are being saved for a
@@ -45,6 +52,8 @@ bool flush_relieve(struct flusher *flusher);
 /* Questions */
 
 bool flush_is_pending(const struct flusher *flusher, uint64_t ino);
+/* Whether it has changes here that news from the origin must not undo. */
+bool flush_overrides_origin(const struct flusher *flusher, uint64_t ino);
 /* Whether a flush is reading the entry's body now. */
 bool flush_reads_body(const struct flusher *flusher, uint64_t ino);
 /* What is pending under `local`, or under all other rules. */
@@ -67,6 +76,15 @@ int flush_call_leniently(struct flusher *flusher, struct call *call, uint64_t in
 /* Also covers the names made and removed in the directory, but no file in progress. */
 int flush_call_directory(struct flusher *flusher, struct call *call, uint64_t dir);
 int flush_call_resume(struct call *call);
+
+/* Flushes that must come before a call. Each returns PARKED, and then 0 whatever the outcome; the
+ * call starts again each time. */
+
+int flush_first(struct flusher *flusher, struct call *call, uint64_t ino);
+/* Only what other users have left unflushed, and bears on the caller's change: on the entry, or on
+ * the permissions of the directories above it. With `below`, on all that is in it too. */
+int flush_others_first(struct flusher *flusher, struct call *call, uint64_t ino, bool below);
+/* Ends the call's barriers. */
 void flush_call_abandon(struct call *call);
 
 /* Other barriers. Each flushes what had changed when it began. These calls take the lock. */

@@ -4,15 +4,28 @@
 #include <string.h>
 
 #include "stage/flush/op.h"
+#include "stage/flush/order.h"
+
+static bool is_foreign(const struct flusher *flusher, const struct dirty_entry *dirty)
+{
+    uid_t uid = dirty->user ? dirty->user->uid : flusher->core->owner;
+    struct entry entry;
+
+    return uid && entry_get(flusher->cache, dirty->ino, &entry) && entry.seen.mode &&
+           entry.seen.uid != uid && entry.uid != uid;
+}
 
 static unsigned activity(void *context, uint64_t ino)
 {
     const struct flusher *flusher = context;
     const struct dirty_entry *dirty = dirty_find(flusher, ino);
     struct open_info open = open_info(flusher->inodes, ino);
+    bool writing =
+        open.writers && !(dirty && dirty_overdue(dirty) && !open.rewriters && !open.mapped);
 
-    return (open.opens || open.mapped ? ACTIVE_OPEN : 0) | (open.writers ? ACTIVE_WRITER : 0) |
-           (dirty ? ACTIVE_PENDING : 0) | (dirty && dirty_urgent(dirty) ? ACTIVE_URGENT : 0);
+    return (open.opens || open.mapped ? ACTIVE_OPEN : 0) | (writing ? ACTIVE_WRITER : 0) |
+           (dirty ? ACTIVE_PENDING : 0) | (dirty && dirty_urgent(dirty) ? ACTIVE_URGENT : 0) |
+           (dirty && is_foreign(flusher, dirty) ? ACTIVE_FOREIGN : 0);
 }
 
 struct flusher *flusher_new(struct core *core, struct inodes *inodes, struct space *space,
@@ -27,6 +40,8 @@ struct flusher *flusher_new(struct core *core, struct inodes *inodes, struct spa
     timer_init(core, &flusher->timer, schedule_on_time);
     TAILQ_INIT(&flusher->running);
     flusher->markers = rules_use(core->config.rules, RULE_MARKER);
+    flusher->has_users =
+        (core->config.shared && !core->owner) || blob_next(core->cache, BLOB_USER, 0);
     flusher->conflicts = json_array();
     return flusher;
 }
@@ -40,7 +55,9 @@ static int adopt(struct flusher *flusher, const struct entry *entry, struct map 
         return 0;
     if (dirty->kind != RULE_HOLD)
         map_put(unflushed, entry->ino)->number = 1;
-    marker_note(flusher, dirty, RECOVERED_TASK);
+    order_note(flusher, dirty);
+    if (times_alone(flusher->cache, entry))
+        dirty_set_times_only(dirty);
     dirty_queue(flusher, dirty);
     return entry->flags & ENTRY_INTENT ? op_restore(flusher, dirty) : 0;
 }
@@ -64,8 +81,11 @@ int flusher_recover(struct flusher *flusher, struct why *why)
                     entry.ino, flusher->core->config.state);
         cache_checkpoint(flusher->cache);
     }
-    markers_release(flusher, RECOVERED_TASK, &unflushed);
-    map_clear(&unflushed);
+    /* Which came first is not stored, so markers and removals wait for all files. */
+    map_each (slot, &flusher->dirty)
+        if (flusher->core->config.origin)
+            order_note_call(flusher, slot->pointer, RECOVERED_TASK);
+    order_end_task(flusher, RECOVERED_TASK, &unflushed);
     for (uint64_t ino = 0; (ino = blob_next(flusher->cache, BLOB_CONFLICT, ino));) {
         const char *text;
         auto_free char *path = conflict_load(flusher->cache, ino, &text);

@@ -13,9 +13,6 @@
 #include "util/trace.h"
 #include "util/units.h"
 
-/* The kernel tells of a close late. This is how long to wait for that, where it matters. */
-#define RELEASE_GRACE (250 * MILLISECOND)
-
 struct flusher {
     struct core *core;
     struct cache *cache;
@@ -36,10 +33,12 @@ struct flusher {
     TAILQ_HEAD(, flush_op) running;
     unsigned running_count;
 
-    struct map tasks;  /* number -> struct task */
-    bool markers;      /* some rule says so */
-    struct map groups; /* see marker.c */
-    json_t *conflicts; /* the latest ones */
+    struct map tasks;           /* number -> struct task */
+    bool markers;               /* some rule says so */
+    bool has_users;             /* entries may have BLOB_USER */
+    struct map orders;          /* uid + 1 -> see order.c */
+    struct map awaiting_closes; /* entries to review once more closes are known */
+    json_t *conflicts;          /* the latest ones */
     uint64_t conflict_count;
 };
 
@@ -78,7 +77,10 @@ struct dirty_entry {
     uint64_t ino;
     uint64_t seq; /* of the oldest change that is not flushed */
     int64_t since, due;
-    int64_t not_before; /* holds even against a barrier */
+    uint64_t closed_seq;  /* of the latest close, or change while it was closed */
+    int64_t overdue;      /* when it leaves however often it is changed, or 0 */
+    uint64_t closes_mark; /* of a barrier that waits to learn whether it is closed */
+    int64_t not_before;   /* holds even against a barrier */
     struct heap_item item;
     enum dirty_state state : 8;
     enum rule_kind kind : 8;
@@ -86,16 +88,20 @@ struct dirty_entry {
     bool stays_urgent;    /* a barrier has left it unflushed */
     bool urgent_at_close; /* it becomes urgent when its last writer closes it */
     bool changed_in_op;
+    bool settled;         /* it is closed, and no step is left for it as things stand */
+    bool times_only;      /* a directory that just needs its mtime back, which goes last */
+    bool times_again;     /* a flush that a barrier wants has moved that since its op began */
     uint8_t futile_steps; /* in a row */
     uint64_t cause;       /* the latest request that changed it, for the trace */
     uint64_t barrier_seq; /* of the latest barrier that wants it */
+    const struct origin_user *user;
     struct flush_op *op;
     struct failure *failure;
     struct step_wait *blocked; /* while it is DIRTY_WAITING */
 
     LIST_HEAD(, wait_link) waits[UNTIL_COUNT]; /* wait.c: who waits for it */
     unsigned urgent_waits[URGENT_SYNC + 1];    /* wait.c: how many of those have each urgency */
-    struct order *order;                       /* marker.c */
+    struct order *order;                       /* order.c */
 };
 
 static inline struct dirty_entry *dirty_find(const struct flusher *flusher, uint64_t ino)
@@ -113,6 +119,11 @@ static inline bool dirty_urgent(const struct dirty_entry *dirty)
     return dirty_in_barrier(dirty) || dirty->stays_urgent;
 }
 
+static inline uid_t dirty_uid(const struct dirty_entry *dirty)
+{
+    return dirty->user ? dirty->user->uid : 0;
+}
+
 /* wait.c: the one way in which a barrier, a marker or a step waits for other entries */
 
 struct wait;
@@ -125,6 +136,8 @@ struct wait_owner {
     void (*conflict)(struct wait *wait, uint64_t ino, const char *path, const char *text);
     /* One of its entries is not done before `heir` is. */
     void (*inherit)(struct wait *wait, struct dirty_entry *heir);
+    /* The flush of one of its entries has moved the time of that directory. */
+    void (*disturbed)(struct wait *wait, struct dirty_entry *dir);
 };
 
 /* Its owner fills in the first four fields, and zeroes the rest. */
@@ -153,6 +166,7 @@ void waits_flushed(struct dirty_entry *dirty, bool all);
 void waits_failed(struct dirty_entry *dirty, const struct failure *failure);
 void waits_conflict(struct dirty_entry *dirty, const char *path, const char *text);
 void waits_bequeath(struct dirty_entry *dirty, struct dirty_entry *heir);
+void waits_disturbed(struct dirty_entry *dirty, struct dirty_entry *dir);
 
 /* dirty.c: the states of a dirty entry */
 
@@ -165,6 +179,12 @@ void dirty_note_change(struct dirty_entry *dirty, const struct call *call);
 /* Queues it for the end of a new delay, or leaves it idle while it is open or held. */
 void dirty_restart_delay(struct flusher *flusher, struct dirty_entry *dirty,
                          const struct entry *entry, bool fresh);
+void dirty_set_user(struct dirty_entry *dirty, const struct origin_user *user);
+void dirty_set_times_only(struct dirty_entry *dirty);
+void dirty_want_times_again(struct dirty_entry *dirty);
+bool dirty_overdue(const struct dirty_entry *dirty);
+/* As closes_known(). If not, it is idle until they are. A mark of 0 is one for its barriers. */
+bool dirty_knows_closes(struct flusher *flusher, struct dirty_entry *dirty, uint64_t mark);
 void dirty_closed(struct flusher *flusher, struct dirty_entry *dirty, const struct entry *entry);
 
 void dirty_idle(struct flusher *flusher, struct dirty_entry *dirty);
@@ -190,7 +210,7 @@ void dirty_bequeath(const struct dirty_entry *dirty, struct dirty_entry *heir);
 void dirty_op_began(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op);
 void dirty_op_stopped(struct dirty_entry *dirty, bool over);
 /* All that it had changed before the attempt `seq`, which began at `time`, is at the origin. */
-void dirty_flushed(struct dirty_entry *dirty, uint64_t seq, int64_t time);
+void dirty_flushed(struct flusher *flusher, struct dirty_entry *dirty, uint64_t seq, int64_t time);
 /* Counts a step that came to nothing, or one that did not. Returns whether there were too many. */
 bool dirty_count_step(struct dirty_entry *dirty, bool futile);
 /* Its step, begun at the `seq` of `attempt`, has failed, and will be tried again. */
@@ -232,6 +252,8 @@ void barrier_join(struct barrier *barrier, struct dirty_entry *dirty);
 void barrier_add(struct barrier *barrier, uint64_t ino);
 void barrier_add_conflict(struct barrier *barrier, uint64_t ino, const char *path,
                           const char *text);
+/* Starts it as one that a call must let end first. Returns PARKED or 0. */
+int barrier_start_first(struct barrier *barrier, struct call *call);
 /* Starts it, and goes on as flush_call_resume(). */
 int barrier_start_for(struct barrier *barrier, struct call *call, bool lenient);
 
@@ -252,23 +274,13 @@ void tasks_bequeath(struct flusher *flusher, uint64_t ino, uint64_t heir);
 const struct map *task_changes(const struct flusher *flusher, uint64_t number);
 void task_free(struct task *task);
 
-/* marker.c: what must reach the origin before a marker */
+/* user.c */
 
-/* What a dead daemon left counts as the work of one task. */
-#define RECOVERED_TASK UINT64_MAX
+const struct origin_user *user_stored(struct flusher *flusher, uint64_t ino);
+void user_store(struct flusher *flusher, uint64_t ino, const struct origin_user *user);
 
-/* Records the entry's place in the order of changes. `task` may be 0. */
-void marker_note(struct flusher *flusher, struct dirty_entry *dirty, uint64_t task);
-void marker_forget(struct flusher *flusher, struct dirty_entry *dirty);
-/* Whether the marker may go. If not, *blocker is the entry that it waits for, or NULL. */
-bool marker_ready(struct flusher *flusher, struct dirty_entry *dirty, struct dirty_entry **blocker);
-/* A task has ended, with these changes. */
-void markers_release(struct flusher *flusher, uint64_t task, const struct map *changed);
-/* The entry is in conflict. */
-void markers_withhold(struct flusher *flusher, uint64_t ino, const char *path);
-/* An archive takes the place of a file in that order. */
-void marker_bequeath(struct flusher *flusher, const struct dirty_entry *dirty,
-                     struct dirty_entry *heir);
+/* times.c: whether the entry is a directory that lacks only its mtime at the origin. */
+bool times_alone(struct cache *cache, const struct entry *entry);
 
 /* The dirty entry of the archive that carries the entry's changes, or NULL. */
 static inline struct dirty_entry *dirty_carrier(const struct flusher *flusher, uint64_t ino)

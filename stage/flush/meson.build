@@ -7,7 +7,9 @@ stage_sources += files(
   'events.c',
   'flusher.c',
   'marker.c',
+  'old_name.c',
   'op.c',
+  'order.c',
   'pack.c',
   'perform.c',
   'plan.c',
@@ -21,5 +23,7 @@ stage_sources += files(
   'step_move.c',
   'step_write.c',
   'task.c',
+  'times.c',
+  'user.c',
   'wait.c',
 )

@@ -9,12 +9,14 @@
 
 #include "stage/flush/op.h"
 
-static struct place hidden_place(struct flusher *flusher, uint64_t dir, uint64_t number)
+/* A leading zero marks a name that may hold the only copy of a file, which others must not take for
+ * litter. */
+static struct place hidden_place(struct flusher *flusher, uint64_t dir, uint64_t number, bool keeps)
 {
     struct place place = {dir};
 
-    snprintf(place.name, sizeof place.name, HIDDEN_PREFIX "%016" PRIx64 "-%" PRIx64 ".tmp",
-             cache_identity(flusher->cache), number);
+    snprintf(place.name, sizeof place.name, HIDDEN_PREFIX "%016" PRIx64 "-%s%" PRIx64 ".tmp",
+             cache_identity(flusher->cache), keeps ? "0" : "", number);
     return place;
 }
 
@@ -25,6 +27,7 @@ struct flush_op *op_new(struct flusher *flusher, uint64_t ino, enum step_kind ki
     op->flusher = flusher;
     op->claim.ino = op->ino = ino;
     op->intent.kind = kind;
+    op->user = dirty_find(flusher, ino)->user;
     return op;
 }
 
@@ -45,6 +48,8 @@ void op_unload(struct flush_op *op)
     free(TAKE(op->claim.source));
     free(TAKE(op->target));
     free(TAKE(op->attrs.xattrs.bytes));
+    free(TAKE(op->attrs.acls.bytes));
+    op->earlier = NULL;
 }
 
 void op_free(struct flush_op *op)
@@ -104,7 +109,7 @@ static struct flush_op *op_for_intent(struct flusher *flusher, const struct entr
     else if (entry->ino == ROOT)
         op->claim.from = must(strdup(""));
     if (intent->to.dir) {
-        struct place hidden = hidden_place(flusher, intent->to.dir, intent->temporary);
+        struct place hidden = hidden_place(flusher, intent->to.dir, intent->temporary, false);
         op->claim.to = place_path(flusher->cache, &intent->to, THERE);
         op->temporary = place_path(flusher->cache, &hidden, THERE);
     }
@@ -115,6 +120,51 @@ static struct flush_op *op_for_intent(struct flusher *flusher, const struct entr
         return NULL;
     }
     return op;
+}
+
+/* Whether a new name in the directory may get an ACL from it. */
+static bool passes_acls_on(struct cache *cache, uint64_t ino)
+{
+    struct entry dir;
+    struct acls acls = entry_get(cache, ino, &dir) ? acls_of(cache, &dir) : (struct acls){0};
+
+    free(acls.posix.bytes);
+    return acls.inherited || !acls.stored;
+}
+
+static void load_acls(struct flusher *flusher, struct flush_op *op, const struct entry *entry)
+{
+    const struct intent *intent = &op->intent;
+    bool makes =
+        intent->kind == STEP_MKDIR || intent->kind == STEP_PUT || intent->kind == STEP_APPEND;
+    bool is_new = makes && !entry->seen.mode;
+
+    if (makes && !is_new)
+        op->earlier = intent->replaced == entry->ino ? op->claim.to : op->claim.source;
+    if (S_ISLNK(entry->mode) ||
+        !origin_can(flusher->core, ORIGIN_POSIX_ACLS | ORIGIN_OPAQUE_ACLS) ||
+        !(is_new || intent->taken & ENTRY_NEW_ACLS))
+        return;
+    struct acls acls = acls_of(flusher->cache, entry);
+    op->attrs.acls = acls.posix;
+    op->attrs.umasked = is_new ? acls.umasked : 0;
+    if (origin_can(flusher->core, ORIGIN_POSIX_ACLS) &&
+        (acls.posix.size || intent->taken & ENTRY_NEW_ACLS ||
+         passes_acls_on(flusher->cache, intent->to.dir)))
+        op->attrs.set |= ORIGIN_SET_ACLS;
+}
+
+/* The digest of what the step replaces, removes or changes, where that is unsettled. */
+static uint64_t digest_at_stake(struct flusher *flusher, const struct intent *intent, uint64_t ino)
+{
+    bool own = intent->kind == STEP_REMOVE || intent->kind == STEP_SETATTR;
+    uint64_t digest = 0;
+    struct entry entry;
+
+    if (entry_get(flusher->cache, own ? ino : intent->replaced, &entry) &&
+        !(entry.flags & ENTRY_SPILLED))
+        unsettled_find(flusher->cache, &entry, &digest);
+    return intent->kind == STEP_APPEND ? 0 : digest;
 }
 
 static void load_attrs(struct flusher *flusher, struct flush_op *op, const struct entry *entry,
@@ -131,7 +181,7 @@ static void load_attrs(struct flusher *flusher, struct flush_op *op, const struc
                                    entry->mtime,
                                    entry->size};
     if (kind == STEP_SETATTR) {
-        attrs->set = op->intent.taken & ENTRY_NEW_ATTRS;
+        attrs->set = op->intent.taken & ENTRY_NEW_ATTRS & ~ENTRY_NEW_ACLS;
         attrs->set |= attrs->set & ORIGIN_SET_OWNER ? ORIGIN_SET_MODE : 0;
     } else if (kind == STEP_OPEN_UP) {
         attrs->set = ORIGIN_SET_MODE;
@@ -141,6 +191,9 @@ static void load_attrs(struct flusher *flusher, struct flush_op *op, const struc
     } else if (own_mtime) {
         attrs->set |= ORIGIN_SET_MTIME;
     }
+    load_acls(flusher, op, entry);
+    op->digest = digest_at_stake(flusher, &op->intent, entry->ino);
+    op->exclusive = entry->flags & ENTRY_EXCLUSIVE;
     op->removed = !entry->names;
     op->shared = entry->flags & ENTRY_APPENDED;
     if (S_ISLNK(entry->mode))
@@ -209,7 +262,7 @@ static int load_bytes(struct flusher *flusher, struct dirty_entry *dirty, struct
         }
     }
     bool firm = intent->kind != STEP_PUT || dirty_urgent(dirty) || dirty->spill ||
-                !LIST_EMPTY(&dirty->waits[UNTIL_MOVED]);
+                dirty_overdue(dirty) || !LIST_EMPTY(&dirty->waits[UNTIL_MOVED]);
     return snapshot_take(flusher, entry, intent->bytes.end, firm, &op->snapshot);
 }
 
@@ -219,7 +272,10 @@ static void find_source(struct flusher *flusher, struct flush_op *op, const stru
     op->copy_xattrs = flusher->core->config.xattrs && origin_can(flusher->core, ORIGIN_XATTRS) &&
                       !(entry->flags & ENTRY_XATTRS_KNOWN) && op->intent.kind == STEP_PUT &&
                       op->intent.replaced != entry->ino;
-    if (!op->copy_xattrs && entry_complete(flusher->cache, entry))
+    bool has_acls = origin_can(flusher->core, ORIGIN_POSIX_ACLS | ORIGIN_OPAQUE_ACLS) &&
+                    entry->seen.mode && op->intent.kind == STEP_PUT &&
+                    op->intent.replaced != entry->ino;
+    if (!op->copy_xattrs && !has_acls && entry_complete(flusher->cache, entry))
         return;
     struct source source = source_of(flusher->core, entry);
     op->claim.source = source.path;
@@ -238,6 +294,8 @@ static void commit_intent(struct flusher *flusher, struct flush_op *op, struct e
     intent->seen = version_seen(entry);
     intent->sent = entry->sent;
     intent->expected.mtime = entry->mtime;
+    if (intent->kind == STEP_SETATTR && dirty_find(flusher, entry->ino)->times_only)
+        intent->expected.size = entry->sent;
     if (intent->replaced && entry_get(flusher->cache, intent->replaced, &other)) {
         intent->replaces = version_seen(&other);
         if (other.ino != entry->ino) {
@@ -265,7 +323,8 @@ struct flush_op *op_prepare(struct flusher *flusher, struct dirty_entry *dirty,
     intent.type = entry.mode & S_IFMT;
     if (intent.to.dir) {
         if (!intent.to.name[0])
-            intent.to = hidden_place(flusher, intent.to.dir, cache_new_number(flusher->cache));
+            intent.to =
+                hidden_place(flusher, intent.to.dir, cache_new_number(flusher->cache), true);
         intent.temporary = cache_new_number(flusher->cache);
         intent.replaced = slot_get(flusher->cache, &intent.to).there;
     }

@@ -29,8 +29,15 @@ void intent_withdraw(struct cache *cache, struct entry *entry, const struct inte
 /* run.c: hands the op to a thread, which starts after the commit. */
 void op_launch(struct flush_op *op);
 
-/* complete.c: takes the outcome into the cache, and frees the op unless that is uncertain. */
-void flush_complete(struct flush_op *op, const char *detail);
+/* complete.c: takes the outcome into the cache, and frees the op unless that is uncertain.
+ * `digest` is that of the bytes that it has written, if their version is unsettled. */
+void flush_complete(struct flush_op *op, const char *detail, uint64_t digest);
+
+/* old_name.c: comes before a directory is made. Without the lock. */
+int old_name_check(const struct flush_op *op);
+
+/* times.c: deals with the directories whose times the op may have moved. */
+void times_after(const struct flush_op *op);
 
 /* pack.c */
 
@@ -56,5 +63,7 @@ void snapshot_close(struct snapshot *snapshot);
 /* With `patch`, the source's data is only what the origin's copy lacks, given that it has the
  * first `keep` bytes. */
 struct origin_source snapshot_source(struct snapshot *snapshot, bool patch, uint64_t keep);
+/* The digest of its bytes; 0 if it lacks some. */
+uint64_t snapshot_digest(struct snapshot *snapshot);
 /* The error that a read gave, or 0; -ECANCELED if the body was overwritten. */
 int snapshot_error(struct snapshot *snapshot);

@@ -6,6 +6,7 @@
 #include <sys/param.h>
 
 #include "stage/flush/op.h"
+#include "stage/flush/order.h"
 #include "util/file.h"
 #include "util/tar.h"
 
@@ -27,17 +28,38 @@ struct pack {
     size_t count, room;
     uint64_t bytes;
     int64_t gathered; /* by the wall clock; it orders the archives */
+    const struct origin_user *user;
     struct entry archive;
+    uint32_t readers; /* the bits for group and others that every directory on the way allows */
     int fd;
 };
+
+/* The archive lies above the member's directories, which may keep others from it. */
+static void heed_directories(struct pack *pack, uint64_t ino)
+{
+    struct cache *cache = pack->flusher->cache;
+    uint64_t top = entry_at(cache, pack->top);
+    struct entry dir;
+
+    for (struct place place = {ino}; pack->readers && link_find(cache, place.dir, HERE, &place) &&
+                                     place.dir != top && entry_get(cache, place.dir, &dir);) {
+        struct acls acls = acls_of(cache, &dir);
+        bool to_all = (dir.mode & (S_IXGRP | S_IXOTH)) == (S_IXGRP | S_IXOTH);
+        bool to_group = dir.mode & S_IXGRP && dir.gid == pack->archive.gid;
+
+        free(acls.posix.bytes);
+        pack->readers &= acls.posix.size || acls.opaque ? 0 : to_all ? ~0U : to_group ? S_IRGRP : 0;
+    }
+}
 
 static void consider(struct pack *pack, const struct dirty_entry *dirty)
 {
     struct flusher *flusher = pack->flusher;
     struct entry entry;
 
-    if (dirty->op || !entry_get(flusher->cache, dirty->ino, &entry) ||
-        !plan_packable(flusher->cache, &entry))
+    if (dirty->op || dirty->user != pack->user || !entry_get(flusher->cache, dirty->ino, &entry) ||
+        !plan_packable(flusher->cache, &entry) ||
+        (pack->count && entry.uid != pack->members[0].st.st_uid))
         return;
     auto_free char *path = entry_path(flusher->cache, dirty->ino, HERE);
     struct rule rule =
@@ -75,8 +97,12 @@ int pack_prepare(struct flusher *flusher, struct dirty_entry *dirty, const struc
     uint64_t most_bytes = space_limit(flusher->space) / 4;
     struct entry entry = {0};
 
-    *pack = (struct pack){flusher, place_path_any(flusher->cache, place, HERE),
-                          .gathered = clock_wall(), .fd = -1};
+    *pack = (struct pack){flusher,
+                          place_path_any(flusher->cache, place, HERE),
+                          .gathered = clock_wall(),
+                          .user = dirty->user,
+                          .readers = S_IRGRP | S_IROTH,
+                          .fd = -1};
     entry_get(flusher->cache, dirty->ino, &entry);
     pack->top[rules_match(flusher->core->config.rules, pack->top, S_ISDIR(entry.mode)).top] = 0;
     consider(pack, dirty);
@@ -98,6 +124,8 @@ int pack_prepare(struct flusher *flusher, struct dirty_entry *dirty, const struc
     }
     *result = op_new(flusher, dirty->ino, STEP_PACK);
     (*result)->pack = pack;
+    for (size_t i = 0; i < pack->count; i++)
+        heed_directories(pack, pack->members[i].ino);
     for (size_t i = 1; i < pack->count; i++)
         op_cover(*result, pack->members[i].ino);
     return 0;
@@ -174,7 +202,7 @@ int pack_write(struct pack *pack)
 /* Whoever may read the archive may read all of it. */
 static uint32_t archive_mode(const struct pack *pack)
 {
-    uint32_t mode = S_IRGRP | S_IROTH;
+    uint32_t mode = pack->readers;
 
     for (size_t i = 0; i < pack->count; i++) {
         const struct stat *st = &pack->members[i].st;
@@ -220,7 +248,7 @@ void pack_complete(struct pack *pack, bool written)
             name_archive(pack);
         struct dirty_entry *dirty = dirty_find(flusher, member->ino);
         flush_bequeath(flusher, dirty, archive->ino);
-        marker_bequeath(flusher, dirty, dirty_find(flusher, archive->ino));
+        order_bequeath(dirty, dirty_find(flusher, archive->ino));
         packed_enter(flusher->cache, &entry, archive->ino, member->offset);
         cache_checkpoint(flusher->cache);
     }

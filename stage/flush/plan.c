@@ -237,6 +237,15 @@ static struct step reach(struct walk *walk, const struct entry *entry, struct st
     return first.kind ? first : occupy(walk, entry, step);
 }
 
+/* An archive holds no ACLs. */
+static bool has_acls(struct cache *cache, const struct entry *entry)
+{
+    struct acls acls = acls_of(cache, entry);
+
+    free(acls.posix.bytes);
+    return acls.posix.size;
+}
+
 bool plan_packable(struct cache *cache, const struct entry *entry)
 {
     const uint32_t unfit = ENTRY_ARCHIVE | ENTRY_INTENT | ENTRY_WRITING;
@@ -244,7 +253,8 @@ bool plan_packable(struct cache *cache, const struct entry *entry)
 
     return (S_ISREG(entry->mode) || S_ISDIR(entry->mode) || S_ISLNK(entry->mode)) &&
            entry->names == 1 && entry->size <= PACK_MOST_SIZE && !(entry->flags & unfit) &&
-           !link_find(cache, entry->ino, THERE, &place) && entry_complete(cache, entry);
+           !link_find(cache, entry->ino, THERE, &place) && entry_complete(cache, entry) &&
+           !has_acls(cache, entry);
 }
 
 static struct step plan_removal(struct walk *walk, const struct entry *entry,
@@ -286,6 +296,11 @@ static struct step plan_content(struct walk *walk, const struct entry *entry,
         return permitted(walk, step_of(STEP_PATCH, entry->ino, &survey->there, NULL));
     if (survey->kind == RULE_PACK && plan_packable(walk->cache, entry))
         return step_of(STEP_PACK, entry->ino, NULL, to);
+    /* A new copy would be its writer's, so a colleague's file is moved, and then changed in place.
+     */
+    if (active(walk, entry->ino, ACTIVE_FOREIGN) && !survey->kept.dir && survey->stale.dir &&
+        !(entry->flags & ENTRY_SPILLED))
+        return reach(walk, entry, step_of(STEP_MOVE, entry->ino, &survey->stale, to));
     /* A log that moves to another log's name keeps the lines of other nodes. */
     if (log && !survey->kept.dir && survey->stale.dir &&
         place_rule(walk->planner->core, &survey->stale, false).kind == RULE_LOG)
@@ -348,7 +363,8 @@ static struct step plan_directory(struct walk *walk, const struct entry *entry)
     struct slot slot;
 
     survey_names(walk, entry, &survey);
-    if (survey.fresh.dir && survey.kind == RULE_PACK && !survey.theres)
+    if (survey.fresh.dir && survey.kind == RULE_PACK && !survey.theres &&
+        !has_acls(walk->cache, entry))
         return step_of(STEP_PACK, entry->ino, NULL, &survey.fresh);
     if (survey.fresh.dir)
         return settle(walk, entry->ino);
@@ -400,6 +416,9 @@ struct step plan_spill(const struct planner *planner, uint64_t ino, uint64_t las
         return none;
     if (entry_rule(planner->core, &entry).kind == RULE_LOG && !(entry.flags & ENTRY_REWRITTEN))
         return none;
-    place = hiding_place(&walk, place.dir, HERE);
+    /* The rename of a hidden copy would take a colleague's file from them. */
+    if (!active(&walk, ino, ACTIVE_FOREIGN) || !entry.names ||
+        slot_get(walk.cache, &place).there != ino)
+        place = hiding_place(&walk, place.dir, HERE);
     return permitted(&walk, step_of(STEP_PUT, ino, NULL, &place));
 }

@@ -34,7 +34,9 @@ enum activity {
     ACTIVE_OPEN = 1 << 0,
     ACTIVE_WRITER = 1 << 1,
     ACTIVE_URGENT = 1 << 2, /* a barrier wants it, held or open though it be */
-    ACTIVE_PENDING = 1 << 3
+    ACTIVE_PENDING = 1 << 3,
+    ACTIVE_FOREIGN =
+        1 << 4 /* the origin's copy belongs to another user than the one who flushes it */
 };
 
 struct planner {

@@ -1,7 +1,8 @@
 /* What the flusher says about itself: its status, and what is pending. */
 #include <string.h>
 
-#include "stage/flush/internal.h"
+#include "stage/flush/op.h"
+#include "stage/flush/order.h"
 
 #define STUCK_AFTER (5 * SECOND)
 
@@ -124,12 +125,14 @@ static const char *change_of(struct flusher *flusher, const struct entry *entry)
         return "remove";
     if (!entry_is_there(flusher->cache, entry->ino))
         return "create";
+    const struct flush_op *op = dirty_find(flusher, entry->ino)->op;
     if (entry->flags & (ENTRY_DIRTY | ENTRY_SPILLED))
         return "write";
     for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);)
         if (link.here != link.there)
             return "rename";
-    return entry->flags & ENTRY_NEW_ATTRS ? "attributes" : "write";
+    return entry->flags & ENTRY_NEW_ATTRS || (op && op->intent.kind == STEP_SETATTR) ? "attributes"
+                                                                                     : "write";
 }
 
 static const char *reason_of(struct flusher *flusher, const struct dirty_entry *dirty,
@@ -153,6 +156,21 @@ static const char *reason_of(struct flusher *flusher, const struct dirty_entry *
     if (dirty->kind == RULE_HOLD)
         return "held until a sync or its task's end";
     return dirty->kind == RULE_MARKER ? "waits for its task's end" : "still open";
+}
+
+/* For the caller to free. */
+static char *full_reason(struct flusher *flusher, const struct dirty_entry *dirty,
+                         const struct entry *entry)
+{
+    char *withheld = blob_get(flusher->cache, BLOB_WITHHELD, dirty->ino, NULL);
+    uint64_t blocker =
+        entry->names || dirty->failure || dirty->op ? 0 : order_first_awaited(flusher, dirty);
+    auto_free char *path = blocker ? entry_path_any(flusher->cache, blocker) : NULL;
+
+    if (withheld)
+        return withheld;
+    return path ? text_format("waits for %s, which was written before it", path)
+                : must(strdup(reason_of(flusher, dirty, entry)));
 }
 
 static int by_age(const void *a, const void *b)
@@ -179,15 +197,14 @@ json_t *flush_listing(struct flusher *flusher)
         if (!entry_load(flusher->inodes, dirty->ino, &entry))
             continue;
         auto_free char *path = entry_path_any(flusher->cache, dirty->ino);
-        auto_free char *why = blob_get(flusher->cache, BLOB_WITHHELD, dirty->ino, NULL);
+        auto_free char *why = full_reason(flusher, dirty, &entry);
         json_array_append_new(list,
                               json_pack("{so ss ss sI sf so sb}", "path", text_json(path), "change",
                                         change_of(flusher, &entry), "rule",
                                         rule_kind_name(entry_rule(flusher->core, &entry).kind),
                                         "bytes", (json_int_t)bytes_to_send(&entry), "age",
                                         seconds(clock_now() - dirty->since), "reason",
-                                        text_json(why ? why : reason_of(flusher, dirty, &entry)),
-                                        "open", !!(entry.flags & ENTRY_WRITING)));
+                                        text_json(why), "open", !!(entry.flags & ENTRY_WRITING)));
     }
     return list;
 }

@@ -8,18 +8,30 @@ static const char *const operations[] = {
     [STEP_FETCH] = "fetch",   [STEP_PACK] = "pack",
 };
 
-static void work(struct flush_op *op)
+/* Returns the digest of what was written, if its version cannot be trusted alone. */
+static uint64_t work(struct flush_op *op)
 {
     struct flusher *flusher = op->flusher;
 
     if (op->intent.kind == STEP_FETCH || op->intent.kind == STEP_PACK) {
         op->error = op->pack ? pack_write(op->pack) : fetch_whole(flusher->fetcher, op->ino);
         op->outcome = op->error ? OUTCOME_FAILED : OUTCOME_DONE;
-        return;
+        return 0;
+    }
+    int rc = op->intent.kind == STEP_MKDIR ? old_name_check(op) : 0;
+    if (rc) {
+        op->error = rc;
+        op->outcome = op->again ? OUTCOME_UNCERTAIN : OUTCOME_FAILED;
+        return 0;
     }
     snapshot_open(op->snapshot, &op->transfer);
     perform(flusher->core->config.origin, op);
+    bool unsettled = op->outcome == OUTCOME_DONE && op->snapshot &&
+                     op->intent.kind != STEP_APPEND &&
+                     version_unsettled(flusher->core, &op->st.version, clock_wall(), true);
+    uint64_t digest = unsettled ? snapshot_digest(op->snapshot) : 0;
     snapshot_close(op->snapshot);
+    return digest;
 }
 
 static void run(struct job *job)
@@ -29,14 +41,14 @@ static void run(struct job *job)
     int64_t span = trace_begin();
 
     transfer_enter(&op->transfer);
-    work(op);
+    uint64_t digest = work(op);
     trace_span("flush", op->transfer.operation, span, trace_cause, op->transfer.path);
     LOCKED(flusher->core);
     transfer_end(flusher->core, &op->transfer);
     TAILQ_REMOVE(&flusher->running, op, running);
     trace_count("flushing", --flusher->running_count);
     flusher->schedule_follows = true;
-    flush_complete(op, origin_detail()->text);
+    flush_complete(op, origin_detail()->text, digest);
     schedule(flusher);
 }
 
@@ -51,7 +63,8 @@ void op_launch(struct flush_op *op)
         dirty_op_began(flusher, dirty_find(flusher, op->covered[i]), op);
     op->seq = ++flusher->seq;
     op->transfer.job.run = run;
-    transfer_begin(flusher->core, &op->transfer, operations[op->intent.kind], path, dirty->cause);
+    transfer_begin(flusher->core, &op->transfer, operations[op->intent.kind], path, dirty->cause,
+                   op->user);
     claim_take(flusher->fetcher, &op->claim);
     TAILQ_INSERT_TAIL(&flusher->running, op, running);
     trace_count("flushing", ++flusher->running_count);

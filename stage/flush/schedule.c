@@ -5,6 +5,7 @@
 #include <sys/param.h>
 
 #include "stage/flush/op.h"
+#include "stage/flush/order.h"
 
 /* At once: all ops, and those that no barrier of a task waits for. */
 #define MOST_OPS MOST_FLUSH_THREADS
@@ -31,6 +32,22 @@ static void wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct 
     dirty_fail(flusher, dirty, ++flusher->seq, other->failure->error, text, true);
 }
 
+/* A gate that is overdue no longer lets the file have its delay. */
+static void wait_at_gate(struct flusher *flusher, struct dirty_entry *dirty,
+                         struct dirty_entry *gate, struct dirty_entry *file, bool queued)
+{
+    order_urge(flusher, gate, dirty);
+    waits_bequeath(dirty, file);
+    if (dirty_overdue(gate) && file->state == DIRTY_QUEUED)
+        dirty_queue_now(flusher, file);
+    struct dirty_entry *ahead =
+        queued && !failed_since(file, dirty) ? order_queue_behind(flusher, gate) : NULL;
+    if (ahead)
+        dirty_wait_for(flusher, dirty, ahead);
+    else
+        wait_for(flusher, dirty, file);
+}
+
 static bool marker_may_go(struct flusher *flusher, struct dirty_entry *dirty)
 {
     struct dirty_entry *blocker = NULL;
@@ -38,15 +55,14 @@ static bool marker_may_go(struct flusher *flusher, struct dirty_entry *dirty)
     if (marker_ready(flusher, dirty, &blocker))
         return true;
     if (blocker) {
-        waits_bequeath(dirty, blocker);
-        wait_for(flusher, dirty, blocker);
+        wait_at_gate(flusher, dirty, dirty, blocker, false);
         return false;
     }
     auto_free char *why = blob_get(flusher->cache, BLOB_WITHHELD, dirty->ino, NULL);
     if (why)
         waits_failed(dirty,
                      &(struct failure){.error = -ESTALE, .seq = ++flusher->seq, .text = why});
-    if (dirty->state != DIRTY_QUEUED)
+    if (!map_get(&flusher->awaiting_closes, dirty->ino).key)
         dirty_set_stays_urgent(dirty, false);
     return false;
 }
@@ -66,6 +82,46 @@ static void start_pack(struct flusher *flusher, struct dirty_entry *dirty,
         wait_for(flusher, dirty, actor);
 }
 
+static bool takes_name_away(const struct step *step, const struct entry *entry)
+{
+    return !entry->names && (step->kind == STEP_REMOVE || step->kind == STEP_MOVE) &&
+           !name_hidden(step->from.name);
+}
+
+static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const struct step *step);
+
+/* The file needs the name that a later removal frees, and that removal waits for it. So its bytes
+ * go to a hidden name first. Returns whether that has begun. */
+static bool spill_for_removal(struct flusher *flusher, struct dirty_entry *file)
+{
+    struct step step = plan_spill(&flusher->planner, file->ino, 0);
+    struct entry entry;
+
+    if (step.kind && !file->order->yields && entry_get(flusher->cache, file->ino, &entry) &&
+        S_ISREG(entry.mode) && entry.size && !(entry.flags & ENTRY_SPILLED)) {
+        take_step(flusher, file, &step);
+        return true;
+    }
+    order_yield(file);
+    return false;
+}
+
+static bool removal_may_go(struct flusher *flusher, struct dirty_entry *dirty,
+                           struct dirty_entry *removal)
+{
+    struct dirty_entry *blocker;
+
+    if (!removal->order || !removal->order->gate)
+        return true;
+    if (order_precedes(dirty, removal) && spill_for_removal(flusher, dirty))
+        return false;
+    if (order_gate_open(flusher, removal, dirty, &blocker))
+        return true;
+    if (blocker)
+        wait_at_gate(flusher, dirty, removal, blocker, dirty == removal);
+    return false;
+}
+
 static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const struct step *step)
 {
     struct entry entry;
@@ -77,6 +133,8 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
         wait_for(flusher, dirty, actor);
         return;
     }
+    if (takes_name_away(step, &entry) && !removal_may_go(flusher, dirty, actor))
+        return;
     if (step->kind == STEP_PACK) {
         start_pack(flusher, dirty, actor, &step->to);
         return;
@@ -104,12 +162,8 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
 static bool awaits_release(struct flusher *flusher, struct dirty_entry *dirty,
                            const struct entry *entry)
 {
-    if (dirty->kind != RULE_PACK || !dirty_urgent(dirty) || !(entry->flags & ENTRY_WRITING) ||
-        entry->seen.mode || dirty->not_before)
-        return false;
-    dirty_hold_until(dirty, clock_now() + RELEASE_GRACE);
-    dirty_queue(flusher, dirty);
-    return true;
+    return dirty->kind == RULE_PACK && dirty_urgent(dirty) && entry->flags & ENTRY_WRITING &&
+           !entry->seen.mode && !dirty_knows_closes(flusher, dirty, 0);
 }
 
 static void advance(struct flusher *flusher, struct dirty_entry *dirty)
@@ -154,6 +208,18 @@ static void advance(struct flusher *flusher, struct dirty_entry *dirty)
         dirty_settle(flusher, dirty);
 }
 
+/* Removals may be queued behind this one, and go on once it no longer waits for a file. */
+static void advance_in_order(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    uint64_t ino = dirty->ino;
+    bool was_blocked = order_unblock(dirty);
+
+    advance(flusher, dirty);
+    dirty = was_blocked ? dirty_find(flusher, ino) : NULL;
+    if (dirty && !(dirty->order && dirty->order->blocker))
+        waits_moved(dirty);
+}
+
 static bool has_room(struct flusher *flusher, const struct heap_item *item, int64_t now)
 {
     struct flush_op *op;
@@ -189,7 +255,7 @@ static int64_t start_due(struct flusher *flusher, int64_t now)
         flusher->saturated = !has_room(flusher, item, now);
         if (flusher->saturated)
             break;
-        advance(flusher, CONTAINER(item, struct dirty_entry, item));
+        advance_in_order(flusher, CONTAINER(item, struct dirty_entry, item));
         cache_checkpoint(flusher->cache);
         moved = true;
     }
@@ -213,4 +279,12 @@ int64_t schedule_on_time(struct timer *timer, int64_t now)
 void schedule(struct flusher *flusher)
 {
     timer_arm(flusher->core, &flusher->timer, schedule_on_time(&flusher->timer, clock_now()));
+}
+
+void flush_released(struct flusher *flusher, uint64_t ino)
+{
+    const struct dirty_entry *dirty = dirty_find(flusher, ino);
+
+    if (dirty && dirty->state == DIRTY_QUEUED && dirty_overdue(dirty))
+        schedule(flusher);
 }

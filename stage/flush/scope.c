@@ -1,5 +1,6 @@
 /* What each kind of barrier covers. */
 #include "stage/flush/op.h"
+#include "stage/flush/order.h"
 
 int flush_call(struct flusher *flusher, struct call *call, uint64_t a, uint64_t b, uint64_t c)
 {
@@ -93,6 +94,86 @@ struct barrier *flush_sync(struct flusher *flusher, const char *path, enum barri
     return barrier;
 }
 
+/* Returns whether the call has not had a flush first for this entry yet. */
+static bool note_first(struct call *call, uint64_t ino)
+{
+    for (size_t i = 0; i < COUNT(call->flushed_first) && call->flushed_first[i] != ino; i++)
+        if (!call->flushed_first[i]) {
+            call->flushed_first[i] = ino;
+            return true;
+        }
+    return false;
+}
+
+/* The scheduler may change entries, so the call starts again even if there is nothing to wait for.
+ */
+static int start_first(struct flusher *flusher, struct barrier *barrier, struct call *call)
+{
+    return barrier_start_first(barrier, call) ? PARKED : call_restart(flusher->core, call);
+}
+
+static int flush_with_path(struct flusher *flusher, struct call *call, uint64_t ino)
+{
+    struct barrier *barrier = barrier_new(flusher, URGENT_TASK);
+
+    barrier_add(barrier, ino);
+    return start_first(flusher, barrier, call);
+}
+
+int flush_first(struct flusher *flusher, struct call *call, uint64_t ino)
+{
+    if (call->first && barrier_start_first(call->first, call))
+        return PARKED;
+    return dirty_find(flusher, ino) && note_first(call, ino) ? flush_with_path(flusher, call, ino)
+                                                             : 0;
+}
+
+static bool is_anothers(const struct dirty_entry *dirty, const struct call *call)
+{
+    return dirty && !dirty->times_only && dirty->kind != RULE_LOCAL &&
+           dirty_uid(dirty) != (call->user ? call->uid : 0);
+}
+
+static bool others_bear_on(struct flusher *flusher, const struct call *call, uint64_t ino)
+{
+    struct place place = {ino};
+    struct entry entry;
+
+    /* A directory that the origin lacks is made with all that it has here, whoever needs it. */
+    do
+        if (is_anothers(dirty_find(flusher, place.dir), call) &&
+            entry_get(flusher->cache, place.dir, &entry) &&
+            (!S_ISDIR(entry.mode) || entry_is_there(flusher->cache, entry.ino) ||
+             entry.flags & ENTRY_INTENT))
+            return true;
+    while (link_find(flusher->cache, place.dir, HERE, &place));
+    return false;
+}
+
+int flush_others_first(struct flusher *flusher, struct call *call, uint64_t ino, bool below)
+{
+    if (!flusher->has_users || (call->first && barrier_start_first(call->first, call)))
+        return call->first ? PARKED : 0;
+    if (!below)
+        return others_bear_on(flusher, call, ino) && note_first(call, ino)
+                   ? flush_with_path(flusher, call, ino)
+                   : 0;
+    if (!note_first(call, ino))
+        return 0;
+    auto_free char *top = entry_path_any(flusher->cache, ino);
+    bool any = others_bear_on(flusher, call, ino);
+    map_each (slot, &flusher->dirty)
+        any = any || (is_anothers(slot->pointer, call) && named_within(flusher, slot->key, top));
+    if (!any)
+        return 0;
+    struct barrier *barrier = barrier_new(flusher, URGENT_TASK);
+    barrier_add(barrier, ino);
+    map_each (slot, &flusher->dirty)
+        if (is_anothers(slot->pointer, call) && named_within(flusher, slot->key, top))
+            barrier_add(barrier, slot->key);
+    return start_first(flusher, barrier, call);
+}
+
 struct barrier *flush_task_end(struct task *task)
 {
     struct flusher *flusher = task->flusher;
@@ -101,7 +182,7 @@ struct barrier *flush_task_end(struct task *task)
     struct barrier *barrier = barrier_new(flusher, URGENT_TASK);
     map_each (slot, &task->changed)
         barrier_add(barrier, slot->key);
-    markers_release(flusher, task->number, &task->changed);
+    order_end_task(flusher, task->number, &task->changed);
     task_free(task);
     barrier_start(barrier);
     return barrier;

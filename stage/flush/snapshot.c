@@ -7,6 +7,7 @@
 #include <sys/param.h>
 
 #include "stage/flush/op.h"
+#include "util/digest.h"
 #include "util/file.h"
 
 #define BLOCK (64 * KIB)
@@ -281,4 +282,23 @@ struct origin_source snapshot_source(struct snapshot *snapshot, bool patch, uint
     snapshot->patch = patch;
     snapshot->keep = keep;
     return (struct origin_source){snapshot->size, read_bytes, find_data, snapshot};
+}
+
+uint64_t snapshot_digest(struct snapshot *snapshot)
+{
+    auto_free char *bytes = must(malloc(BLOCK));
+    struct digest digest = {0};
+
+    if (snapshot->gap_count)
+        return 0;
+    for (uint64_t at = 0, end; at < snapshot->size; at = end) {
+        at = local_stretch(snapshot, at).start;
+        if (at >= snapshot->size)
+            break;
+        end = MIN(at + BLOCK, snapshot->size);
+        if (read_local(snapshot, bytes, (struct range){at, end}))
+            return 0;
+        digest_add(&digest, bytes, end - at, at);
+    }
+    return digest_end(&digest);
 }

@@ -114,3 +114,10 @@ void waits_bequeath(struct dirty_entry *dirty, struct dirty_entry *heir)
         if (link->wait->owner->inherit)
             link->wait->owner->inherit(link->wait, heir);
 }
+
+void waits_disturbed(struct dirty_entry *dirty, struct dirty_entry *dir)
+{
+    links_each (link, next, dirty, UNTIL_FLUSHED)
+        if (link->wait->owner->disturbed)
+            link->wait->owner->disturbed(link->wait, dir);
+}

@@ -20,6 +20,7 @@
 bool contents_seek_reader(struct open_file *file, uint64_t offset)
 {
     file->cursor = offset;
+    open_file_note_read(file);
     return file->fd >= 0 && file->complete;
 }
 
@@ -199,8 +200,14 @@ int contents_truncate(struct open_file *file, struct call *call, struct entry *e
     /* Recorded first: an origin's copy that is patched must be cut too. */
     entry->sent = MIN(entry->sent, size);
     entry_put(file->inodes->cache, entry);
+    /* Left uncut by a kill, it would count as changed, and yet depend on the origin's copy. */
+    bool recorded = over_gap(file, rest);
+    if (recorded)
+        blob_put(file->inodes->cache, BLOB_TRUNCATION, entry->ino, &size, sizeof size);
     begin_alone(file, rest);
     rc = ftruncate(file->fd, (off_t)size) < 0 ? -errno : 0;
+    if (recorded)
+        blob_delete(file->inodes->cache, BLOB_TRUNCATION, entry->ino);
     end_alone(file, rc ? (struct range){0} : rest);
     entry_load(file->inodes, file->ino, entry);
     return rc;
@@ -249,6 +256,12 @@ uint64_t contents_last_line_end(struct open_file *file, struct range range)
     return start > range.start ? range.end : range.start;
 }
 
+void contents_trim(struct open_file *file, const struct entry *entry)
+{
+    if (!file->writers && ftruncate(file->fd, (off_t)entry->size) < 0)
+        log_debug("cannot trim a body: %s", strerror(errno));
+}
+
 static void evict_range(struct open_file *file, struct range range)
 {
     struct cache *cache = file->inodes->cache;
@@ -260,6 +273,7 @@ static void evict_range(struct open_file *file, struct range range)
     open_file_drain(file);
     gap_add(cache, file->ino, range);
     file->complete = false;
+    file->evicted = true;
     begin_alone(file, range);
     punch(file, range);
 }

@@ -13,7 +13,7 @@ static void read_body(struct inodes *inodes, struct entry *entry)
     if (fd < 0 || fstat(fd, &st) < 0)
         return;
     int64_t mtime = clock_from_timespec(st.st_mtim);
-    if (entry->flags & ENTRY_MAPPED ||
+    if (entry->flags & ENTRY_MAPPED || passthrough_outlives(inodes->cache, entry) ||
         (entry->flags & ENTRY_PASSED && (mtime || entry->size != (uint64_t)st.st_size)))
         entry_bytes_changed(entry, entry->flags & ENTRY_MAPPED ? 0 : UINT64_MAX);
     if (mtime && entry->flags & ENTRY_DIRTY)
@@ -53,15 +53,31 @@ struct entry entry_new(struct inodes *inodes, uint32_t mode, uid_t uid, gid_t gi
                           .checked = LONG_AGO};
 }
 
+static void finish_truncation(struct inodes *inodes, struct entry *entry)
+{
+    size_t bytes = 0;
+    auto_free uint64_t *size = blob_get(inodes->cache, BLOB_TRUNCATION, entry->ino, &bytes);
+    auto_close int fd = bytes == sizeof *size ? body_open(inodes->cache, entry->ino, O_WRONLY) : -1;
+
+    if (fd >= 0 && !ftruncate(fd, (off_t)*size))
+        read_body(inodes, entry);
+    blob_delete(inodes->cache, BLOB_TRUNCATION, entry->ino);
+}
+
 void entry_take_over(struct inodes *inodes, struct entry *entry)
 {
     struct range gap = {0};
 
     entry->checked = LONG_AGO;
     entry->used = 0;
+    if (passthrough_take_over(inodes, entry)) {
+        entry_put(inodes->cache, entry);
+        return;
+    }
     if (entry->flags & ENTRY_WRITING) {
+        finish_truncation(inodes, entry);
         gap_remove(inodes->cache, entry->ino, (struct range){entry->size, UINT64_MAX});
-        /* A truncation may have been recorded and not made. */
+        /* In format 1, a truncation may have been recorded and not made. */
         while (gap_next(inodes->cache, entry->ino, gap.end, &gap))
             entry->sent = MAX(entry->sent, gap.end);
     }

@@ -92,3 +92,9 @@ struct fill *fill_covering(struct open_file *file, struct range *range, unsigned
     }
     return found;
 }
+
+void fills_stop(struct open_file *file)
+{
+    fills_cancel(file, (struct range){0, UINT64_MAX});
+    open_file_drain(file);
+}

@@ -17,8 +17,10 @@ struct open_file;
 struct inode_events {
     /* Its bytes are about to change: put the entry. `call` may be NULL. */
     void (*written)(void *context, struct call *call, struct entry *entry);
-    /* By its last writer. */
+    /* By a writer. It has ENTRY_WRITING while others are left. */
     void (*closed)(void *context, const struct entry *entry);
+    /* More marks have passed for closes_known(). */
+    void (*closes_known)(void *context);
     /* News from the origin has changed it. This may free it. */
     void (*learned)(void *context, uint64_t ino);
     void (*conflict)(void *context, uint64_t ino, const char *path, const char *text);
@@ -121,18 +123,72 @@ int64_t known_absent(struct inodes *inodes, const struct entry *dir, const struc
 
 /* What the origin's answers mean for the cache */
 
-/* The origin had `st` under that name at `time`; NULL: nothing. */
-void learn_stat(struct inodes *inodes, const struct place *place, const struct origin_stat *st,
-                const char *target, int64_t time);
+/* The origin had `st` under that name at `time`; NULL: nothing. Returns 0, or the entry whose bytes
+ * must be compared with the origin's before that can be taken in. */
+uint64_t learn_stat(struct inodes *inodes, const struct place *place, const struct origin_stat *st,
+                    const char *target, int64_t time);
 /* The origin has something of that type (0: any) under that name. */
 void learn_name(struct inodes *inodes, const struct place *place, uint32_t type);
 void learn_attributes(struct entry *entry, const struct origin_stat *st);
+/* Whether the entry could go on as another version of the origin's file. */
+bool entry_may_follow(const struct inodes *inodes, const struct entry *entry);
+/* It does so: all that is cached outside `gap` is the same in `st`. Puts it, and returns true. */
+bool learn_followed(struct open_file *file, struct entry *entry, const struct origin_stat *st,
+                    struct range gap, int64_t checked);
+/* What has changed in the directory at the origin up to that ctime is this node's own doing. */
+void learn_own_change(struct inodes *inodes, uint64_t dir, int64_t ctime);
 /* The origin no longer has what the cache has seen under that name. */
 void learn_gone(struct inodes *inodes, const struct place *place);
 /* The same for all names of an entry. */
 void learn_all_gone(struct inodes *inodes, uint64_t ino);
 /* The origin may have something under that name that the cache does not know. */
 void learn_unknown(struct inodes *inodes, const struct place *place);
+
+/* Versions that cannot be trusted alone */
+
+#define UNSETTLED_SPAN (2 * SECOND)
+
+/* Whether the file could still change unseen at that time by the wall clock. */
+bool version_unsettled(const struct core *core, const struct version *version, int64_t time,
+                       bool ours);
+/* The entry's version is such a one. `digest` is that of its bytes, or 0. */
+void unsettled_note(struct cache *cache, const struct entry *entry, uint64_t digest);
+void unsettled_clear(struct cache *cache, uint64_t ino);
+/* `digest` may be NULL. */
+bool unsettled_find(struct cache *cache, const struct entry *entry, uint64_t *digest);
+
+/* ACLs */
+
+struct acls {
+    struct origin_xattrs posix; /* the caller's to free */
+    bool stored;                /* they have been known at some time */
+    bool inherited;             /* there is a default ACL */
+    bool opaque;                /* there is one that only the origin can interpret */
+    uint32_t umasked;           /* see struct origin_attrs */
+};
+
+/* Whether they belong to the entry's version, or are no older than `since`. */
+bool acls_known(const struct core *core, const struct entry *entry, int64_t since);
+struct acls acls_of(struct cache *cache, const struct entry *entry);
+/* The origin's, asked for at `time`, when the entry's version had that stamp. */
+void acls_learn(struct cache *cache, const struct entry *entry, const struct origin_xattrs *all,
+                uint64_t stamp, int64_t time);
+/* Gives a new entry its mode and ACLs, by the parent's default ACL or else by the umask. */
+void acls_inherit(const struct core *core, const struct entry *parent, struct entry *entry,
+                  uint32_t umask);
+/* Sets a POSIX ACL, or with no value removes it. May change the mode; the caller puts the entry.
+ * Returns whether more than that has changed, or -EINVAL. */
+int acls_set(struct cache *cache, struct entry *entry, const struct xattr *xattr);
+/* A chmod outranks what a new entry would inherit. */
+void acls_mode_chosen(struct cache *cache, uint64_t ino);
+
+/* Which files are really open. A mark stands for all closes up to now. */
+
+uint64_t closes_mark(const struct inodes *inodes);
+/* Whether those have all been reported. If not, the event follows. */
+bool closes_known(struct inodes *inodes, uint64_t mark);
+/* Returns PARKED until the closes before the call have been, and then 0. */
+int closes_await(struct inodes *inodes, struct call *call);
 
 /* What the kernel has cached */
 
@@ -143,6 +199,8 @@ void kernel_describe(struct inodes *inodes, const struct entry *entry, const str
 void kernel_refer(struct inodes *inodes, uint64_t ino);
 void kernel_forget(struct inodes *inodes, uint64_t ino, uint64_t references);
 bool kernel_knows(const struct inodes *inodes, uint64_t ino);
+/* Whether programs may have seen any of its bytes. */
+bool kernel_has_read(const struct inodes *inodes, uint64_t ino);
 void kernel_drop_name(struct inodes *inodes, const struct place *place);
 /* How many of those are still on their way. Progress is signalled after the last. */
 unsigned kernel_notices(const struct inodes *inodes);
@@ -157,11 +215,12 @@ void kernel_revoke(struct inodes *inodes);
 struct open_info {
     bool held;
     unsigned opens, writers;
-    bool kept;        /* somebody wants all of the body, so none of it is evicted */
-    bool filling;     /* some gap is being filled */
-    bool passthrough; /* the kernel uses the body itself */
-    bool overwritten; /* and may change any part of it, unannounced */
-    bool mapped;      /* even after the last close */
+    unsigned rewriters; /* writers that may do more than append */
+    bool kept;          /* somebody wants all of the body, so none of it is evicted */
+    bool filling;       /* some gap is being filled */
+    bool passthrough;   /* the kernel uses the body itself */
+    bool overwritten;   /* and may change any part of it, unannounced */
+    bool mapped;        /* even after the last close */
     uint64_t size;
     uint64_t cursor;   /* of the latest read, or NO_CURSOR */
     uint64_t last_dir; /* of a file without a name: near where it may spill, or 0 */
@@ -175,8 +234,10 @@ void open_files_each(struct inodes *inodes, bool (*each)(void *context, uint64_t
 
 struct open_file *open_file_hold(struct inodes *inodes, const struct entry *entry);
 void open_file_release(struct open_file *file);
-/* Each counts up by `step`, which may be negative: handles, and those who want all of the body. */
+/* Each counts up by `step`, which may be negative: handles, those of them that may do more than
+ * append, and those who want all of the body. */
 void open_file_count_opens(struct open_file *file, int step);
+void open_file_count_rewriters(struct open_file *file, int step);
 void open_file_count_keepers(struct open_file *file, int step);
 void open_file_set_last_dir(struct inodes *inodes, uint64_t ino, uint64_t dir);
 /* An mtime that a call has set, or that the origin has chosen. */
@@ -219,6 +280,8 @@ int contents_truncate(struct open_file *file, struct call *call, struct entry *e
 off_t contents_seek(struct open_file *file, uint64_t offset, int whence);
 /* The end of the range's last whole line; a line too long to wait for counts as whole. */
 uint64_t contents_last_line_end(struct open_file *file, struct range range);
+/* Takes back what a fill has put past the end. */
+void contents_trim(struct open_file *file, const struct entry *entry);
 /* Makes gaps of two ranges that the origin has. Puts the entry. */
 void contents_evict(struct open_file *file, struct entry *entry, struct range a, struct range b);
 
@@ -241,6 +304,8 @@ void fill_begin(struct inodes *inodes, struct fill *fill, const struct entry *en
 int fill_store(struct fill *fill, const void *bytes, size_t size, uint64_t offset);
 /* With `filled`, removes the gap. The caller then wakes the waiters, and releases the file. */
 void fill_end(struct fill *fill, bool filled);
+/* Cancels all fetches, and returns once the gaps no longer change. */
+void fills_stop(struct open_file *file);
 /* The fill that has the start of `range`; or NULL, with the range cut short of the next one.
  * `count` is how many the file has. */
 struct fill *fill_covering(struct open_file *file, struct range *range, unsigned *count);
@@ -264,8 +329,7 @@ struct passthrough_use {
 
 /* Whether this open would let a mapping write to the body from now on. */
 bool passthrough_would_map(const struct inodes *inodes, uint64_t ino, int flags);
-/* Returns PARKED while such an open should wait for the file to leave passthrough, or 0. */
-int passthrough_await(struct inodes *inodes, struct call *call, uint64_t ino, int flags);
+
 /* Chooses the I/O path for a new handle, and returns its id, or 0. Puts the entry. */
 int passthrough_open(struct open_file *file, struct entry *entry, const struct rule *rule,
                      const struct passthrough_offer *offer, struct passthrough_use *use);
@@ -274,4 +338,8 @@ int passthrough_release(struct open_file *file, const struct passthrough_use *us
 /* Takes in what the kernel has written to one body, or to all. */
 void passthrough_look(struct inodes *inodes, uint64_t ino);
 void passthrough_look_all(struct inodes *inodes);
+/* Watches the body if a process still writes to it past a dead daemon, and returns whether so. */
+bool passthrough_take_over(struct inodes *inodes, struct entry *entry);
+/* The same question, where nothing may change. */
+bool passthrough_outlives(struct cache *cache, const struct entry *entry);
 bool passthrough_has_writers(const struct inodes *inodes);

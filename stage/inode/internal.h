@@ -5,6 +5,13 @@
 #include "util/cleanup.h"
 #include "util/map.h"
 
+/* Rounds of waiting for the kernel's reports. */
+struct closes {
+    uint64_t begun, done, wanted;
+    struct job job;
+    struct call_list waiters;
+};
+
 struct inodes {
     struct core *core;
     struct cache *cache;
@@ -17,6 +24,8 @@ struct inodes {
     struct map leases;     /* ino -> until when the kernel trusts its attributes */
     size_t leases_pruned;
     unsigned notices;
+    struct map read; /* those of the references whose bytes it has had */
+    struct closes closes;
 
     struct map files; /* ino -> struct open_file */
     struct inode_usage usage;
@@ -34,13 +43,12 @@ struct passthrough {
     bool mapped;
     int64_t look_at, look_every;
     LIST_ENTRY(open_file) watched;
-    struct call_list reopeners; /* wait for `on` to end */
 };
 
 struct open_file {
     struct inodes *inodes;
     uint64_t ino;
-    unsigned holders, opens, writers, keepers;
+    unsigned holders, opens, writers, rewriters, keepers;
     int fd; /* the body, or -1 */
     /* Shared to read or write the body, and exclusive to wait for those who do. */
     pthread_rwlock_t io;
@@ -54,6 +62,8 @@ struct open_file {
     bool complete;      /* the body has no gaps */
     bool growing;       /* the latest write went on from the end */
     bool ahead;         /* the body may hold space past its end */
+    bool noted_read;    /* it is in `read` */
+    bool evicted;       /* bytes that may have been read are gone */
     uint64_t stored, unmeasured;
 
     LIST_HEAD(, fill) fills;
@@ -64,6 +74,12 @@ struct open_file {
 static inline bool entry_unflushed(const struct inodes *inodes, uint64_t ino)
 {
     return ino && inodes->events.unflushed(inodes->events.context, ino);
+}
+
+static inline void open_file_note_read(struct open_file *file)
+{
+    if (!TAKE_AS(file->noted_read, true))
+        map_put(&file->inodes->read, file->ino)->number = 1;
 }
 
 /* open_file.c */

@@ -137,6 +137,11 @@ bool kernel_knows(const struct inodes *inodes, uint64_t ino)
     return map_get(&inodes->references, ino).key;
 }
 
+bool kernel_has_read(const struct inodes *inodes, uint64_t ino)
+{
+    return map_get(&inodes->read, ino).key;
+}
+
 void kernel_connect(struct inodes *inodes, const struct kernel *kernel)
 {
     inodes->kernel = *kernel;

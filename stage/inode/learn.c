@@ -16,6 +16,42 @@ void learn_unknown(struct inodes *inodes, const struct place *place)
     }
 }
 
+void learn_own_change(struct inodes *inodes, uint64_t ino, int64_t ctime)
+{
+    struct entry dir;
+
+    if (!entry_get(inodes->cache, ino, &dir) || !S_ISDIR(dir.mode) || (int64_t)dir.sent >= ctime)
+        return;
+    dir.sent = ctime;
+    entry_put(inodes->cache, &dir);
+}
+
+static void learn_times(struct entry *entry, const struct origin_stat *st)
+{
+    const struct version *version = &st->version, *seen = &entry->seen;
+    bool first = !seen->mode, dir = S_ISDIR(version->mode);
+    bool moved = first || seen->mtime != version->mtime;
+    bool restamped = first || (seen->stamp && seen->stamp != version->stamp);
+
+    if (restamped)
+        entry_xattrs_outdated(entry);
+    /* The calls that this node's flushes stand for have moved a directory's times already. */
+    if (dir && !first && st->ctime <= (int64_t)entry->sent)
+        return;
+    if (first)
+        entry->atime = version->mtime;
+    if (restamped)
+        entry->ctime = st->ctime;
+    /* A directory that is merged keeps a time that was set here. */
+    if (!moved || (dir && first && entry->flags & ENTRY_NEW_MTIME))
+        return;
+    entry->mtime = version->mtime;
+    if (dir) {
+        entry->size = version->size;
+        entry_dir_changed_there(entry);
+    }
+}
+
 void learn_attributes(struct entry *entry, const struct origin_stat *st)
 {
     const struct version *version = &st->version, *seen = &entry->seen;
@@ -29,16 +65,11 @@ void learn_attributes(struct entry *entry, const struct origin_stat *st)
         entry->uid = version->uid;
         entry->gid = version->gid;
     }
-    if (first || seen->mtime != version->mtime)
-        entry->mtime = version->mtime;
-    if (first)
-        entry->atime = version->mtime;
-    if (first || (seen->stamp && seen->stamp != version->stamp)) {
-        entry->ctime = st->ctime;
-        entry_xattrs_outdated(entry);
+    learn_times(entry, st);
+    if (!S_ISDIR(version->mode)) {
+        entry->size = device ? st->rdev : version->size;
+        entry->sent = version->size;
     }
-    entry->size = device ? st->rdev : version->size;
-    entry->sent = version->size;
     entry->seen = *version;
     entry_stated(entry, st->fixed, st->whole);
 }
@@ -274,6 +305,32 @@ static bool follow_log(struct inodes *inodes, struct entry *entry, const struct 
     return true;
 }
 
+bool entry_may_follow(const struct inodes *inodes, const struct entry *entry)
+{
+    const uint32_t ours = ENTRY_DIRTY | ENTRY_INTENT | ENTRY_SPILLED | ENTRY_DIVERGED;
+    const struct open_file *file = open_file_find(inodes, entry->ino);
+
+    return S_ISREG(entry->mode) && entry->seen.mode && !(entry->flags & ours) &&
+           source_is_plain(entry) &&
+           !(file && (file->evicted || (file->passthrough.on && file->writers)));
+}
+
+/* An open file that was touched or has grown is worth comparing. So is any whose version came too
+ * early to show a change. */
+static bool needs_comparing(struct inodes *inodes, const struct entry *entry,
+                            const struct origin_stat *st, int64_t time)
+{
+    if (!st || !S_ISREG(st->version.mode) || st->version.id != entry->seen.id ||
+        entry->checked > time)
+        return false;
+    bool same = version_same(&entry->seen, &st->version);
+    if (same ? !(entry->flags & ENTRY_BODY) || !unsettled_find(inodes->cache, entry, NULL)
+             : !open_info(inodes, entry->ino).opens ||
+                   entry_rule(inodes->core, entry).kind == RULE_LOG)
+        return false;
+    return entry_may_follow(inodes, entry) && entry_follows_origin(inodes, entry);
+}
+
 /* Returns whether the entry that has the name on both sides stands. */
 static bool learn_known(struct inodes *inodes, const struct place *place, struct entry *entry,
                         const struct origin_stat *st, const char *target, int64_t time)
@@ -299,8 +356,8 @@ static bool learn_known(struct inodes *inodes, const struct place *place, struct
     return true;
 }
 
-void learn_stat(struct inodes *inodes, const struct place *place, const struct origin_stat *st,
-                const char *target, int64_t time)
+static void take_stat(struct inodes *inodes, const struct place *place,
+                      const struct origin_stat *st, const char *target, int64_t time)
 {
     struct entry entry;
 
@@ -341,4 +398,20 @@ void learn_stat(struct inodes *inodes, const struct place *place, const struct o
         slot_set(inodes->cache, place, THERE, entry.ino);
         confirm(inodes, &entry, st, target, time);
     }
+}
+
+uint64_t learn_stat(struct inodes *inodes, const struct place *place, const struct origin_stat *st,
+                    const char *target, int64_t time)
+{
+    struct slot slot = place->dir ? slot_get(inodes->cache, place) : (struct slot){0};
+    struct entry entry;
+
+    if (slot.here != slot.there || !entry_load(inodes, slot.here, &entry) ||
+        !needs_comparing(inodes, &entry, st, time)) {
+        take_stat(inodes, place, st, target, time);
+        return 0;
+    }
+    if (entry.names > 1)
+        place_note_answer(inodes, place, time);
+    return entry.ino;
 }

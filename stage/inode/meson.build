@@ -1,4 +1,6 @@
 stage_sources += files(
+  'acl.c',
+  'closes.c',
   'contents.c',
   'entries.c',
   'fill.c',
@@ -13,4 +15,5 @@ stage_sources += files(
   'reap.c',
   'rule.c',
   'source.c',
+  'unsettled.c',
 )

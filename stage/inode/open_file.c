@@ -18,6 +18,7 @@ struct open_info open_info(const struct inodes *inodes, uint64_t ino)
     return (struct open_info){.held = true,
                               .opens = file->opens,
                               .writers = file->writers,
+                              .rewriters = file->rewriters,
                               .kept = file->keepers,
                               .filling = !LIST_EMPTY(&file->fills),
                               .passthrough = file->passthrough.on,
@@ -66,6 +67,8 @@ void open_file_release(struct open_file *file)
     open_file_drain(file);
     inodes->usage.unmeasured -= file->unmeasured;
     map_remove(&inodes->files, ino);
+    if (file->noted_read && !kernel_knows(inodes, ino))
+        map_remove(&inodes->read, ino);
     cleanup_close(&file->fd);
     pthread_rwlock_destroy(&file->io);
     free(file);
@@ -75,6 +78,11 @@ void open_file_release(struct open_file *file)
 void open_file_count_opens(struct open_file *file, int step)
 {
     file->opens += step;
+}
+
+void open_file_count_rewriters(struct open_file *file, int step)
+{
+    file->rewriters += step;
 }
 
 void open_file_count_keepers(struct open_file *file, int step)
@@ -175,6 +183,7 @@ void open_file_add_writer(struct open_file *file, struct entry *entry)
     file->size = entry->size;
     file->mtime = entry->mtime;
     file->dirty = false;
+    open_file_note_read(file);
     if (entry->flags & ENTRY_BODY && !open_file_body(file, entry))
         open_file_stamp(file);
     entry_writing_began(entry);
@@ -195,8 +204,10 @@ static void trim(struct open_file *file, struct entry *entry)
 
 void open_file_drop_writer(struct open_file *file, struct entry *entry)
 {
-    if (--file->writers)
+    if (--file->writers) {
+        file->inodes->events.closed(file->inodes->events.context, entry);
         return;
+    }
     entry_writing_ended(entry);
     if (TAKE_AS(file->ahead, false))
         trim(file, entry);
@@ -274,5 +285,27 @@ bool open_file_extend(struct open_file *file, struct entry *entry, uint64_t size
         return false;
     gap_add(file->inodes->cache, entry->ino, (struct range){entry->size, size});
     file->complete = false;
+    return true;
+}
+
+bool learn_followed(struct open_file *file, struct entry *entry, const struct origin_stat *st,
+                    struct range gap, int64_t checked)
+{
+    struct inodes *inodes = file->inodes;
+    uint64_t size = st->version.size;
+
+    /* After a kill, a clean body of the wrong size is dropped. */
+    if (size != entry->size && ftruncate(file->fd, (off_t)size) < 0)
+        return false;
+    gap_remove(inodes->cache, entry->ino, (struct range){size, UINT64_MAX});
+    if (gap.start < gap.end)
+        gap_add(inodes->cache, entry->ino, gap);
+    learn_attributes(entry, st);
+    entry->checked = checked > entry->checked ? checked : entry->checked;
+    entry_put(inodes->cache, entry);
+    file->size = size;
+    file->mtime = entry->mtime;
+    file->complete = entry_complete(inodes->cache, entry);
+    kernel_drop_attributes(inodes, entry->ino);
     return true;
 }

@@ -5,6 +5,7 @@
  * such trace, so a file that may be mapped counts as changed until a lease shows that it is not.
  */
 #include <fcntl.h>
+#include <string.h>
 #include <sys/param.h>
 
 #include "stage/inode/internal.h"
@@ -12,8 +13,6 @@
 
 /* The page cache serves a smaller file better, and leaves it free to grow past the cache's size. */
 #define LEAST_READ MIB
-/* Short, since an open waits all of it where the file is really still open. */
-#define REOPEN_GRACE (50 * MILLISECOND)
 
 static void watch(struct open_file *file, bool overwriter)
 {
@@ -51,18 +50,6 @@ bool passthrough_would_map(const struct inodes *inodes, uint64_t ino, int flags)
            (flags & O_ACCMODE) == O_RDWR;
 }
 
-/* An msync through passthrough never reaches the daemon. So a handle that may be mapped for writing
- * does not follow one that is closed already, which the kernel tells only later. */
-int passthrough_await(struct inodes *inodes, struct call *call, uint64_t ino, int flags)
-{
-    int64_t deadline = call->began + REOPEN_GRACE;
-
-    if (!passthrough_would_map(inodes, ino, flags) || clock_now() >= deadline)
-        return 0;
-    return call_park(inodes->core, call, &open_file_find(inodes, ino)->passthrough.reopeners,
-                     deadline);
-}
-
 static bool first_open_wants_it(struct open_file *file, struct entry *entry,
                                 const struct rule *rule, const struct passthrough_offer *offer)
 {
@@ -73,6 +60,23 @@ static bool first_open_wants_it(struct open_file *file, struct entry *entry,
            !open_file_body(file, entry);
 }
 
+static void begin_mapping(struct open_file *file, struct entry *entry)
+{
+    file->passthrough.mapped = true;
+    open_file_add_writer(open_file_hold(file->inodes, entry), entry);
+    watch(file, true);
+    entry_kernel_writes(entry, true);
+}
+
+/* The kernel keeps the descriptor for as long as a dead mount lasts, and opens the body anew for
+ * each handle. One that is read-only does not look like a writer. */
+static int register_body(const struct open_file *file, const struct passthrough_offer *offer)
+{
+    auto_close int fd = offer->back ? body_open(file->inodes->cache, file->ino, O_RDONLY) : -1;
+
+    return fd < 0 ? 0 : offer->back(offer->context, fd);
+}
+
 int passthrough_open(struct open_file *file, struct entry *entry, const struct rule *rule,
                      const struct passthrough_offer *offer, struct passthrough_use *use)
 {
@@ -81,12 +85,12 @@ int passthrough_open(struct open_file *file, struct entry *entry, const struct r
 
     if (!pass->on && !first_open_wants_it(file, entry, rule, offer))
         return 0;
-    int backing =
-        pass->backing || !offer->back ? pass->backing : offer->back(offer->context, file->fd);
+    int backing = pass->backing ? pass->backing : register_body(file, offer);
     if (backing <= 0)
         return 0;
     pass->on = true;
     pass->backing = backing;
+    open_file_note_read(file);
     if (offer->writer && offer->kernel_may_write) {
         *use = (struct passthrough_use){true, !(offer->flags & O_APPEND)};
         watch(file, use->overwriter);
@@ -94,12 +98,8 @@ int passthrough_open(struct open_file *file, struct entry *entry, const struct r
         if (rule->kind == RULE_LOG)
             look_later(file, MAX(inodes->core->config.flush_delay, 100 * MILLISECOND));
     }
-    if ((offer->flags & O_ACCMODE) == O_RDWR && !pass->mapped) {
-        pass->mapped = true;
-        open_file_add_writer(open_file_hold(inodes, entry), entry);
-        watch(file, true);
-        entry_kernel_writes(entry, true);
-    }
+    if ((offer->flags & O_ACCMODE) == O_RDWR && !pass->mapped)
+        begin_mapping(file, entry);
     entry_put(inodes->cache, entry);
     return backing;
 }
@@ -115,7 +115,7 @@ int passthrough_release(struct open_file *file, const struct passthrough_use *us
     if (file->opens)
         return 0;
     pass->on = pass->mapped;
-    calls_wake(file->inodes->core, &pass->reopeners, 0);
+
     if (pass->mapped)
         look_later(file, 5 * MILLISECOND);
     return TAKE_AS(pass->backing, 0);
@@ -143,6 +143,14 @@ bool passthrough_has_writers(const struct inodes *inodes)
 }
 
 /* A read lease is refused while anybody has the body open for writing, as a mapping does. */
+static bool has_writer(int probe)
+{
+    bool refused = fcntl(probe, F_SETLEASE, F_RDLCK) < 0 && errno == EAGAIN;
+
+    fcntl(probe, F_SETLEASE, F_UNLCK);
+    return refused;
+}
+
 static bool still_mapped(struct open_file *file)
 {
     auto_close int probe = body_open(file->inodes->cache, file->ino, O_RDONLY);
@@ -150,8 +158,7 @@ static bool still_mapped(struct open_file *file)
     open_file_drain(file);
     if (probe < 0 || dup3(probe, file->fd, O_CLOEXEC) < 0)
         return true;
-    bool mapped = fcntl(probe, F_SETLEASE, F_RDLCK) < 0 && errno == EAGAIN;
-    fcntl(probe, F_SETLEASE, F_UNLCK);
+    bool mapped = has_writer(probe);
     close(TAKE_FD(probe));
     probe = body_open(file->inodes->cache, file->ino, O_RDWR);
     return probe < 0 || dup3(probe, file->fd, O_CLOEXEC) < 0 || mapped;
@@ -191,4 +198,30 @@ int64_t passthrough_tick(struct timer *timer, int64_t now)
         soonest = MIN(soonest, pass->look_at);
     }
     return soonest;
+}
+
+bool passthrough_outlives(struct cache *cache, const struct entry *entry)
+{
+    auto_close int probe =
+        entry->flags & ENTRY_PASSED ? body_open(cache, entry->ino, O_RDONLY) : -1;
+
+    return probe >= 0 && has_writer(probe);
+}
+
+/* No request will tell of that writer's close, just as none tells of a mapping's end. */
+bool passthrough_take_over(struct inodes *inodes, struct entry *entry)
+{
+    if (!passthrough_outlives(inodes->cache, entry))
+        return false;
+    struct open_file *file = open_file_hold(inodes, entry);
+    int rc = open_file_body(file, entry);
+    if (rc)
+        log_fatal("cannot open a body that is still being written: %s; the state is kept",
+                  strerror(-rc));
+    file->passthrough.on = true;
+    entry_bytes_changed(entry, 0);
+    begin_mapping(file, entry);
+    look_later(file, 5 * MILLISECOND);
+    open_file_release(file);
+    return true;
 }

@@ -34,6 +34,10 @@ struct rule link_rule(const struct core *core, const struct entry *entry, const 
     struct rule rule = place_rule(core, place, S_ISDIR(entry->mode));
 
     rule.kind = packed_into(entry) ? RULE_FLUSH : rule.kind;
+    /* Neither reaches beyond its node anyway. */
+    if ((S_ISFIFO(entry->mode) || S_ISSOCK(entry->mode)) && !entry->seen.mode &&
+        core->config.origin && !origin_can(core, ORIGIN_SPECIAL_FILES))
+        rule.kind = RULE_LOCAL;
     return rule;
 }
 
@@ -45,9 +49,10 @@ static int lateness(enum rule_kind kind)
 struct rule entry_rule(const struct core *core, const struct entry *entry)
 {
     struct rule best = rules_match(NULL, "", false);
-    bool found = false;
+    bool found = false,
+         ruled = core->config.rules || S_ISFIFO(entry->mode) || S_ISSOCK(entry->mode);
 
-    for (struct link link = {0}; core->config.rules && link_next(core->cache, entry->ino, &link);) {
+    for (struct link link = {0}; ruled && link_next(core->cache, entry->ino, &link);) {
         if (entry->names ? !link.here : name_hidden(link.place.name))
             continue;
         struct rule rule = link_rule(core, entry, &link.place);

@@ -28,11 +28,19 @@ static uint32_t if_held(struct stage *stage, unsigned can, uint32_t flag, const 
 }
 
 /* Returns the flags of what the origin must be told. */
-static uint32_t apply(struct stage *stage, struct entry *entry, const struct change *change)
+static uint32_t apply(struct stage *stage, const struct call *call, struct entry *entry,
+                      const struct change *change)
 {
-    uint32_t mode = (entry->mode & S_IFMT) | (change->mode & ~S_IFMT), flags = 0;
+    uint32_t mode = change->set & CHANGE_DROP_SET_ID ? without_set_id(entry->mode) : entry->mode,
+             flags = 0;
 
-    if (change->set & CHANGE_MODE && mode != entry->mode) {
+    if (change->set & CHANGE_MODE) {
+        mode = (entry->mode & S_IFMT) | (change->mode & ~S_IFMT);
+        if (stage->core->config.checks_access && !access_keeps_setgid(stage, call, entry->gid))
+            mode &= ~S_ISGID;
+        acls_mode_chosen(stage->cache, entry->ino);
+    }
+    if (mode != entry->mode) {
         entry_mode_set_here(entry, mode);
         flags |= if_held(stage, ORIGIN_MODES, ENTRY_NEW_MODE, "mode");
     }
@@ -46,7 +54,12 @@ static uint32_t apply(struct stage *stage, struct entry *entry, const struct cha
         entry->atime = change->atime;
     if (change->set & CHANGE_MTIME) {
         entry->mtime = change->mtime;
-        flags |= S_ISDIR(entry->mode) ? 0 : if_held(stage, ORIGIN_MTIMES, ENTRY_NEW_MTIME, "mtime");
+        if (!S_ISDIR(entry->mode)) {
+            flags |= if_held(stage, ORIGIN_MTIMES, ENTRY_NEW_MTIME, "mtime");
+        } else if (keeps_directory_times(stage)) {
+            entry_dir_keeps_mtime(entry);
+            flags |= ENTRY_NEW_MTIME;
+        }
         open_file_set_mtime(stage->inodes, entry->ino, change->mtime);
     }
     return flags;
@@ -86,12 +99,17 @@ static int change_attributes(struct stage *stage, struct call *call, uint64_t in
     passthrough_look(stage->inodes, ino);
     int rc = entry_for_change(stage, call, ino, &entry, &rule);
     rc = rc ? rc : fetch_entry(stage->fetcher, call, &entry, &rule, fresh_for_task(call, &rule));
+    rc = rc ? rc : access_change(stage, call, &entry, change);
+    rc = rc ? rc
+            : flush_others_first(stage->flusher, call, ino,
+                                 S_ISDIR(entry.mode) &&
+                                     change->set & (CHANGE_MODE | CHANGE_UID | CHANGE_GID));
     if (!rc && change->set & CHANGE_SIZE)
         rc = S_ISREG(entry.mode) ? resize(stage, call, &entry, change->size) : -EINVAL;
     if (rc)
         return rc;
     bool at_once = change->set & CHANGE_MODE && unlocks(&entry, change->mode);
-    rc = attributes_changed(stage, call, &entry, &rule, apply(stage, &entry, change));
+    rc = attributes_changed(stage, call, &entry, &rule, apply(stage, call, &entry, change));
     if (at_once && rule.kind != RULE_THROUGH)
         return flush_call_leniently(stage->flusher, call, ino);
     return rc;

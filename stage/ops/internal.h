@@ -6,21 +6,43 @@
 #include "util/cleanup.h"
 #include "util/units.h"
 
-/* Finds the call's task, and holds the lock until the end of the scope. */
+/* Finds the call's task and user, and holds the lock until the end of the scope. */
 #define SERVING(stage, call)                                                                       \
     task_identify((stage)->core, call);                                                            \
+    user_identify((stage)->core, call);                                                            \
     LOCKED((stage)->core)
 
 struct handle {
     struct open_file *file;
     uint64_t ino;
-    bool writer;
+    const struct origin_user *user; /* who opened it: the kernel reads ahead as nobody */
+    bool writer, rewriter;
+    bool direct;  /* its writes come to the daemon, past the kernel's cache */
     bool through; /* a close flushes it */
     struct passthrough_use passthrough;
     uint64_t next, run; /* where a sequential reader goes on, and how far it has come */
 };
 
-/* access.c */
+static inline bool keeps_directory_times(const struct stage *stage)
+{
+    return origin_can(stage->core, ORIGIN_MTIMES) && !origin_can(stage->core, ORIGIN_DISCARD);
+}
+
+/* access.c: what the kernel does not check. These return 0, PARKED or an error. */
+
+/* For a mask of R_OK, W_OK and X_OK. */
+int access_check(struct stage *stage, struct call *call, const struct entry *entry, int mask);
+/* To look up names in a directory. They may stay in the kernel's cache only if all users whom the
+ * kernel lets in are treated `alike`. */
+int access_search(struct stage *stage, struct call *call, uint64_t ino, bool *alike);
+/* To take the entry's name from the directory `ino`, which may be sticky. */
+int access_removal(struct stage *stage, const struct call *call, uint64_t ino,
+                   const struct entry *entry);
+int access_as_owner(const struct stage *stage, const struct call *call, const struct entry *entry);
+int access_change(struct stage *stage, struct call *call, const struct entry *entry,
+                  const struct change *change);
+/* Whether the caller may have the set-group-id bit on a file of that group. */
+bool access_keeps_setgid(const struct stage *stage, const struct call *call, gid_t gid);
 
 /* Whether the caller may change something under this rule. */
 int change_allowed(struct stage *stage, const struct call *call, enum rule_kind kind);
@@ -40,3 +62,9 @@ int truncate_entry(struct stage *stage, struct call *call, struct open_file *fil
  * that is waited for, unless the file is open for writing. */
 int attributes_changed(struct stage *stage, struct call *call, struct entry *entry,
                        const struct rule *rule, uint32_t flags);
+
+/* The mode that a write by an ordinary user, or a chown, leaves. */
+static inline uint32_t without_set_id(uint32_t mode)
+{
+    return S_ISDIR(mode) ? mode : mode & ~(S_ISUID | (mode & S_IXGRP ? S_ISGID : 0));
+}

@@ -30,6 +30,7 @@ static int prepare_read(struct stage *stage, struct call *call, struct handle *h
 ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, void *buffer,
                 size_t size, uint64_t offset)
 {
+    call->user = handle->user;
     core_lock(stage->core);
     int rc = prepare_read(stage, call, handle, (struct range){offset, offset + size});
     if (!rc)
@@ -77,6 +78,7 @@ static int prepare_change(struct stage *stage, struct call *call, struct handle 
 ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
                  size_t size, uint64_t offset)
 {
+    call->user = handle->user;
     core_lock(stage->core);
     passthrough_look(stage->inodes, handle->ino);
     uint64_t start = offset == AT_END ? open_info(stage->inodes, handle->ino).size : offset;
@@ -96,6 +98,11 @@ ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, 
     if (n == -ENOSPC && !TAKE_AS(call->ino, handle->ino))
         return op_write(stage, call, handle, bytes, size, start);
     return n;
+}
+
+bool handle_is_direct(const struct handle *handle)
+{
+    return handle->direct;
 }
 
 void op_written(struct stage *stage, uint64_t ino, size_t size)

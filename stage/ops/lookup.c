@@ -12,16 +12,21 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
     if (strlen(name) > NAME_MAX)
         return -ENAMETOOLONG;
     SERVING(stage, call);
+    bool alike;
+    int rc = access_search(stage, call, dir, &alike);
+    if (rc)
+        return rc;
     uint64_t ino = slot_get(stage->cache, &place).here;
     passthrough_look(stage->inodes, ino);
     bool is_dir =
         stage->core->config.rules && entry_load(stage->inodes, ino, &entry) && S_ISDIR(entry.mode);
     struct rule rule = place_rule(stage->core, &place, is_dir);
-    int rc = fetch_name(stage->fetcher, call, &place, &rule, fresh_since(stage->core, call, &rule),
-                        &entry);
+    rc = fetch_name(stage->fetcher, call, &place, &rule, fresh_since(stage->core, call, &rule),
+                    &entry);
     if (rc)
         return rc;
     kernel_describe(stage->inodes, &entry, &rule, found);
+    found->name_lease = alike ? found->name_lease : 0;
     kernel_refer(stage->inodes, entry.ino);
     return 0;
 }

@@ -14,6 +14,16 @@ const struct stage_config *stage_config(const struct stage *stage)
     return &stage->core->config;
 }
 
+bool stage_shows_acls(const struct stage *stage)
+{
+    return stage->core->acls;
+}
+
+bool stage_applies_umask(const struct stage *stage)
+{
+    return stage->core->acls || origin_can(stage->core, ORIGIN_OPAQUE_ACLS);
+}
+
 void call_hurry(struct stage *stage, struct call *call)
 {
     LOCKED(stage->core);
@@ -22,9 +32,11 @@ void call_hurry(struct stage *stage, struct call *call)
 
 void call_finish(struct stage *stage, struct call *call)
 {
-    if (!call->barrier)
+    if (!call->barrier && !call->first && !call->opening)
         return;
     LOCKED(stage->core);
+    if (call->opening && !open_info(stage->inodes, call->opening).opens)
+        fetch_let_go(stage->fetcher, call->opening);
     flush_call_abandon(call);
 }
 
@@ -32,7 +44,7 @@ void call_finish(struct stage *stage, struct call *call)
  * own figures stand in where the origin has none, or does not answer. */
 int op_statfs(struct stage *stage, struct call *call, struct statvfs *st)
 {
-    LOCKED(stage->core);
+    SERVING(stage, call);
     if (fetch_statfs(stage->fetcher, call, st))
         return PARKED;
     passthrough_look_all(stage->inodes);

@@ -12,7 +12,28 @@ struct site {
     struct place place;
     struct rule rule;
     struct entry entry; /* ino is 0 if the name is free */
+    bool alike;         /* see access_search() */
+    bool unanswered;    /* see fetch_namesake() */
 };
+
+static int check_directory(struct stage *stage, struct call *call, const struct entry *dir,
+                           bool *alike)
+{
+    int rc = access_search(stage, call, dir->ino, alike);
+
+    rc = rc ? rc : access_check(stage, call, dir, W_OK | X_OK);
+    return rc ? rc : flush_others_first(stage->flusher, call, dir->ino, false);
+}
+
+/* What is put in a directory may get an ACL from it, or must be kept from that. */
+static int know_acls(struct stage *stage, struct call *call, uint64_t ino)
+{
+    struct entry dir;
+
+    return stage->core->acls && entry_get(stage->cache, ino, &dir)
+               ? fetch_acls(stage->fetcher, call, &dir)
+               : 0;
+}
 
 static int find_site(struct stage *stage, struct call *call, uint64_t dir, const char *name,
                      bool for_directory, struct site *site)
@@ -28,12 +49,14 @@ static int find_site(struct stage *stage, struct call *call, uint64_t dir, const
     if (!parent.names)
         return -ENOENT;
     site->place = place_of(dir, name);
+    site->unanswered = false;
     if (entry_load(stage->inodes, slot_get(stage->cache, &site->place).here, &site->entry))
         for_directory = S_ISDIR(site->entry.mode);
     else
         site->entry.ino = 0;
     site->rule = place_rule(stage->core, &site->place, for_directory);
-    return change_allowed(stage, call, site->rule.kind);
+    int rc = change_allowed(stage, call, site->rule.kind);
+    return rc ? rc : check_directory(stage, call, &parent, &site->alike);
 }
 
 /* Checks that what has the name may lose it. */
@@ -42,6 +65,7 @@ static int check_loser(struct stage *stage, struct call *call, struct site *site
     int rc = fetch_name(stage->fetcher, call, &site->place, &site->rule,
                         fresh_for_task(call, &site->rule), &site->entry);
 
+    rc = rc ? rc : access_removal(stage, call, site->place.dir, &site->entry);
     return rc ? rc : site->entry.flags & ENTRY_FIXED ? -EROFS : 0;
 }
 
@@ -91,7 +115,7 @@ static int origin_can_hold(const struct stage *stage, const struct rule *rule, u
 
 static unsigned type_needs(uint32_t mode)
 {
-    if (S_ISREG(mode) || S_ISDIR(mode))
+    if (S_ISREG(mode) || S_ISDIR(mode) || S_ISFIFO(mode) || S_ISSOCK(mode))
         return 0;
     return S_ISLNK(mode) ? ORIGIN_SYMLINKS : ORIGIN_SPECIAL_FILES;
 }
@@ -107,7 +131,11 @@ static struct entry make_entry(struct stage *stage, const struct call *call,
         entry.mode |= S_ISDIR(entry.mode) ? S_ISGID : 0;
     }
     entry_born_here(&entry);
+    acls_inherit(stage->core, &parent, &entry, making->umask);
     if (S_ISDIR(entry.mode)) {
+        /* Under `through` a directory is a lock, and its time is the origin's own. */
+        if (keeps_directory_times(stage) && site->rule.kind != RULE_THROUGH)
+            entry_dir_keeps_mtime(&entry);
         entry.size = 4096;
         entry.checked = known_absent(stage->inodes, &parent, &site->place);
     } else if (!S_ISREG(entry.mode)) {
@@ -117,13 +145,14 @@ static struct entry make_entry(struct stage *stage, const struct call *call,
 }
 
 static int present(struct stage *stage, struct call *call, struct entry *entry,
-                   const struct rule *rule, struct opening *opening, struct found *found)
+                   const struct site *site, struct opening *opening, struct found *found)
 {
-    int rc = opening ? open_entry(stage, call, entry, rule, opening) : 0;
+    int rc = opening ? open_entry(stage, call, entry, &site->rule, opening) : 0;
 
     if (rc)
         return rc;
-    kernel_describe(stage->inodes, entry, rule, found);
+    kernel_describe(stage->inodes, entry, &site->rule, found);
+    found->name_lease = site->alike ? found->name_lease : 0;
     kernel_refer(stage->inodes, entry->ino);
     return 0;
 }
@@ -142,7 +171,7 @@ static int present_flushed(struct stage *stage, struct call *call, int rc, struc
         link_find(stage->cache, call->ino, HERE, &site.place))
         take_name(stage, call, &site);
     site.rule = entry_rule(stage->core, &site.entry);
-    return rc ? rc : present(stage, call, &site.entry, &site.rule, opening, found);
+    return rc ? rc : present(stage, call, &site.entry, &site, opening, found);
 }
 
 int op_make(struct stage *stage, struct call *call, uint64_t dir, const char *name,
@@ -163,6 +192,8 @@ int op_make(struct stage *stage, struct call *call, uint64_t dir, const char *na
         return rc;
     if (site.entry.ino)
         return exclusive ? -EEXIST : -ESTALE;
+    if (!S_ISLNK(making->mode) && (rc = know_acls(stage, call, dir)))
+        return rc;
     if (cache_full(stage->cache))
         return -ENOSPC;
     site.entry = make_entry(stage, call, &site, making);
@@ -180,10 +211,33 @@ int op_make(struct stage *stage, struct call *call, uint64_t dir, const char *na
         return present_flushed(stage, call, flush_call(stage->flusher, call, call->ino, 0, 0),
                                opening, found);
     }
-    rc = present(stage, call, &site.entry, &site.rule, opening, found);
+    rc = present(stage, call, &site.entry, &site, opening, found);
     if (rc)
         take_name(stage, call, &site);
     return rc;
+}
+
+int op_make_unnamed(struct stage *stage, struct call *call, uint64_t dir,
+                    const struct making *making, struct found *found)
+{
+    struct site site;
+
+    SERVING(stage, call);
+    making->opening->flags = (making->opening->flags | O_CREAT) & ~O_TRUNC;
+    /* It has the rule of whatever is in the directory. */
+    int rc = find_site(stage, call, dir, "\1", false, &site);
+    rc = rc ? rc : know_acls(stage, call, dir);
+    if (rc || cache_full(stage->cache))
+        return rc ? rc : -ENOSPC;
+    site.entry = make_entry(stage, call, &site, making);
+    entry_put(stage->cache, &site.entry);
+    rc = present(stage, call, &site.entry, &site, making->opening, found);
+    if (rc)
+        return rc;
+    open_file_set_last_dir(stage->inodes, site.entry.ino, site.rule.kind == RULE_LOCAL ? 0 : dir);
+    /* The kernel takes that one away. */
+    found->st.st_nlink = 1;
+    return 0;
 }
 
 int op_link(struct stage *stage, struct call *call, uint64_t ino, uint64_t dir, const char *name,
@@ -198,12 +252,15 @@ int op_link(struct stage *stage, struct call *call, uint64_t ino, uint64_t dir, 
         return present_flushed(stage, call, flush_call_resume(call), NULL, found);
     int rc = find_site(stage, call, dir, name, false, &site);
     rc = rc ? rc : entry_for_change(stage, call, ino, &entry, &rule);
-    if (!rc && rule.kind != RULE_LOCAL)
+    if (!rc && rule.kind != RULE_LOCAL && entry.names)
         rc = origin_can_hold(stage, &site.rule, ORIGIN_HARD_LINKS);
     rc = rc ? rc : origin_can_hold(stage, &site.rule, type_needs(entry.mode));
+    rc = rc ? rc : flush_others_first(stage->flusher, call, ino, false);
+    rc = rc ? rc : know_acls(stage, call, dir);
     if (rc)
         return rc;
-    if (site.entry.ino || !entry.names)
+    /* The kernel links a file without a name only if it was made so. */
+    if (site.entry.ino || (!entry.names && !open_info(stage->inodes, ino).opens))
         return site.entry.ino ? -EEXIST : -ENOENT;
     if (cache_full(stage->cache))
         return -ENOSPC;
@@ -214,7 +271,7 @@ int op_link(struct stage *stage, struct call *call, uint64_t ino, uint64_t dir, 
     if (site.rule.kind == RULE_THROUGH)
         return present_flushed(stage, call, flush_call(stage->flusher, call, ino, 0, 0), NULL,
                                found);
-    return present(stage, call, &entry, &site.rule, NULL, found);
+    return present(stage, call, &entry, &site, NULL, found);
 }
 
 int op_remove(struct stage *stage, struct call *call, uint64_t dir, const char *name,
@@ -227,6 +284,10 @@ int op_remove(struct stage *stage, struct call *call, uint64_t dir, const char *
         return flush_call_resume(call);
     int rc = find_site(stage, call, dir, name, directory, &site);
     rc = rc ? rc : site.entry.ino ? check_removal(stage, call, &site, directory) : -ESTALE;
+    if (!rc && site.entry.names > 1)
+        rc = flush_others_first(stage->flusher, call, site.entry.ino, false);
+    if (!rc && directory)
+        rc = flush_others_first(stage->flusher, call, site.entry.ino, true);
     if (rc)
         return rc;
     uint64_t there = slot_get(stage->cache, &site.place).there;
@@ -255,6 +316,18 @@ static int check_move(struct stage *stage, const struct entry *entry, const stru
                : 0;
 }
 
+/* What other nodes have put in a directory of that name must move with it. */
+static int prepare_move(struct stage *stage, struct call *call, struct site *site, uint64_t new_dir)
+{
+    const struct entry *entry = &site->entry;
+    bool dir = S_ISDIR(entry->mode);
+    int rc = dir && new_dir != site->place.dir ? access_check(stage, call, entry, W_OK) : 0;
+
+    rc = rc || !dir ? rc : fetch_namesake(stage->fetcher, call, entry, &site->unanswered);
+    rc = rc ? rc : flush_others_first(stage->flusher, call, entry->ino, dir);
+    return rc || entry_is_there(stage->cache, entry->ino) ? rc : know_acls(stage, call, new_dir);
+}
+
 static int check_rename(struct stage *stage, struct call *call, struct site *from, struct site *to,
                         unsigned flags)
 {
@@ -266,10 +339,12 @@ static int check_rename(struct stage *stage, struct call *call, struct site *fro
     if (!rc && flags & RENAME_EXCHANGE) {
         rc = check_loser(stage, call, to);
         rc = rc ? rc : check_move(stage, &to->entry, &from->rule);
+        rc = rc ? rc : prepare_move(stage, call, to, from->place.dir);
     } else if (!rc && to->entry.ino) {
         rc = check_removal(stage, call, to, S_ISDIR(from->entry.mode));
     }
     rc = rc ? rc : check_move(stage, &from->entry, &to->rule);
+    rc = rc ? rc : prepare_move(stage, call, from, to->place.dir);
     return rc ? rc : cache_full(stage->cache) ? -ENOSPC : 0;
 }
 
@@ -290,6 +365,10 @@ int op_rename(struct stage *stage, struct call *call, uint64_t dir, const char *
     if (rc || from.entry.ino == to.entry.ino)
         return rc;
     uint64_t older = slot_get(stage->cache, &from.place).there;
+    if (from.unanswered)
+        flush_check_old_name(stage->flusher, from.entry.ino);
+    if (to.unanswered)
+        flush_check_old_name(stage->flusher, to.entry.ino);
     entry_unname(stage->cache, &from.entry, &from.place);
     if (to.entry.ino && !(flags & RENAME_EXCHANGE))
         open_file_set_last_dir(stage->inodes, to.entry.ino,
@@ -310,6 +389,8 @@ int op_rename(struct stage *stage, struct call *call, uint64_t dir, const char *
         flush_involved(stage->flusher, call, older);
     if (directory || (flags & RENAME_EXCHANGE && S_ISDIR(to.entry.mode)))
         flush_directory_moved(stage->flusher);
+    if (from.alike && !to.alike)
+        kernel_drop_name(stage->inodes, &to.place);
     if (from.rule.kind != RULE_THROUGH && to.rule.kind != RULE_THROUGH)
         return 0;
     return flush_call(stage->flusher, call, from.entry.ino, to.entry.ino, older);

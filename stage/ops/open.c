@@ -1,28 +1,39 @@
 /* Opening, closing and syncing files. */
 #include <fcntl.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 #include "stage/ops/internal.h"
 
 #define SMALL_FILE MIB
 #define FIRST_FETCH (128 * KIB)
 #define JUST_NOW (20 * MILLISECOND)
+#define OPEN_TO_EXECUTE 040 /* the kernel's FMODE_EXEC */
 
 /* An open is the last moment at which a new version can be chosen, whereas a read can only fail.
- * So a file with gaps is tried at the origin: by its first fetch, where one is sure to come. */
+ * So a file with gaps is tried at the origin: by its first fetch, where one is sure to come, or
+ * where that makes the origin hold the file. */
 static int try_version(struct stage *stage, struct call *call, struct entry *entry,
                        const struct rule *rule, int flags)
 {
+    struct range first = {0, entry->size <= SMALL_FILE ? entry->size : FIRST_FETCH};
+
     if (flags & O_TRUNC || (flags & O_APPEND && rule->kind == RULE_LOG) ||
-        call->ino == entry->ino || entry_complete(stage->cache, entry))
+        call->opening == entry->ino || entry_complete(stage->cache, entry))
         return 0;
-    if ((flags & O_ACCMODE) != O_RDONLY || entry->flags & ENTRY_BODY || !source_is_plain(entry))
+    bool has_body = entry->flags & ENTRY_BODY;
+    if ((flags & O_ACCMODE) != O_RDONLY || !source_is_plain(entry) ||
+        (has_body && (rule->ttl == FOREVER || !fetch_would_hold(stage->fetcher, entry))))
         return rule->ttl == FOREVER
                    ? 0
                    : fetch_entry(stage->fetcher, call, entry, rule, call->began - JUST_NOW);
+    if (has_body && gap_next(stage->cache, entry->ino, 0, &first))
+        first.end = first.start + 1;
+    call->opening = entry->ino;
+    call->opening_at = first.start;
+    call->ino = has_body ? 0 : entry->ino;
     struct open_file *file = open_file_hold(stage->inodes, entry);
-    uint64_t size = entry->size <= SMALL_FILE ? entry->size : FIRST_FETCH;
-    int rc = fetch_range(stage->fetcher, call, entry->ino, (struct range){0, size}, 0);
+    int rc = fetch_range(stage->fetcher, call, entry->ino, first, 0);
     open_file_release(file);
     return rc;
 }
@@ -34,7 +45,8 @@ static int await_version(struct stage *stage, struct call *call, const struct en
         return call->error;
     if (!open_info(stage->inodes, entry->ino).filling)
         return 0;
-    return fetch_range(stage->fetcher, call, entry->ino, (struct range){0, 1}, 0);
+    return fetch_range(stage->fetcher, call, entry->ino,
+                       (struct range){call->opening_at, call->opening_at + 1}, 0);
 }
 
 static int begin_writing(struct stage *stage, struct call *call, struct open_file *file,
@@ -42,10 +54,11 @@ static int begin_writing(struct stage *stage, struct call *call, struct open_fil
 {
     bool fresh = flags & O_CREAT && !entry->size;
     open_file_add_writer(file, entry);
+    flush_opened(stage->flusher, call, entry);
     int rc = fresh && rule->kind != RULE_MARKER ? open_file_body(file, entry) : 0;
     if (!rc && flags & O_TRUNC) {
         if (call->uid && entry->mode & (S_ISUID | S_ISGID)) {
-            entry->mode &= ~(S_ISUID | (entry->mode & S_IXGRP ? S_ISGID : 0));
+            entry->mode = without_set_id(entry->mode);
             entry_attrs_changed(entry, ENTRY_NEW_MODE);
         }
         rc = truncate_entry(stage, call, file, entry, 0);
@@ -54,8 +67,6 @@ static int begin_writing(struct stage *stage, struct call *call, struct open_fil
     }
     if (rc)
         open_file_drop_writer(file, entry);
-    else
-        flush_involved(stage->flusher, call, entry->ino);
     return rc;
 }
 
@@ -64,9 +75,10 @@ static bool kernel_may_write(struct stage *stage, uint64_t ino, const struct rul
 {
     bool log_overwriter = rule->kind == RULE_LOG && !(opening->flags & O_APPEND);
 
-    /* Only the daemon can make a writer wait for room. */
-    return opening->back && opening->pass_writes && !log_overwriter && rule->kind != RULE_MARKER &&
-           !flush_reads_body(stage->flusher, ino) && space_ample(stage->space);
+    /* Only the daemon can make a writer wait for room, or for the origin. */
+    return opening->back && !(opening->flags & O_DSYNC) && opening->pass_writes &&
+           !log_overwriter && rule->kind != RULE_MARKER && !flush_reads_body(stage->flusher, ino) &&
+           space_ample(stage->space);
 }
 
 static void choose_path(struct stage *stage, struct entry *entry, const struct rule *rule,
@@ -78,7 +90,8 @@ static void choose_path(struct stage *stage, struct entry *entry, const struct r
         handle->writer && kernel_may_write(stage, entry->ino, rule, opening)};
 
     opening->backing = passthrough_open(handle->file, entry, rule, &offer, &handle->passthrough);
-    opening->direct = opening->backing && handle->writer && !handle->passthrough.silent;
+    handle->direct = opening->direct =
+        opening->backing && handle->writer && !handle->passthrough.silent;
 }
 
 int open_entry(struct stage *stage, struct call *call, struct entry *entry, const struct rule *rule,
@@ -100,12 +113,26 @@ int open_entry(struct stage *stage, struct call *call, struct entry *entry, cons
         entry_put(stage->cache, entry);
     }
     opening->handle = NEW(struct handle);
-    *opening->handle = (struct handle){file, entry->ino, writer};
+    *opening->handle = (struct handle){file, entry->ino, call->user, writer,
+                                       writer && !(opening->flags & O_APPEND)};
     opening->flush = rule->kind == RULE_THROUGH && (writer || opening->flags & O_CREAT);
     opening->handle->through = opening->flush;
     choose_path(stage, entry, rule, opening);
     open_file_count_opens(file, 1);
+    open_file_count_rewriters(file, opening->handle->rewriter);
     return 0;
+}
+
+static int check_open(struct stage *stage, struct call *call, const struct entry *entry, int flags,
+                      bool writer)
+{
+    int reading = flags & OPEN_TO_EXECUTE ? X_OK : (flags & O_ACCMODE) != O_WRONLY ? R_OK : 0;
+    int rc = access_check(stage, call, entry, reading | (writer ? W_OK : 0));
+
+    /* Whoever is sending its bytes can send the next writer's too. */
+    if (rc || !writer || entry->flags & (ENTRY_DIRTY | ENTRY_WRITING))
+        return rc;
+    return flush_others_first(stage->flusher, call, entry->ino, false);
 }
 
 int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening *opening)
@@ -115,8 +142,10 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
     struct rule rule;
 
     SERVING(stage, call);
-    if (passthrough_await(stage->inodes, call, ino, opening->flags) ||
-        (passthrough_would_map(stage->inodes, ino, opening->flags) &&
+    /* An msync through passthrough never reaches the daemon. So a handle that may be mapped for
+     * writing does not follow one that is closed already. */
+    if (passthrough_would_map(stage->inodes, ino, opening->flags) &&
+        (closes_await(stage->inodes, call) ||
          flush_before_overwrite(stage->flusher, call, ino, (struct range){0, UINT64_MAX})))
         return PARKED;
     passthrough_look(stage->inodes, ino);
@@ -125,14 +154,11 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
         return -ESTALE;
     rule = entry_rule(stage->core, &entry);
     int rc = writer ? entry_for_change(stage, call, ino, &entry, &rule) : 0;
-    if (!rc && call->ino)
+    if (!rc && call->opening)
         rc = await_version(stage, call, &entry);
     rc = rc ? rc : fetch_entry(stage->fetcher, call, &entry, &rule, fresh_for_task(call, &rule));
-    bool had_body = entry.flags & ENTRY_BODY;
+    rc = rc ? rc : check_open(stage, call, &entry, opening->flags, writer);
     rc = rc ? rc : try_version(stage, call, &entry, &rule, opening->flags);
-    if (rc == PARKED && !had_body && entry_get(stage->cache, ino, &entry) &&
-        entry.flags & ENTRY_BODY)
-        call->ino = ino;
     if (rc)
         return rc;
     opening->flags &= ~O_CREAT;
@@ -147,6 +173,9 @@ int op_release(struct stage *stage, struct handle *handle)
 
     LOCKED(stage->core);
     open_file_count_opens(handle->file, -1);
+    open_file_count_rewriters(handle->file, -handle->rewriter);
+    if (!open_info(stage->inodes, handle->ino).opens)
+        fetch_let_go(stage->fetcher, handle->ino);
     int backing = passthrough_release(handle->file, &handle->passthrough);
     if (handle->writer && entry_load(stage->inodes, handle->ino, &entry))
         open_file_drop_writer(handle->file, &entry);
@@ -154,6 +183,7 @@ int op_release(struct stage *stage, struct handle *handle)
              !open_info(stage->inodes, handle->ino).opens)
         flush_review(stage->flusher, handle->ino);
     open_file_release(handle->file);
+    flush_released(stage->flusher, handle->ino);
     free(handle);
     space_freed(stage->space);
     return backing;

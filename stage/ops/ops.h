@@ -35,6 +35,8 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
 void op_forget(struct stage *stage, uint64_t ino, uint64_t references);
 int op_getattr(struct stage *stage, struct call *call, uint64_t ino, struct found *found);
 int op_readlink(struct stage *stage, struct call *call, uint64_t ino, char **target);
+/* For a mask of R_OK, W_OK and X_OK, where the stage checks access. */
+int op_access(struct stage *stage, struct call *call, uint64_t ino, int mask);
 int op_statfs(struct stage *stage, struct call *call, struct statvfs *st);
 
 enum change_set {
@@ -43,7 +45,10 @@ enum change_set {
     CHANGE_GID = 1 << 2,
     CHANGE_SIZE = 1 << 3,
     CHANGE_ATIME = 1 << 4,
-    CHANGE_MTIME = 1 << 5
+    CHANGE_MTIME = 1 << 5,
+    CHANGE_TO_NOW = 1 << 6,     /* the times are those of a plain touch */
+    CHANGE_BY_HANDLE = 1 << 7,  /* of a file that is open for it */
+    CHANGE_DROP_SET_ID = 1 << 8 /* as a write or a chown does */
 };
 
 struct change {
@@ -55,6 +60,11 @@ struct change {
 
 int op_setattr(struct stage *stage, struct call *call, uint64_t ino, const struct change *change,
                struct found *found);
+
+/* Whether the origin's POSIX ACLs are shown, as extended attributes; and whether a new entry's mode
+ * may depend on more than the umask, so that the kernel must leave that to the stage. */
+bool stage_shows_acls(const struct stage *stage);
+bool stage_applies_umask(const struct stage *stage);
 
 /* With no name, the list of names. Returns the size; *value is the caller's to free. */
 int op_getxattr(struct stage *stage, struct call *call, uint64_t ino, const char *name,
@@ -84,10 +94,14 @@ struct making {
     uint64_t rdev;
     const char *target;      /* of a symlink */
     struct opening *opening; /* to open the new file too */
+    uint32_t umask;
 };
 
 int op_make(struct stage *stage, struct call *call, uint64_t dir, const char *name,
             const struct making *making, struct found *found);
+/* The same for an open file without a name, which op_link may give one. */
+int op_make_unnamed(struct stage *stage, struct call *call, uint64_t dir,
+                    const struct making *making, struct found *found);
 int op_link(struct stage *stage, struct call *call, uint64_t ino, uint64_t dir, const char *name,
             struct found *found);
 int op_remove(struct stage *stage, struct call *call, uint64_t dir, const char *name,
@@ -105,6 +119,8 @@ ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, v
 #define AT_END UINT64_MAX
 ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
                  size_t size, uint64_t offset);
+/* Whether the kernel leaves O_SYNC on this handle to the daemon. */
+bool handle_is_direct(const struct handle *handle);
 /* Call it once that write has been answered. */
 void op_written(struct stage *stage, uint64_t ino, size_t size);
 int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, int mode,
@@ -119,6 +135,8 @@ struct reader;
 /* Returns false if the name does not fit. `next` is the offset after it. */
 typedef bool reader_fn(void *context, const char *name, uint64_t ino, uint32_t type, off_t next);
 
+/* Checks what the kernel does not, before op_opendir. */
+int op_may_list(struct stage *stage, struct call *call, uint64_t ino);
 struct reader *op_opendir(struct stage *stage, uint64_t ino);
 int op_readdir(struct stage *stage, struct call *call, struct reader *reader, off_t offset,
                reader_fn *each, void *context);

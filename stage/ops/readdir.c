@@ -1,7 +1,8 @@
-/* Reading a directory. An offset counts names; the reader remembers which name it stands for, so a
- * listing takes linear time and survives changes to the directory.
+/* Reading a directory. The reader remembers which name each offset stands for, so a listing takes
+ * linear time, and an offset keeps its meaning whatever happens to the directory.
  */
 #include <string.h>
+#include <unistd.h>
 
 #include "stage/ops/internal.h"
 
@@ -10,12 +11,22 @@
 struct reader {
     uint64_t ino;
     struct open_file *file;
-    /* The names before each of the offsets from `first` on, each with its NUL. The kernel may go on
-     * from anywhere in the latest reply. */
+    /* The name before each offset past the dots, as its start in `names`. */
+    size_t *starts;
+    size_t count, most;
     char *names;
     size_t size, room;
-    off_t first;
 };
+
+int op_may_list(struct stage *stage, struct call *call, uint64_t ino)
+{
+    struct entry dir;
+
+    if (!stage->core->config.shared && !stage->core->config.checks_access)
+        return 0;
+    SERVING(stage, call);
+    return entry_get(stage->cache, ino, &dir) ? access_check(stage, call, &dir, R_OK) : -ESTALE;
+}
 
 struct reader *op_opendir(struct stage *stage, uint64_t ino)
 {
@@ -36,21 +47,44 @@ void op_closedir(struct stage *stage, struct reader *reader)
     LOCKED(stage->core);
     open_file_count_opens(reader->file, -1);
     open_file_release(reader->file);
-    space_directory_closed(stage->space, reader->first);
+    space_directory_closed(stage->space, reader->count);
+    free(reader->starts);
     free(reader->names);
     free(reader);
 }
 
-static void remember(struct reader *reader, const char *name)
+/* The name before an offset that the reader has given out, or NULL. */
+static const char *name_before(const struct reader *reader, off_t offset)
 {
+    return offset > DOTS && (size_t)offset - DOTS <= reader->count
+               ? reader->names + reader->starts[offset - DOTS - 1]
+               : NULL;
+}
+
+/* The offset after a name that follows `offset`. */
+static off_t offset_after(struct reader *reader, off_t offset, const char *name)
+{
+    const char *known = name_before(reader, offset + 1);
     size_t size = strlen(name) + 1;
 
+    if (known && !strcmp(known, name))
+        return offset + 1;
+    /* The kernel asks again from the name that did not fit. */
+    known = name_before(reader, (off_t)reader->count + DOTS);
+    if (known && !strcmp(known, name))
+        return (off_t)reader->count + DOTS;
+    if (reader->count == reader->most) {
+        reader->most = 2 * reader->most + 64;
+        reader->starts = must(reallocarray(reader->starts, reader->most, sizeof *reader->starts));
+    }
     if (reader->size + size > reader->room) {
         reader->room = 2 * reader->room + NAME_MAX + 1;
         reader->names = must(realloc(reader->names, reader->room));
     }
     memcpy(reader->names + reader->size, name, size);
+    reader->starts[reader->count++] = reader->size;
     reader->size += size;
+    return (off_t)reader->count + DOTS;
 }
 
 static uint64_t next_here(struct stage *stage, struct place *place)
@@ -63,17 +97,16 @@ static uint64_t next_here(struct stage *stage, struct place *place)
     return 0;
 }
 
-/* The place of the name before `offset`. */
-static struct place seek(struct stage *stage, const struct reader *reader, off_t offset)
+/* The place of the name before `offset`. One that another reader gave out counts names. */
+static struct place seek(struct stage *stage, struct reader *reader, off_t offset)
 {
-    struct place place = {reader->ino};
-    off_t at = reader->first;
+    struct place place =
+        place_of(reader->ino, name_before(reader, (off_t)reader->count + DOTS) ?: "");
 
-    for (size_t i = 0; offset > DOTS && i < reader->size; i += strlen(reader->names + i) + 1)
-        if (at++ == offset)
-            return place_of(place.dir, reader->names + i);
-    for (at = DOTS; at < offset && next_here(stage, &place); at++)
-        ;
+    if (offset <= (off_t)reader->count + DOTS)
+        return place_of(reader->ino, name_before(reader, offset) ?: "");
+    for (off_t at = (off_t)reader->count + DOTS; at < offset && next_here(stage, &place);)
+        at = offset_after(reader, at, place.name);
     return place;
 }
 
@@ -85,19 +118,21 @@ int op_readdir(struct stage *stage, struct call *call, struct reader *reader, of
 
     SERVING(stage, call);
     uint64_t dir = reader->ino;
-    int rc = offset && reader->size ? 0 : fetch_listing(stage->fetcher, call, dir);
+    int rc = offset && reader->count ? 0 : fetch_listing(stage->fetcher, call, dir);
     if (rc)
         return rc == -ESTALE ? -ENOENT : rc;
     link_find(stage->cache, dir, HERE, &parent);
+    /* A rewind ends all earlier offsets. */
+    if (!offset)
+        reader->count = reader->size = 0;
     for (; offset < DOTS; offset++)
         if (!each(context, offset ? ".." : ".", offset ? parent.dir : dir, S_IFDIR, offset + 1))
             return 0;
     struct place place = seek(stage, reader, offset);
-    reader->first = offset;
-    reader->size = 0;
-    remember(reader, place.name);
-    while (entry_get(stage->cache, next_here(stage, &place), &entry) &&
-           each(context, place.name, entry.ino, entry.mode & S_IFMT, ++offset))
-        remember(reader, place.name);
+    while (entry_get(stage->cache, next_here(stage, &place), &entry)) {
+        offset = offset_after(reader, offset, place.name);
+        if (!each(context, place.name, entry.ino, entry.mode & S_IFMT, offset))
+            break;
+    }
     return 0;
 }

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import stat
 import threading
 import zipfile
 
@@ -118,14 +119,17 @@ def test_s3_keeps_modes_mtimes_and_symlinks(site, staged):
 @writable
 def test_what_an_origin_cannot_hold_is_refused_at_the_call(site, staged):
     (staged / "f").write_text("x")
-    calls = [lambda: os.link(staged / "f", staged / "hard"), lambda: os.mkfifo(staged / "fifo")]
+    calls = [lambda: os.link(staged / "f", staged / "hard"),
+             lambda: os.mknod(staged / "device", stat.S_IFCHR, os.makedev(1, 3))]
     if site.kind != "s3":
         calls.append(lambda: os.symlink("f", staged / "soft"))
     for call in calls:
         with pytest.raises(OSError) as caught:
             call()
         assert caught.value.errno in (errno.EPERM, errno.EOPNOTSUPP)
+    os.mkfifo(staged / "fifo")
     staged.sync()
+    assert stat.S_ISFIFO(os.stat(staged / "fifo").st_mode)
     assert site.files() == {"f"}
 
 

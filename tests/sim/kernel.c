@@ -66,9 +66,18 @@ static void drop_name(void *context, uint64_t dir, const char *name)
     thread_sleep((int64_t)random_below(MILLISECOND));
 }
 
+/* Waits for the closes that are on their way now. */
+static void drain(void *context)
+{
+    const struct host *host = context;
+
+    while (host->releases)
+        thread_sleep(MILLISECOND);
+}
+
 void kernel_attach(struct stage *stage)
 {
-    stage_attach(stage, &(struct kernel){drop_attributes, drop_name});
+    stage_attach(stage, &(struct kernel){drop_attributes, drop_name, drain, thread_host()});
 }
 
 /* A client's pid is odd, and the one below it is its parent's, which is what a task registers. */

@@ -1,0 +1,63 @@
+/* The origin's files that are held for open handles, so that those can go on reading whatever then
+ * happens to the name. One is held from the first fetch that leaves gaps, until none is left, the
+ * last handle closes, or a flush works on it: NFS would keep a removed file under another name.
+ */
+#include <string.h>
+
+#include "stage/fetch/internal.h"
+
+static void let_go(struct job *job)
+{
+    auto_free struct held *held = CONTAINER(job, struct held, job);
+
+    held->origin->ops->let_go(held->file);
+    free(held->path);
+}
+
+struct held *held_share(struct fetcher *fetcher, const struct entry *entry)
+{
+    struct held *held = map_get(&fetcher->held, entry->ino).pointer;
+
+    if (held)
+        held->users++;
+    return held;
+}
+
+void held_release(struct fetcher *fetcher, struct held *held)
+{
+    if (held && !--held->users)
+        core_after_commit(fetcher->core, LANE_FETCH, &held->job);
+}
+
+int held_open(struct origin *origin, const struct source *source, struct held **result)
+{
+    struct origin_file *file;
+    int rc = origin->ops->hold(origin, source->path, &source->version, &file);
+
+    if (rc)
+        return rc == -ENOENT ? -ESTALE : rc;
+    *result = NEW(struct held);
+    **result = (struct held){{let_go}, origin, file, must(strdup(source->path)), 1};
+    return 0;
+}
+
+void held_keep(struct fetcher *fetcher, uint64_t ino, struct held *held)
+{
+    if (map_get(&fetcher->held, ino).key)
+        return;
+    map_put(&fetcher->held, ino)->pointer = held;
+    held->users++;
+}
+
+void fetch_let_go(struct fetcher *fetcher, uint64_t ino)
+{
+    held_release(fetcher, map_get(&fetcher->held, ino).pointer);
+    map_remove(&fetcher->held, ino);
+}
+
+bool fetch_would_hold(const struct fetcher *fetcher, const struct entry *entry)
+{
+    return fetcher->core->config.origin->ops->hold && source_is_plain(entry) &&
+           !(entry->flags & (ENTRY_SPILLED | ENTRY_INTENT)) &&
+           !map_get(&fetcher->held, entry->ino).key;
+}

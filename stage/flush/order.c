@@ -1,0 +1,338 @@
+#include "stage/flush/order.h"
+
+#include <sys/param.h>
+
+/* The gates between `from` and `to` count as made at `to`. A file before them was removed then, so
+ * what stands in for it may have come later: the next checkpoint, say. */
+struct postponement {
+    uint64_t from, to, closes_mark;
+};
+
+/* Each user has an order of their own, so that nobody's failure holds up another. */
+struct user_order {
+    TAILQ_HEAD(, order) files; /* oldest first */
+    unsigned gates;
+    uint64_t latest_gate, latest_report;
+    uint64_t last_blocked; /* the latest removal that was found waiting */
+    uint64_t urged_for;    /* the barrier that has last been given all these files */
+    struct postponement *postponed;
+    size_t postponed_count;
+};
+
+static struct user_order *order_of_user(struct flusher *flusher, const struct dirty_entry *dirty)
+{
+    struct map_slot *slot = map_put(&flusher->orders, (uint64_t)dirty_uid(dirty) + 1);
+
+    if (!slot->pointer) {
+        struct user_order *user = slot->pointer = NEW(struct user_order);
+        TAILQ_INIT(&user->files);
+    }
+    return slot->pointer;
+}
+
+static void leave_cohort(struct order *order)
+{
+    struct cohort *cohort = TAKE(order->cohort);
+
+    if (!cohort || --cohort->users)
+        return;
+    map_clear(&cohort->changed);
+    free(cohort);
+}
+
+static void leave(struct order *order)
+{
+    struct user_order *user = order->user;
+
+    if (TAKE_AS(order->listed, false))
+        TAILQ_REMOVE(&user->files, order, files);
+    if (TAKE_AS(order->gate, false) && !--user->gates) {
+        free(TAKE(user->postponed));
+        user->postponed_count = 0;
+    }
+}
+
+void order_forget(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    if (!dirty->order)
+        return;
+    leave(dirty->order);
+    leave_cohort(dirty->order);
+    free(TAKE(dirty->order));
+}
+
+static void postpone_gates_after(struct flusher *flusher, const struct order *removed)
+{
+    struct user_order *user = removed->user;
+    struct postponement span = {removed->seq, ++flusher->seq, closes_mark(flusher->inodes)};
+
+    if (!user->gates || user->latest_gate < removed->seq)
+        return;
+    while (user->postponed_count && user->postponed[user->postponed_count - 1].to > span.from) {
+        user->postponed_count--;
+        span.from = MIN(span.from, user->postponed[user->postponed_count].from);
+    }
+    user->postponed = must(reallocarray(user->postponed, user->postponed_count + 1, sizeof span));
+    user->postponed[user->postponed_count++] = span;
+    user->latest_gate = span.to;
+}
+
+static int holds_seq(const void *seq, const void *element)
+{
+    const struct postponement *span = element;
+
+    return *(const uint64_t *)seq < span->from ? -1 : *(const uint64_t *)seq > span->to;
+}
+
+/* Where the gate stands now. */
+static struct postponement position(const struct order *gate)
+{
+    const struct user_order *user = gate->user;
+    const struct postponement *span =
+        user->postponed_count
+            ? bsearch(&gate->seq, user->postponed, user->postponed_count, sizeof *span, holds_seq)
+            : NULL;
+
+    return span ? *span : (struct postponement){gate->seq, gate->seq, gate->closes_mark};
+}
+
+static bool goes_before_gates(enum rule_kind kind)
+{
+    return kind == RULE_FLUSH || kind == RULE_PACK || kind == RULE_THROUGH;
+}
+
+static struct order *ensure(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    struct order *order = dirty->order ? dirty->order : (dirty->order = NEW(struct order));
+    struct user_order *user = order_of_user(flusher, dirty);
+
+    if (order->user != user)
+        leave(order);
+    order->dirty = dirty;
+    order->user = user;
+    return order;
+}
+
+static void make_file(struct flusher *flusher, struct dirty_entry *dirty, const struct entry *entry)
+{
+    struct order *order = ensure(flusher, dirty);
+
+    if (order->listed)
+        return;
+    leave(order);
+    TAILQ_INSERT_TAIL(&order->user->files, order, files);
+    order->listed = true;
+    order->archive = packed_into(entry);
+    order->seq = ++flusher->seq;
+}
+
+static void make_gate(struct flusher *flusher, struct dirty_entry *dirty, uint64_t task)
+{
+    struct order *order = ensure(flusher, dirty);
+
+    leave(order);
+    order->gate = true;
+    order->user->gates++;
+    order->user->latest_gate = order->seq = ++flusher->seq;
+    order->closes_mark = closes_mark(flusher->inodes);
+    if (task) {
+        order->task = task;
+        leave_cohort(order);
+    }
+}
+
+static void note(struct flusher *flusher, struct dirty_entry *dirty, uint64_t task, bool by_call)
+{
+    struct entry entry;
+
+    if (!entry_get(flusher->cache, dirty->ino, &entry))
+        return;
+    bool file = entry.names && !S_ISDIR(entry.mode);
+    if (file && goes_before_gates(dirty->kind)) {
+        make_file(flusher, dirty, &entry);
+        return;
+    }
+    if (!entry.names && !by_call && dirty->order && dirty->order->gate)
+        return;
+    if (file ? dirty->kind == RULE_MARKER
+             : !entry.names && by_call && dirty->kind != RULE_THROUGH) {
+        make_gate(flusher, dirty, task);
+        return;
+    }
+    order_forget(flusher, dirty);
+}
+
+void order_note_call(struct flusher *flusher, struct dirty_entry *dirty, uint64_t task)
+{
+    note(flusher, dirty, task, true);
+}
+
+void order_note(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    note(flusher, dirty, 0, false);
+}
+
+void order_file_removed(struct flusher *flusher, const struct dirty_entry *dirty)
+{
+    if (dirty->order && dirty->order->listed)
+        postpone_gates_after(flusher, dirty->order);
+}
+
+void order_end_task(struct flusher *flusher, uint64_t task, struct map *changed)
+{
+    struct cohort *cohort = NEW(struct cohort);
+
+    *cohort = (struct cohort){1, flusher->seq, TAKE_AS(*changed, (struct map){0})};
+    map_each (slot, &cohort->changed) {
+        struct dirty_entry *dirty = dirty_find(flusher, slot->key);
+        if (!dirty || !dirty->order || dirty->order->task != task)
+            continue;
+        cohort->users++;
+        dirty->order->cohort = cohort;
+    }
+    leave_cohort(&(struct order){.cohort = cohort});
+}
+
+void order_bequeath(const struct dirty_entry *dirty, struct dirty_entry *heir)
+{
+    struct order *order = dirty->order, *next = heir->order;
+
+    if (!order || !order->listed || !next || (next->listed && next->seq < order->seq))
+        return;
+    leave(next);
+    TAILQ_INSERT_BEFORE(order, next, files);
+    next->user = order->user;
+    next->seq = order->seq;
+    next->listed = true;
+}
+
+void order_failure_reported(struct flusher *flusher, struct dirty_entry *dirty)
+{
+    struct order *order = dirty->order;
+
+    if (order && order->listed && !order->reported)
+        order->user->latest_report = order->reported = ++flusher->seq;
+}
+
+bool order_precedes(const struct dirty_entry *file, const struct dirty_entry *gate)
+{
+    return file->order && file->order->listed && file->order->seq < position(gate->order).to;
+}
+
+void order_yield(struct dirty_entry *file)
+{
+    if (!TAKE_AS(file->order->yields, true))
+        waits_moved(file);
+}
+
+static bool is_marker(const struct flusher *flusher, const struct dirty_entry *gate)
+{
+    struct place place;
+
+    return link_find(flusher->cache, gate->ino, HERE, &place);
+}
+
+struct scan {
+    struct flusher *flusher;
+    const struct order *gate;
+    const struct map *of_task; /* NULL: all of the user's */
+    uint64_t until;
+    bool removal;
+    bool doubtful; /* some file was passed over that may have been closed */
+};
+
+static struct scan scan_for(struct flusher *flusher, const struct dirty_entry *gate)
+{
+    const struct order *order = gate->order;
+    const struct map *of_task =
+        order->cohort ? &order->cohort->changed : task_changes(flusher, order->task);
+
+    return (struct scan){flusher, order, order->task == RECOVERED_TASK ? NULL : of_task,
+                         position(order).to, !is_marker(flusher, gate)};
+}
+
+/* The next file that the gate waits for. Start with NULL. */
+static struct order *scan_next(struct scan *scan, struct order *file)
+{
+    file = file ? TAILQ_NEXT(file, files) : TAILQ_FIRST(&scan->gate->user->files);
+    for (; file && file->seq < scan->until; file = TAILQ_NEXT(file, files)) {
+        const struct dirty_entry *dirty = file->dirty;
+        bool excused = file->yields || (file->reported && file->reported < scan->gate->seq);
+
+        if (dirty->seq >= scan->until || dirty->settled || !goes_before_gates(dirty->kind) ||
+            (scan->removal && excused) ||
+            (scan->of_task && !file->archive && !map_get(scan->of_task, dirty->ino).key))
+            continue;
+        if (dirty->closed_seq > dirty->seq || !open_info(scan->flusher->inodes, dirty->ino).writers)
+            return file;
+        scan->doubtful = true;
+    }
+    return NULL;
+}
+
+bool order_gate_open(struct flusher *flusher, struct dirty_entry *gate, struct dirty_entry *asker,
+                     struct dirty_entry **blocker)
+{
+    struct order *order = gate->order;
+
+    *blocker = NULL;
+    if (!order || !order->gate)
+        return true;
+    struct scan scan = scan_for(flusher, gate);
+    struct order *file = scan_next(&scan, NULL);
+    if (file) {
+        *blocker = file->dirty;
+        order->blocker = asker == gate ? file->dirty->ino : order->blocker;
+        return false;
+    }
+    return !scan.doubtful || dirty_knows_closes(flusher, asker, position(order).closes_mark);
+}
+
+uint64_t order_first_awaited(struct flusher *flusher, const struct dirty_entry *gate)
+{
+    if (!gate->order || !gate->order->gate)
+        return 0;
+    struct scan scan = scan_for(flusher, gate);
+    const struct order *file = scan_next(&scan, NULL);
+    return file ? file->dirty->ino : 0;
+}
+
+void order_urge(struct flusher *flusher, const struct dirty_entry *gate, struct dirty_entry *asker)
+{
+    struct user_order *user = gate->order->user;
+    struct scan scan = scan_for(flusher, gate);
+
+    /* Once for all the gates of a barrier. Whatever this misses is given to it when its turn comes.
+     */
+    if (!dirty_in_barrier(asker) ||
+        TAKE_AS(user->urged_for, asker->barrier_seq) == asker->barrier_seq)
+        return;
+    uint64_t latest = MIN(user->latest_gate, asker->barrier_seq);
+    scan.until = MAX(scan.until, latest);
+    for (struct order *file = NULL; (file = scan_next(&scan, file));)
+        if (file->dirty != asker)
+            waits_bequeath(asker, file->dirty);
+}
+
+struct dirty_entry *order_queue_behind(struct flusher *flusher, const struct dirty_entry *gate)
+{
+    const struct order *order = gate->order;
+    struct user_order *user = order->user;
+    struct dirty_entry *last = dirty_find(flusher, user->last_blocked);
+    const struct order *ahead = last && last->order && last->order->gate ? last->order : NULL;
+
+    if (ahead && ahead->seq >= order->seq)
+        return NULL;
+    user->last_blocked = gate->ino;
+    return ahead && ahead->blocker && last->state == DIRTY_WAITING && ahead->user == user &&
+                   ahead->task == order->task && user->latest_report < ahead->seq &&
+                   last->barrier_seq >= gate->barrier_seq &&
+                   dirty_in_barrier(last) >= dirty_in_barrier(gate)
+               ? last
+               : NULL;
+}
+
+bool order_unblock(struct dirty_entry *gate)
+{
+    return gate->order && TAKE_AS(gate->order->blocker, 0);
+}

@@ -1,0 +1,64 @@
+/* The times of directories. A flush moves them at the origin, later than the calls that it stands
+ * for. So the mount does not show that, and a directory that it has made, or whose time was set,
+ * gets its time back at the origin after the names in it.
+ */
+#include <sys/param.h>
+
+#include "stage/flush/op.h"
+
+bool times_alone(struct cache *cache, const struct entry *entry)
+{
+    struct place place;
+
+    return S_ISDIR(entry->mode) &&
+           (entry->flags & (ENTRY_CHANGES | ENTRY_INTENT)) == ENTRY_NEW_MTIME &&
+           (entry->ino == ROOT || (link_find(cache, entry->ino, HERE, &place) &&
+                                   slot_get(cache, &place).there == entry->ino));
+}
+
+static void restore_later(struct flusher *flusher, struct dirty_entry *cause, struct entry *dir)
+{
+    struct dirty_entry *dirty = dirty_find(flusher, dir->ino);
+    bool fresh = !dirty;
+    /* A time that a call has set, and that is still pending, is a change like any other. */
+    bool by_call = dirty && !dirty->times_only && dir->flags & ENTRY_NEW_MTIME;
+
+    entry_attrs_changed(dir, ENTRY_NEW_MTIME);
+    entry_put(flusher->cache, dir);
+    if (fresh) {
+        dirty = dirty_ensure(flusher, dir);
+        dirty_set_rule(dirty, entry_rule(flusher->core, dir).kind);
+    }
+    if (!by_call && times_alone(flusher->cache, dir))
+        dirty_set_times_only(dirty);
+    if (dirty->times_only && dirty->state != DIRTY_RETRY)
+        dirty_restart_delay(flusher, dirty, dir, fresh);
+    waits_disturbed(cause, dirty);
+}
+
+static void disturbed(const struct flush_op *op, uint64_t ino)
+{
+    struct flusher *flusher = op->flusher;
+    int64_t now = clock_wall(), took = clock_now() - op->transfer.began;
+    struct entry dir;
+
+    /* The origin's clock may be ahead of ours. */
+    learn_own_change(flusher->inodes, ino,
+                     op->st.ctime > now - took ? MAX(now, op->st.ctime + took) : now);
+    if (entry_get(flusher->cache, ino, &dir) && dir.flags & ENTRY_OWN_MTIME && dir.names &&
+        entry_is_there(flusher->cache, ino))
+        restore_later(flusher, dirty_find(flusher, op->ino), &dir);
+}
+
+void times_after(const struct flush_op *op)
+{
+    const struct intent *intent = &op->intent;
+    enum step_kind kind = intent->kind;
+
+    if (kind == STEP_MOVE || kind == STEP_REMOVE)
+        disturbed(op, intent->from.dir);
+    if (intent->to.dir && !(kind == STEP_APPEND && intent->replaced == op->ino))
+        disturbed(op, intent->to.dir);
+    if (kind == STEP_MKDIR && op->outcome == OUTCOME_DONE)
+        disturbed(op, op->ino);
+}
