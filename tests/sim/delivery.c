@@ -45,8 +45,6 @@ static void watch_marker(const struct model *model, const char *path, const stru
             !tree_links(&model->next, name->inode))
             continue;
         NOTE(marker_checked);
-        if (past->delivered < versions[name->inode] && past->opened_at > marker->opened_at)
-            known_fault(KNOWN_marker_passes_reopened_file);
         REQUIRE(past->delivered >= versions[name->inode], "10 (marker)",
                 "%s is at the origin before %s", path, name->path);
     }
@@ -151,7 +149,7 @@ static void require_name(const struct model *model, const struct name *name, con
 
     if (kind_of(name->path) == RULE_LOCAL || model->pasts[name->inode]->packed == inode->version)
         return;
-    if (kind_of(name->path) == RULE_MARKER && may_withhold(model->host))
+    if (may_withhold(model, name->inode))
         return;
     REQUIRE(object, "4 (arrives)", "%s is not at the origin after %s", name->path, cause);
     const char *what = origin_differs(inode, object);

@@ -432,7 +432,7 @@ static struct verdict end_barrier(struct host *host, struct barrier *barrier)
         bool conflict = json_is_true(json_object_get(failure, "conflict"));
         verdict.conflicts += conflict;
         const char *error = json_string_value(json_object_get(failure, "error"));
-        verdict.failures += !conflict && !(may_withhold(host) && strstr(error, "withheld"));
+        verdict.failures += !conflict && !(host->conflicts_logged && strstr(error, "withheld"));
         event("= %s: %s", json_string_value(json_object_get(failure, "path")), error);
     }
     event("= %s", verdict.ok ? "ok" : "failed");

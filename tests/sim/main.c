@@ -20,7 +20,6 @@ static const char *program;
 
 #define RARE_NAME(name) #name,
 static const char *const rare_names[] = {RARE_THINGS(RARE_NAME)};
-static const char *const known_names[] = {KNOWN_FAULTS(RARE_NAME)};
 
 static void print_and_die(int number)
 {
@@ -52,9 +51,8 @@ static bool run_seed(uint64_t seed)
         fprintf(stderr, "BROKEN 8 (progress): %s\n", strsignal(WTERMSIG(status)));
     if (status)
         fprintf(stderr,
-                "seed %" PRIu64 " fails; repeat it with: %s --seed %" PRIu64 " --verbose%s%s\n",
-                seed, program, seed, sim_options.open_window ? " --open-window" : "",
-                sim_options.strict ? " --strict" : "");
+                "seed %" PRIu64 " fails; repeat it with: %s --seed %" PRIu64 " --verbose%s\n", seed,
+                program, seed, sim_options.open_window ? " --open-window" : "");
     return !status;
 }
 
@@ -85,7 +83,7 @@ static _Noreturn void usage(void)
 {
     fprintf(stderr,
             "usage: %s [--seed N]... [--from N] [--seeds N] [--crashes N] [--verbose] [--twice]\n"
-            "       [--counts] [--keep-going] [--strict] [--open-window]\n",
+            "       [--counts] [--keep-going] [--open-window]\n",
             program);
     exit(2);
 }
@@ -109,17 +107,12 @@ struct plan {
 
 static struct plan parse(int argc, char **argv)
 {
-    static const struct option options[] = {{"seed", required_argument, NULL, 's'},
-                                            {"from", required_argument, NULL, 'f'},
-                                            {"seeds", required_argument, NULL, 'n'},
-                                            {"crashes", required_argument, NULL, 'c'},
-                                            {"verbose", no_argument, NULL, 'v'},
-                                            {"twice", no_argument, NULL, 't'},
-                                            {"counts", no_argument, NULL, 'o'},
-                                            {"keep-going", no_argument, NULL, 'k'},
-                                            {"strict", no_argument, NULL, 'x'},
-                                            {"open-window", no_argument, NULL, 'w'},
-                                            {0}};
+    static const struct option options[] = {
+        {"seed", required_argument, NULL, 's'},  {"from", required_argument, NULL, 'f'},
+        {"seeds", required_argument, NULL, 'n'}, {"crashes", required_argument, NULL, 'c'},
+        {"verbose", no_argument, NULL, 'v'},     {"twice", no_argument, NULL, 't'},
+        {"counts", no_argument, NULL, 'o'},      {"keep-going", no_argument, NULL, 'k'},
+        {"open-window", no_argument, NULL, 'w'}, {0}};
     struct plan plan = {must(calloc(argc, sizeof(uint64_t))), .from = 1};
 
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
@@ -133,7 +126,6 @@ static struct plan parse(int argc, char **argv)
         plan.twice |= option == 't';
         plan.counts |= option == 'o';
         plan.keep_going |= option == 'k';
-        sim_options.strict |= option == 'x';
         sim_options.verbose |= option == 'v';
         sim_options.open_window |= option == 'w';
     }
@@ -167,10 +159,6 @@ int main(int argc, char **argv)
         ran++;
     }
     bool covered = !plan.counts || print_counts();
-    for (int i = 0; i < KNOWN_COUNT; i++)
-        if (tally->known[i])
-            printf("seeds ended by the known fault %s: %" PRIu64 "\n", known_names[i],
-                   tally->known[i]);
     printf("seeds: %" PRIu64 ", failed: %" PRIu64 ", crashes: %" PRIu64 "\n", ran, failed,
            tally->rare[RARE_crash]);
     return failed || !covered;

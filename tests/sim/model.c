@@ -54,6 +54,7 @@ static void remember_name(struct model *model, const char *path, unsigned inode)
 
     past->kinds |= KIND(kind_of(path));
     past->changed = true;
+    model->has_gates |= kind_of(path) == RULE_MARKER;
     while (past->last_names[i] && strcmp(past->last_names[i], path_name(path)))
         i++;
     past->last_names[i] = must(strdup(path_name(path)));
@@ -97,8 +98,10 @@ void model_unlink(struct model *model, const char *path)
     struct tree *tree = &model->next;
 
     for (unsigned i = 0; i < tree->count; i++)
-        if (!strcmp(tree->names[i].path, path))
+        if (!strcmp(tree->names[i].path, path)) {
             tree->names[i] = tree->names[--tree->count];
+            model->has_gates = true;
+        }
     model->in_doubt = true;
 }
 

@@ -36,11 +36,11 @@ struct past {
     const char *last_names[16]; /* all that it has had */
     unsigned kinds;             /* the rules of those, as bits */
     unsigned delivered, packed; /* the latest version under a name at the origin, and in a pack */
-    int64_t opened_at;          /* for writing, the latest time */
     uint64_t ino;               /* in the mount, once known */
     bool fixed;                 /* is never moved, linked or overwritten */
     bool brief;                 /* was removed within the delay, so it must never leave */
     bool changed;               /* by the task that runs */
+    bool of_task;               /* was made by a task */
     unsigned *vouches_for;      /* of a marker: a version of each inode, or 0 */
 };
 
@@ -50,6 +50,7 @@ struct model {
     /* While `in_doubt`, a call may or may not have turned the first into the second. */
     struct tree now, next;
     bool in_doubt;
+    bool has_gates; /* a marker or a removal, which may wait for the files of other processes */
     struct past *pasts[MOST_INODES];
     unsigned inode_count;
 };
@@ -59,6 +60,15 @@ struct model {
 static inline enum rule_kind kind_of(const char *path)
 {
     return rules_match(setup.rules, path, false).kind;
+}
+
+/* A marker outside a task vouches for the whole mount, and a new daemon knows no tasks. */
+static inline bool may_withhold(const struct model *model, unsigned inode)
+{
+    const struct past *past = model->pasts[inode];
+
+    return past->vouches_for && model->host->conflicts_logged &&
+           (!past->of_task || model->host->crashes);
 }
 
 /* model.c. The changes are made to `next`. */

@@ -65,14 +65,6 @@ void trace_pending(const struct host *host)
     json_decref(pending);
 }
 
-void known_fault(enum known fault)
-{
-    if (sim_options.strict)
-        return;
-    tally->known[fault]++;
-    _exit(0);
-}
-
 void broken(const char *promise, const char *format, ...)
 {
     va_list arguments;

@@ -223,6 +223,24 @@ static void write_directly(void *argument)
     }
 }
 
+/* But for markers that are withheld. */
+static void require_nothing_pending(const struct host *host)
+{
+    json_t *pending = stage_pending(host->stage);
+    uint64_t withheld = 0;
+
+    for (size_t i = 0; i < json_array_size(pending); i++) {
+        const json_t *each = json_array_get(pending, i);
+        const char *path = json_string_value(json_object_get(each, "path"));
+        const struct model *model = model_of(path);
+        unsigned inode = model ? tree_find(&model->now, path) : 0;
+        withheld += inode && may_withhold(model, inode);
+    }
+    REQUIRE(stage_unflushed(host->stage).entries <= withheld, "4 (barrier)",
+            "pending after the last sync: %s", json_dumps(pending, 0));
+    json_decref(pending);
+}
+
 static void finish(void *argument)
 {
     struct machine *machine = argument;
@@ -237,8 +255,7 @@ static void finish(void *argument)
     REQUIRE(!sys_sync(&client, "").failures, "4 (barrier)", "the last sync fails");
     REQUIRE(!host->conflicts_made || host->conflicts_reported || host->crashes, "7 (conflict)",
             "no barrier of %s has reported its conflict", host->name);
-    REQUIRE(!stage_unflushed(host->stage).entries || may_withhold(host), "4 (barrier)",
-            "pending after the last sync: %s", json_dumps(stage_pending(host->stage), 0));
+    require_nothing_pending(host);
     for (unsigned i = 0; i < machine->actor_count; i++) {
         machine->actors[i]->after_sync(machine->actors[i]);
         client_forget(&machine->actors[i]->client, true);
@@ -255,9 +272,8 @@ static bool is_withheld_marker(const struct stored *stored)
     const struct model *model = model_of(stored->path);
     const struct object *file = stored->object;
 
-    for (unsigned i = 1; model && may_withhold(model->host) && i <= model->inode_count; i++)
-        if (model->pasts[i]->vouches_for &&
-            model->pasts[i]->delivered < model->pasts[i]->version_count &&
+    for (unsigned i = 1; model && i <= model->inode_count; i++)
+        if (may_withhold(model, i) && model->pasts[i]->delivered < model->pasts[i]->version_count &&
             content_is(model->pasts[i]->versions[model->pasts[i]->version_count], file->bytes,
                        file->version.size))
             return true;

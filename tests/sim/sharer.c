@@ -214,9 +214,7 @@ static bool write_file(struct sharer *sharer, const char *path, const struct wri
     struct file *file;
 
     content_read(write->content, bytes, 0, size);
-    HOST->truncating = true;
     int rc = sys_open(CLIENT, path, O_WRONLY | O_CREAT | O_TRUNC, &file);
-    HOST->truncating = false;
     if (!succeeded(sharer, rc, began))
         return false;
     rc = sys_write(CLIENT, file, bytes, size, 0);

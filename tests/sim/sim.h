@@ -42,17 +42,9 @@ enum rare {
     RARE_THINGS(RARE_ENUM) RARE_COUNT
 };
 
-/* Faults of the product that are not mended. docs/simulation.md describes each. */
-#define KNOWN_FAULTS(X) X(truncation_leaves_gaps) X(marker_passes_reopened_file)
-
-#define KNOWN_ENUM(name) KNOWN_##name,
-enum known {
-    KNOWN_FAULTS(KNOWN_ENUM) KNOWN_COUNT
-};
-
 /* Shared with the parent process. */
 struct tally {
-    uint64_t rare[RARE_COUNT], known[KNOWN_COUNT];
+    uint64_t rare[RARE_COUNT];
     uint64_t hash; /* of the latest seed's events and switches */
 };
 
@@ -61,7 +53,6 @@ extern struct tally *tally;
 
 struct sim_options {
     bool verbose;
-    bool strict;      /* a known fault fails its seed */
     bool open_window; /* let a change come between the origin's check and its rename */
     const char *scratch;
 };
@@ -97,15 +88,8 @@ struct host {
     unsigned barriers, barriers_begun; /* in progress, and ever */
     unsigned releases;                 /* closes that the stage has not heard of yet */
     unsigned conflicts_made, conflicts_logged, conflicts_reported;
-    bool truncating, crashed_truncating; /* a shared file */
-    bool has_local;                      /* has had bytes that can never leave */
+    bool has_local; /* has had bytes that can never leave */
 };
-
-/* A new daemon does not know which task made what, so any conflict may withhold its markers. */
-static inline bool may_withhold(const struct host *host)
-{
-    return host->crashes && host->conflicts_logged;
-}
 
 /* report.c */
 
@@ -124,8 +108,6 @@ void events_print(void);
 void trace_pending(const struct host *host);
 /* Ends the seed. `promise` is one of those in docs/simulation.md. */
 _Noreturn void broken(const char *promise, const char *format, ...) PRINTF(2, 3);
-/* Counts it and ends the seed; with --strict, returns for the check to fail. */
-void known_fault(enum known fault);
 #define REQUIRE(condition, promise, ...) ((condition) ? (void)0 : broken(promise, __VA_ARGS__))
 
 /* threads.c */

@@ -69,9 +69,6 @@ WRAP(void, log_at, enum log_level level, const char *format, ...)
     thread_host()->conflicts_logged += !!strstr(text, "conflict at ");
     event("log: %s", text);
     REQUIRE(!strstr(text, "conflict at w"), "7 (conflict)", "nobody else writes there: %s", text);
-    if (thread_host()->crashed_truncating && strstr(text, "cannot flush s/") &&
-        strstr(text, "parts that were not fetched"))
-        known_fault(KNOWN_truncation_leaves_gaps);
 }
 
 WRAP(int, fstatvfs64, int fd, struct statvfs *st)
@@ -224,7 +221,6 @@ void crash_point(enum rare kind)
             close(fd);
     host->stage = NULL;
     host->crashes++;
-    host->crashed_truncating |= TAKE_AS(host->truncating, false);
     host->barriers = host->releases = 0;
     thread_wake(host);
     threads_kill(host);

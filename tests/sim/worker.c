@@ -216,7 +216,7 @@ static void act_audit(struct worker *worker)
 
 static bool passed(struct worker *worker, struct verdict verdict)
 {
-    REQUIRE(!verdict.conflicts || may_withhold(worker->model->host), "7 (conflict)",
+    REQUIRE(!verdict.conflicts || worker->model->has_gates, "7 (conflict)",
             "a barrier in %s reports another directory's conflict", worker->model->top);
     REQUIRE(!verdict.failures || error_excused(worker->model->host, -EIO, worker->began),
             "4 (barrier)", "a barrier in %s fails, though the origin works", worker->model->top);

@@ -37,6 +37,7 @@ static unsigned make_file(struct worker *worker, const char *path, int flags)
     struct past *past = worker->model->pasts[inode];
 
     past->fixed = flags & O_APPEND || *path_name(path) == 'u';
+    past->of_task = CLIENT->task;
     if (kind_of(path) == RULE_MARKER)
         past->vouches_for = closed_versions(worker);
     return inode;
@@ -54,8 +55,6 @@ static struct descriptor *open_file(struct worker *worker, const char *path, int
         open->inode = make_file(worker, path, flags);
     else if (!expected && flags & O_TRUNC)
         model_write(model, open->inode, &no_content);
-    if (!expected && flags & O_ACCMODE)
-        model->pasts[open->inode]->opened_at = sim_now;
     int rc = sys_open(CLIENT, path, flags, &open->file);
     return ended(worker, rc, expected, is_through(worker, path)) ? open : NULL;
 }
