@@ -164,7 +164,8 @@ bool stage_close(struct stage *stage)
 {
     core_lock(stage->core);
     passthrough_look_all(stage->inodes);
-    bool unflushed = flush_amount(stage->flusher, false).entries;
+    bool unflushed =
+        flush_amount(stage->flusher, false).entries || passthrough_has_writers(stage->inodes);
     core_close(stage->core);
     return unflushed;
 }

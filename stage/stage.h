@@ -22,8 +22,8 @@ struct task;
 int stage_open(const struct stage_config *config, struct stage **result, struct why *why);
 
 /* Stops all changes to the state for good, without waiting for the origin; threads that are stuck
- * there end with the process. Returns whether anything is unflushed. If not, the state's files
- * (with any `local` ones) may be removed. No call may follow. */
+ * there end with the process. Returns whether anything is unflushed, or may still be written. If
+ * not, the state's files (with any `local` ones) may be removed. No call may follow. */
 bool stage_close(struct stage *stage);
 
 /* Whether the kernel may still write to a body without the daemon, even after its end. */

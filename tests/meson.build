@@ -56,3 +56,4 @@ shared_module('lag', 'harness/lag.c', build_by_default: false)
 shared_module('plain_times', 'harness/plain_times.c', build_by_default: false)
 
 subdir('sim')
+shared_module('seconds', 'harness/seconds.c', build_by_default: false)

@@ -43,8 +43,8 @@ def test_a_marker_waits_for_a_slow_output_and_other_tasks_do_not(mount, meter, t
         if task:
             wait_until((origin / "other/u.done").exists, "the other task's marker")
         else:
-            wait_until(lambda: {each["path"]: each["reason"] for each in fs.pending()}.get(
-                "other/u.done") == "waits for the files before it", "the second marker's wait")
+            wait_until(lambda: fs.pending().get("other/u.done") == "waits for the files before it",
+                       "the second marker's wait")
             assert not (origin / "other/u.done").exists()
         assert not (origin / "r/b/t.done").exists()
     wait_until((origin / "r/b/t.done").exists, "the marker")

@@ -235,8 +235,6 @@ int op_make_unnamed(struct stage *stage, struct call *call, uint64_t dir,
     if (rc)
         return rc;
     open_file_set_last_dir(stage->inodes, site.entry.ino, site.rule.kind == RULE_LOCAL ? 0 : dir);
-    /* The kernel takes that one away. */
-    found->st.st_nlink = 1;
     return 0;
 }
 

@@ -85,6 +85,11 @@ class Mount:
     def status(self):
         return json.loads(self.stagefs("status", "--json", self.point).stdout)
 
+    def pending(self):
+        """Why each unflushed path waits."""
+        rows = json.loads(self.stagefs("pending", "--json", self.point).stdout)
+        return {row["path"]: row["reason"] for row in rows}
+
     def sent(self):
         """Requests to the origin so far, in one flat dictionary: by kind, "total", "changes",
         "bytes_read" and "bytes_written"."""
