@@ -156,7 +156,9 @@ def per_task(site, width):
 def test_what_a_task_costs_the_origin(site, layout):
     cost = per_task(site(layout), 50)
     assert cost["mkdir"] <= 0.3 and cost["symlink"] == 0
-    assert cost["write"] <= 3 and cost["changes"] <= 9
+    # Without rename flags, the output's name is claimed by a link and an unlink, which count as one.
+    assert cost["link"] + cost["rename"] <= 1.1
+    assert cost["write"] <= 3 and cost["changes"] - cost["link"] <= 9
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ A path has one of these:
 
 *marker*
 	Reaches the origin after the other files of its task; outside *stagefs exec*,
-	after all that were closed before it below the same top-level directory. If
+	after all that its user closed before it, anywhere in the mount. If
 	one of those fails, the marker is withheld.
 
 *pack*
