@@ -47,11 +47,12 @@ def test_a_name_that_is_taken_at_the_last_moment_is_not_replaced(racers, meter, 
 @pytest.mark.parametrize("script, after", [
     ("printf A >new", {"old": "old", "new": "A"}), ("mv old new", {"new": "old"}),
     ("ln old new", {"old": "old", "new": "old"})])
-def test_a_link_that_is_sent_twice_is_no_conflict(mount, meter, origin, script, after):
+@pytest.mark.parametrize("error", [errno.EEXIST, errno.EACCES])
+def test_a_link_that_fails_after_its_effect_arrives(mount, meter, origin, script, after, error):
     populate(origin, {"old": "old"})
     m = mount(origin=meter, flush_delay="1h")
     m.sh(script)
-    with meter.refuse("link", "new", -errno.EEXIST) as twice:
+    with meter.refuse("link", "new", -error) as twice:
         m.sync()
     assert len(twice.seen) == 1
     assert contents(origin) == after

@@ -116,3 +116,16 @@ def test_nothing_of_ours_lands_on_anothers_directory_of_the_same_name(mount, ori
     before = identity(origin / "d"), (origin / "d").stat().st_mtime_ns
     m.sync()
     assert (identity(origin / "d"), (origin / "d").stat().st_mtime_ns) == before
+
+
+def test_a_directorys_time_costs_one_change_and_may_be_refused(mount, meter, origin):
+    populate(origin, {"d": None})
+    m = mount(origin=meter, flush_delay="1h")
+    m.sh("touch -d @5 d")
+    before = meter.counts()
+    m.sync()
+    sent = meter.counts(before)
+    assert ((origin / "d").stat().st_mtime, sent["changes"], sent["fsync"]) == (5, 1, 0)
+    with meter.refuse("setattr", "d", errno.EPERM) as refused:
+        m.sh("touch -d @6 d; stagefs sync .")
+    assert len(refused.seen) == 1

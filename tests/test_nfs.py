@@ -201,3 +201,20 @@ def test_the_storm_costs_fewer_rpcs(nfs):
     files = [nfs.sh(f"cd /export/{side}; find . -type f | sort") for side in costs]
     assert files[0] == files[1] and files[0].count("\n") == 3 * tasks + 10
     assert costs["staged"]["WRITE"] <= 2.1 and costs["staged"]["all"] < costs["direct"]["all"] / 2
+
+
+def test_of_two_nodes_that_make_one_name_neither_loses(nfs):
+    mount_both(nfs, "claims")
+    nfs.sh("""
+        for i in $(seq 10); do echo a >/a/f$i.x; echo b >/b/f$i.x; done
+        stagefs sync /a & stagefs sync /b || true; wait""")
+    assert nfs.sh("cd /export/claims; for i in $(seq 10); do sort f$i.* | xargs; done") \
+        == "a b\n" * 10
+
+
+def test_a_tree_moves_into_another_export(nfs):
+    mount_both(nfs, "")
+    task(nfs, "a", "mkdir -p tree/sub; echo text >tree/sub/f; ln tree/sub/f tree/g")
+    task(nfs, "a", "mv tree small/tree")
+    assert nfs.sh("""cd /export; test ! -e tree; cat small/tree/sub/f; stat -c %h small/tree/g
+                     rm -r small/tree""") == "text\n2\n"

@@ -75,7 +75,8 @@ static int claim(const struct dir_name *from, const struct dir_name *to,
 
     if (rc == -EOPNOTSUPP && !S_ISDIR(moved->mode) && to->dir->links != SUPPORT_LACKING) {
         rc = REQUEST(to, TRAFFIC_link, linkat(from->parent, from->name, to->parent, to->name, 0));
-        if (!rc)
+        /* A refusal may be of a request that the client sent after the link. */
+        if (!rc || (origin_lasting(rc) && dir_name_holds(to, moved)))
             return LINKED;
         if (dir_unsupported(rc))
             to->dir->links = SUPPORT_LACKING;

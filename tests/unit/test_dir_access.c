@@ -194,7 +194,7 @@ static void a_held_file_outlives_its_name_and_may_grow(void **state)
 #define ACE(type, flags, mask, who) "\0\0\0" type "\0\0\0" flags "\0\0\0" mask "\0\0\0" who
 #define OWNER_RW ACE("\0", "\0", "\7", "\6OWNER@\0\0")
 #define GROUP_R(flags) ACE("\0", flags, "\1", "\6GROUP@\0\0")
-#define IS_MODE(text, mode) nfs4_acl_is_mode(text, sizeof text - 1, mode)
+#define IS_MODE(text, mode) nfs4_acl_is_mode(text, sizeof(text) - 1, mode)
 
 static void an_nfs4_acl_is_trivial_if_it_equals_the_mode(void **state)
 {
