@@ -190,9 +190,7 @@ enum outcome step_put(struct origin *origin, struct flush_op *op)
                                  .keep_xattrs = op->keep_xattrs,
                                  .keep_owner = origin->ops->rewrite && op->snapshot &&
                                                intent->replaced == op->ino,
-                                 .earlier = op->earlier
-                                                ?: intent->replaced == op->ino ? op->claim.to
-                                                                               : NULL,
+                                 .earlier = op->earlier,
                                  .publishing = publishing,
                                  .context = op};
 
