@@ -187,9 +187,9 @@ struct origin_ops {
     /* Optional. 0 or -EACCES, for a mask of R_OK, W_OK and X_OK. */
     int (*access)(struct origin *, const char *path, int mask);
     /* Optional, all four or none. Holds a regular file, whatever then happens to its name, for any
-     * number of threads at once. `read_held` is as `read`, but a new ctime alone is no change: a
-     * rename gives one. Where the origin has lost the file after all, both give -ESTALE. `hold`
-     * gives -EOPNOTSUPP for a file that can only be read by its name. */
+     * number of threads at once. `read_held` is as `read`, but allows for the new ctime of a
+     * rename. Where the origin has lost the file after all, both give -ESTALE. `hold` gives
+     * -EOPNOTSUPP for a file that can only be read by its name. */
     int (*hold)(struct origin *, const char *path, const struct version *version,
                 struct origin_file **file);
     int (*read_held)(struct origin_file *, const struct version *version, uint64_t offset,

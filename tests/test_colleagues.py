@@ -129,3 +129,20 @@ def test_a_directorys_time_costs_one_change_and_may_be_refused(mount, meter, ori
     with meter.refuse("setattr", "d", errno.EPERM) as refused:
         m.sh("touch -d @6 d; stagefs sync .")
     assert len(refused.seen) == 1
+
+
+@pytest.mark.parametrize("script", ["mv d/f d/g; printf new >d/g", "printf new >d/f; mv d/f d/g"])
+def test_a_colleagues_file_that_is_renamed_and_written_stays_theirs(mount, origin, script):
+    before = prepare(origin, "colleague's file")
+    mount(user=USER, flush_delay="1h").sh(f"{script}; stagefs sync .")
+    assert contents(origin) == {"d": None, "d/g": "new"}
+    assert identity(origin / "d/g") == before
+
+
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_a_file_that_outgrows_the_cache_keeps_its_owner_and_group(mount, origin, work, situation):
+    before, data = prepare(origin, situation), random_bytes(12 << 20, 1)
+    (work / "data").write_bytes(data)
+    mount(user=USER, cache_size="4M").sh(f"cat {work}/data >d/f; stagefs sync .")
+    assert os.listdir(origin / "d") == ["f"] and (origin / "d/f").read_bytes() == data
+    assert identity(origin / "d/f") == before

@@ -165,3 +165,23 @@ def test_the_origins_file_is_let_go_with_the_last_handle(mount, origin):
     with open(fs / "f", "rb"):
         assert held()
     wait_until(lambda: not held(), "the end of the hold")
+
+
+def test_a_rewrite_that_keeps_size_and_mtime_is_not_mixed_in(mount, origin):
+    populate(origin, {"f": DATA})
+    fs, before = mount(ttl="1h"), (origin / "f").stat()
+    with open(fs / "f", "rb", buffering=0) as file:
+        file.read(10)
+        overwrite(origin / "f", 0)
+        os.utime(origin / "f", ns=(before.st_atime_ns, before.st_mtime_ns))
+        with fails_with(errno.ESTALE):
+            os.pread(file.fileno(), 10, SIZE - 10)
+
+
+@pytest.mark.parametrize("change", ["replaced", "removed", "renamed", "directory-renamed"])
+def test_a_file_larger_than_the_cache_is_kept_too(mount, origin, change):
+    populate(origin, {"d/f": DATA * 4})
+    with open(mount(cache_size="4M") / "d/f", "rb") as file:
+        start = file.read(2 * SIZE)
+        HARMLESS[change](origin / "d/f")
+        assert start + file.read() == DATA * 4

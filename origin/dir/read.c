@@ -1,8 +1,10 @@
 /* Reading a file, by its name or while it is held. */
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include "origin/dir/internal.h"
 #include "util/cleanup.h"
@@ -11,6 +13,9 @@ struct origin_file {
     struct dir *dir;
     int fd;
     char *path; /* that it was opened by, for the trace */
+    uint64_t id;
+    _Atomic uint64_t renamed[2]; /* its stamps before and after a rename */
+    atomic_bool nameless;        /* see has_lost_name() */
 };
 
 static int stat_open_file(const struct dir_name *at, int fd, enum freshness freshness,
@@ -96,7 +101,7 @@ int dir_hold(struct origin *origin, const char *path, const struct version *vers
     if (fd < 0)
         return fd;
     *file = NEW(struct origin_file);
-    **file = (struct origin_file){at.dir, fd, must(strdup(path))};
+    **file = (struct origin_file){at.dir, fd, must(strdup(path)), version->id};
     return 0;
 }
 
@@ -108,19 +113,64 @@ static int use_held(const struct origin_file *file, struct dir_name *at)
     return MIN(rc, 0);
 }
 
+/* Some FUSE filesystems answer fstat by the path, and cache pages by it too, though their reads go
+ * to the open file. Once that path is gone or is another file's, ours can no longer be examined; it
+ * is taken as unchanged, and read past the cache. */
+static bool has_lost_name(struct origin_file *file, const struct dir_name *at)
+{
+    struct origin_stat st;
+    struct statfs fs;
+    int rc = stat_open_file(at, file->fd, FRESH, &st);
+
+    if ((rc ? rc == -ESTALE : st.version.id != file->id) && file->id != VERSION_ANY_ID &&
+        !fstatfs(file->dir->root, &fs) && fs.f_type == FUSE_SUPER_MAGIC &&
+        !fcntl(file->fd, F_SETFL, O_DIRECT))
+        file->nameless = true;
+    return file->nameless;
+}
+
+/* Whether a rename explains why the file's stamp alone is not the version's. */
+static bool was_renamed(struct origin_file *file, const struct dir_name *at,
+                        const struct version *version)
+{
+    auto_dir_name old = NO_DIR_NAME;
+    struct origin_stat st;
+
+    if (file->renamed[0])
+        return file->renamed[0] == version->stamp;
+    if (stat_open_file(at, file->fd, FRESH, &st) || !version_same_object(version, &st.version) ||
+        (!dir_name_find(&file->dir->origin, file->path, &old) && dir_name_holds(&old, version)))
+        return false;
+    file->renamed[1] = st.version.stamp;
+    file->renamed[0] = version->stamp;
+    return true;
+}
+
+static int read_version(struct origin_file *file, const struct dir_name *at, struct version version,
+                        uint64_t offset, uint64_t end, origin_sink_fn *sink, void *context)
+{
+    if (version.stamp && version.stamp == file->renamed[0])
+        version.stamp = file->renamed[1];
+    return check_early(at, file->fd, REMEMBERED, &version, end)
+               ?: read_range(at, file->fd, &version, offset, end, sink, context);
+}
+
 int dir_read_held(struct origin_file *file, const struct version *version, uint64_t offset,
                   uint64_t size, origin_sink_fn *sink, void *context)
 {
     auto_dir_name at = NO_DIR_NAME;
-    struct version unstamped;
+    int rc = use_held(file, &at);
 
-    if (version) {
-        unstamped = *version;
-        unstamped.stamp = 0;
-        version = &unstamped;
+    if (rc)
+        return rc;
+    if (version && !file->nameless) {
+        rc = read_version(file, &at, *version, offset, offset + size, sink, context);
+        if (rc == -ESTALE && was_renamed(file, &at, version))
+            rc = read_version(file, &at, *version, offset, offset + size, sink, context);
+        if (rc != -ESTALE || !has_lost_name(file, &at))
+            return rc;
     }
-    int rc = use_held(file, &at) ?: check_early(&at, file->fd, REMEMBERED, version, offset + size);
-    return rc ?: read_range(&at, file->fd, version, offset, offset + size, sink, context);
+    return read_range(&at, file->fd, NULL, offset, offset + size, sink, context);
 }
 
 int dir_stat_held(struct origin_file *file, struct origin_stat *st)

@@ -18,8 +18,14 @@ struct held *held_share(struct fetcher *fetcher, const struct entry *entry)
 {
     struct held *held = map_get(&fetcher->held, entry->ino).pointer;
 
-    if (held)
-        held->users++;
+    if (!held)
+        return NULL;
+    /* A move across a boundary at the origin has made the entry stand for a copy. */
+    if (held->id != entry->seen.id) {
+        fetch_let_go(fetcher, entry->ino);
+        return NULL;
+    }
+    held->users++;
     return held;
 }
 
@@ -37,7 +43,8 @@ int held_open(struct origin *origin, const struct source *source, struct held **
     if (rc)
         return rc == -ENOENT ? -ESTALE : rc;
     *result = NEW(struct held);
-    **result = (struct held){{let_go}, origin, file, must(strdup(source->path)), 1};
+    **result =
+        (struct held){{let_go}, origin, file, must(strdup(source->path)), source->version.id, 1};
     return 0;
 }
 
@@ -58,6 +65,6 @@ void fetch_let_go(struct fetcher *fetcher, uint64_t ino)
 bool fetch_would_hold(const struct fetcher *fetcher, const struct entry *entry)
 {
     return fetcher->core->config.origin->ops->hold && source_is_plain(entry) &&
-           !(entry->flags & (ENTRY_SPILLED | ENTRY_INTENT)) &&
+           !(entry->flags & (ENTRY_SPILLED | ENTRY_INTENT | ENTRY_FIXED)) &&
            !map_get(&fetcher->held, entry->ino).key;
 }

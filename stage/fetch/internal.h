@@ -64,6 +64,7 @@ struct held {
     struct origin *origin;
     struct origin_file *file;
     char *path; /* that it had, for messages */
+    uint64_t id;
     unsigned users;
 };
 

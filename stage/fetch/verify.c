@@ -79,7 +79,7 @@ static int examine(struct verify *verify)
     if (verify->checked == LONG_AGO)
         rc = verify->held ? origin->ops->stat_held(verify->held->file, &verify->st)
                           : origin->ops->stat(origin, verify->path, &verify->st);
-    if (!rc && (!S_ISREG(now->mode) || now->id != seen->id || verify->st.whole ||
+    if (!rc && (!S_ISREG(now->mode) || !version_same_id(now, seen) || verify->st.whole ||
                 (now->size < seen->size && !verify->unread)))
         rc = -ESTALE;
     rc = rc ? rc : read_range(verify, verify->fill.range, take_bytes);

@@ -6,13 +6,28 @@
 #include "stage/flush/op.h"
 #include "stage/flush/order.h"
 
+static bool closed_to(const struct origin_user *user, const struct entry *dir)
+{
+    int shift = dir->uid == user->uid ? 6 : user_in_group(user, dir->gid) ? 3 : 0;
+
+    return !(dir->mode >> shift & S_IWOTH) &&
+           !(dir->flags & ENTRY_OWN_MODE && dir->uid == user->uid);
+}
+
 static bool is_foreign(const struct flusher *flusher, const struct dirty_entry *dirty)
 {
-    uid_t uid = dirty->user ? dirty->user->uid : flusher->core->owner;
-    struct entry entry;
+    const struct origin_user *user = dirty->user ? dirty->user : flusher->core->self;
+    struct entry entry, dir;
+    struct place place;
 
-    return uid && entry_get(flusher->cache, dirty->ino, &entry) && entry.seen.mode &&
-           entry.seen.uid != uid && entry.uid != uid;
+    if (!user->uid || !origin_can(flusher->core, ORIGIN_OWNERS) ||
+        !entry_get(flusher->cache, dirty->ino, &entry) || !entry.seen.mode ||
+        !link_find(flusher->cache, dirty->ino, THERE, &place) ||
+        !entry_get(flusher->cache, place.dir, &dir))
+        return false;
+    bool inherits_group = dir.mode & S_ISGID && dir.gid == entry.gid;
+    return entry.uid != user->uid || !(inherits_group || user_in_group(user, entry.gid)) ||
+           closed_to(user, &dir);
 }
 
 static unsigned activity(void *context, uint64_t ino)

@@ -35,8 +35,7 @@ enum activity {
     ACTIVE_WRITER = 1 << 1,
     ACTIVE_URGENT = 1 << 2, /* a barrier wants it, held or open though it be */
     ACTIVE_PENDING = 1 << 3,
-    ACTIVE_FOREIGN =
-        1 << 4 /* the origin's copy belongs to another user than the one who flushes it */
+    ACTIVE_FOREIGN = 1 << 4 /* a new copy at the origin would lose its ids, or not be let in */
 };
 
 struct planner {

@@ -26,7 +26,7 @@ static uint64_t work(struct flush_op *op)
     }
     snapshot_open(op->snapshot, &op->transfer);
     perform(flusher->core->config.origin, op);
-    bool unsettled = op->outcome == OUTCOME_DONE && op->snapshot &&
+    bool unsettled = op->outcome == OUTCOME_DONE && !op->redo && op->snapshot &&
                      op->intent.kind != STEP_APPEND &&
                      version_unsettled(flusher->core, &op->st.version, clock_wall(), true);
     uint64_t digest = unsettled ? snapshot_digest(op->snapshot) : 0;
