@@ -57,6 +57,23 @@ static uint64_t split(struct flusher *flusher, const struct entry *entry, const 
     return old.ino;
 }
 
+/* Only a file's owner may choose its mtime. The origin gives anybody else's change the present. */
+static bool mtime_refused(const struct flush_op *op)
+{
+    uid_t uid = op->user ? op->user->uid : op->flusher->core->owner;
+
+    return op->attrs.set & ORIGIN_SET_MTIME && S_ISREG(op->intent.type) && uid &&
+           uid != op->st.version.uid && origin_can(op->flusher->core, ORIGIN_OWNERS);
+}
+
+static void adopt_mtime(struct flusher *flusher, struct entry *entry)
+{
+    if (entry->flags & (ENTRY_DIRTY | ENTRY_NEW_MTIME) || origin_can(flusher->core, ORIGIN_DISCARD))
+        return;
+    entry->mtime = entry->seen.mtime;
+    open_file_adopt_mtime(flusher->inodes, entry->ino, entry->mtime);
+}
+
 static void take_version(struct flusher *flusher, struct entry *entry, const struct flush_op *op)
 {
     entry->seen = op->st.version;
@@ -64,11 +81,9 @@ static void take_version(struct flusher *flusher, struct entry *entry, const str
     entry->sent = MIN(entry->sent, op->intent.bytes.end);
     if (op->intent.published == PROGRESS_IN_PLACE && op->redo)
         entry->sent = MIN(entry->sent, op->intent.sent);
-    if (op->attrs.set & ORIGIN_SET_MTIME || entry->flags & (ENTRY_DIRTY | ENTRY_NEW_MTIME) ||
-        origin_can(flusher->core, ORIGIN_DISCARD))
-        return;
-    entry->mtime = entry->seen.mtime;
-    open_file_adopt_mtime(flusher->inodes, entry->ino, entry->mtime);
+    if (!(op->attrs.set & ORIGIN_SET_MTIME) ||
+        (op->intent.published == PROGRESS_IN_PLACE && mtime_refused(op)))
+        adopt_mtime(flusher, entry);
 }
 
 /* After a step that keeps the bytes. What others did to mode and owner is left to be found. */
@@ -190,6 +205,8 @@ static void apply_attributes(struct entry *entry, const struct flush_op *op)
         entry->seen.uid = now->uid;
         entry->seen.gid = now->gid;
     }
+    if (!op->foreign && mtime_refused(op))
+        adopt_mtime(op->flusher, entry);
     if (op->intent.kind == STEP_OPEN_UP && entry->mode != attrs->mode)
         entry_attrs_changed(entry, ENTRY_NEW_MODE);
 }

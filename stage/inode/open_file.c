@@ -114,6 +114,7 @@ void open_file_adopt_mtime(struct inodes *inodes, uint64_t ino, int64_t mtime)
 
     if (file)
         file->mtime = mtime;
+    kernel_drop_attributes(inodes, ino);
 }
 
 int open_file_body(struct open_file *file, struct entry *entry)
