@@ -232,16 +232,19 @@ mode_t dir_creation_begin(const struct dir_name *at, struct origin_attrs *attrs)
         return mode & ~(S_IRWXG | S_IRWXO);
     }
     /* The origin alone knows whether the umask counts, so this thread gets one of its own. */
-    attrs->umasked &= ACCESSPERMS & ~mode;
-    if (attrs->umasked && dir_has_acls(at) && unshare(CLONE_FS) == 0)
-        umask(attrs->umasked);
-    else
+    const mode_t mask = attrs->umasked & ACCESSPERMS & ~mode;
+    if (!dir_has_acls(at) || (mask && unshare(CLONE_FS) < 0)) {
         attrs->umasked = 0;
-    return mode | attrs->umasked;
+        return mode;
+    }
+    attrs->umasked = (attrs->umasked & S_IFMT) | mask;
+    if (mask)
+        umask(mask);
+    return mode | mask;
 }
 
 void dir_creation_end(const struct origin_attrs *attrs)
 {
-    if (attrs->umasked)
+    if (attrs->umasked & ACCESSPERMS)
         umask(0);
 }

@@ -164,7 +164,9 @@ void acls_inherit(const struct core *core, const struct entry *parent, struct en
         if (S_ISDIR(entry->mode))
             xattr_append(&own, &from);
     } else {
-        head.umasked = origin_can(core, ORIGIN_OPAQUE_ACLS) ? entry->mode & umask & ACCESSPERMS : 0;
+        /* With the type it is never 0: an inherited ACL may take away what no umask has. */
+        if (origin_can(core, ORIGIN_OPAQUE_ACLS))
+            head.umasked = entry->mode & (S_IFMT | (umask & ACCESSPERMS));
         entry->mode &= ~(umask & ACCESSPERMS);
     }
     if (own.size || head.umasked || (core->acls && S_ISDIR(entry->mode)))
