@@ -22,17 +22,48 @@ static bool mode_allows(const struct stage *stage, const struct call *call,
     return !(mask & ~(entry->mode >> shift));
 }
 
-/* A read needs no question where the mode allows it, since its fetch is one. */
+/* Reading a file or searching a directory needs no question where the mode allows it, since the
+ * fetch or the lookup is one. */
 static int check_private(struct stage *stage, struct call *call, const struct entry *entry,
                          int mask, bool exactly)
 {
     bool allowed = mode_allows(stage, call, entry, mask);
+    bool fetch_asks = !exactly && mask == (S_ISDIR(entry->mode) ? X_OK : R_OK);
 
     if (!entry_is_there(stage->cache, entry->ino) || entry->mode != entry->seen.mode ||
         !stage->core->config.origin->ops->access ||
-        (allowed && (is_owner(call, entry) || !(exactly || mask & W_OK))))
+        (allowed && (is_owner(call, entry) || fetch_asks)))
         return allowed ? 0 : -EACCES;
     return fetch_access(stage->fetcher, call, entry, mask);
+}
+
+static bool permissions_lag(struct cache *cache, const struct entry *entry)
+{
+    return entry->flags & (ENTRY_NEW_MODE | ENTRY_NEW_OWNER | ENTRY_NEW_ACLS | ENTRY_INTENT) &&
+           entry_is_there(cache, entry->ino);
+}
+
+/* The origin is asked as the caller, so it must first have what another user has granted them
+ * here, on the entry or on the way to it. */
+static int flush_grants(struct stage *stage, struct call *call, const struct entry *entry)
+{
+    struct entry each = *entry;
+
+    if (!call->user || !entry_is_there(stage->cache, entry->ino))
+        return 0;
+    for (struct place place; !permissions_lag(stage->cache, &each);)
+        if (!link_find(stage->cache, each.ino, HERE, &place) ||
+            !entry_get(stage->cache, place.dir, &each))
+            return 0;
+    return flush_others_first(stage->flusher, call, each.ino, false);
+}
+
+int access_fetch_acls(struct stage *stage, struct call *call, const struct entry *entry)
+{
+    bool asks = call->user && !acls_known(stage->core, entry, call->began);
+    int rc = asks ? flush_grants(stage, call, entry) : 0;
+
+    return rc ? rc : fetch_acls(stage->fetcher, call, entry);
 }
 
 /* Whether the entry has such an ACL; or, if the origin lacks it, whether it may inherit one. */
@@ -44,7 +75,7 @@ static int find_opaque(struct stage *stage, struct call *call, const struct entr
     for (struct place place; !entry_is_there(stage->cache, holder.ino) &&
                              link_find(stage->cache, holder.ino, HERE, &place);)
         entry_get(stage->cache, place.dir, &holder);
-    int rc = fetch_acls(stage->fetcher, call, &holder);
+    int rc = access_fetch_acls(stage, call, &holder);
     if (rc)
         return rc;
     struct acls acls = acls_of(stage->cache, &holder);
@@ -78,9 +109,12 @@ static int check(struct stage *stage, struct call *call, const struct entry *ent
 
     if (core->config.checks_access)
         return check_private(stage, call, entry, mask, exactly);
-    if (!core->config.shared || !core->acls ||
-        (S_ISDIR(entry->mode) && mask == X_OK && !origin_can(core, ORIGIN_OPAQUE_ACLS)))
+    if (!core->config.shared || !core->acls)
         return 0;
+    bool cached = S_ISREG(entry->mode) && entry_complete(stage->cache, entry);
+    int rc = cached ? 0 : flush_grants(stage, call, entry);
+    if (rc || (S_ISDIR(entry->mode) && mask == X_OK && !origin_can(core, ORIGIN_OPAQUE_ACLS)))
+        return rc;
     return check_shared(stage, call, entry, mask);
 }
 
@@ -96,7 +130,8 @@ int access_search(struct stage *stage, struct call *call, uint64_t ino, bool *al
     struct entry dir;
 
     *alike = true;
-    if ((!shared && !core->config.checks_access) || !entry_get(stage->cache, ino, &dir))
+    if ((!core->config.shared && !core->config.checks_access) ||
+        !entry_get(stage->cache, ino, &dir))
         return 0;
     int rc = shared ? find_opaque(stage, call, &dir, &opaque) : 0;
     *alike = !opaque;

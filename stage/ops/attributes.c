@@ -34,6 +34,9 @@ static uint32_t apply(struct stage *stage, const struct call *call, struct entry
     uint32_t mode = change->set & CHANGE_DROP_SET_ID ? without_set_id(entry->mode) : entry->mode,
              flags = 0;
 
+    if (change->set & CHANGE_DROP_SET_ID && !S_ISDIR(mode) &&
+        !access_keeps_setgid(stage, call, entry->gid))
+        mode &= ~S_ISGID;
     if (change->set & CHANGE_MODE) {
         mode = (entry->mode & S_IFMT) | (change->mode & ~S_IFMT);
         if (stage->core->config.checks_access && !access_keeps_setgid(stage, call, entry->gid))

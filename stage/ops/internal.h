@@ -32,6 +32,8 @@ static inline bool keeps_directory_times(const struct stage *stage)
 
 /* For a mask of R_OK, W_OK and X_OK. */
 int access_check(struct stage *stage, struct call *call, const struct entry *entry, int mask);
+/* fetch_acls(), once the origin has what lets the caller reach the entry. */
+int access_fetch_acls(struct stage *stage, struct call *call, const struct entry *entry);
 /* To look up names in a directory. They may stay in the kernel's cache only if all users whom the
  * kernel lets in are treated `alike`. */
 int access_search(struct stage *stage, struct call *call, uint64_t ino, bool *alike);

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "stage/ops/internal.h"
 
@@ -31,7 +32,7 @@ static int know_acls(struct stage *stage, struct call *call, uint64_t ino)
     struct entry dir;
 
     return stage->core->acls && entry_get(stage->cache, ino, &dir)
-               ? fetch_acls(stage->fetcher, call, &dir)
+               ? access_fetch_acls(stage, call, &dir)
                : 0;
 }
 
@@ -238,6 +239,22 @@ int op_make_unnamed(struct stage *stage, struct call *call, uint64_t dir,
     return 0;
 }
 
+static bool hard_links_are_protected(void)
+{
+    auto_close int fd = open("/proc/sys/fs/protected_hardlinks", O_RDONLY | O_CLOEXEC);
+    char setting;
+
+    return fd < 0 || read(fd, &setting, 1) != 1 || setting != '0';
+}
+
+/* The kernel checks the type and the set-id bits of another user's file in any case. */
+static int check_link_source(struct stage *stage, struct call *call, const struct entry *entry)
+{
+    int rc = call->uid == entry->uid ? 0 : access_check(stage, call, entry, R_OK | W_OK);
+
+    return rc != -EACCES ? rc : hard_links_are_protected() ? -EPERM : 0;
+}
+
 int op_link(struct stage *stage, struct call *call, uint64_t ino, uint64_t dir, const char *name,
             struct found *found)
 {
@@ -253,6 +270,7 @@ int op_link(struct stage *stage, struct call *call, uint64_t ino, uint64_t dir, 
     if (!rc && rule.kind != RULE_LOCAL && entry.names)
         rc = origin_can_hold(stage, &site.rule, ORIGIN_HARD_LINKS);
     rc = rc ? rc : origin_can_hold(stage, &site.rule, type_needs(entry.mode));
+    rc = rc ? rc : check_link_source(stage, call, &entry);
     rc = rc ? rc : flush_others_first(stage->flusher, call, ino, false);
     rc = rc ? rc : know_acls(stage, call, dir);
     if (rc)

@@ -36,7 +36,7 @@ static int load_wanted(struct stage *stage, struct call *call, const struct entr
                        const char *name, struct origin_xattrs *all)
 {
     bool acls = name ? is_acl_name(stage, name) : stage->core->acls;
-    int rc = acls   ? fetch_acls(stage->fetcher, call, entry)
+    int rc = acls   ? access_fetch_acls(stage, call, entry)
              : name ? access_check(stage, call, entry, R_OK)
                     : 0;
 
