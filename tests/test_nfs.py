@@ -5,20 +5,24 @@ cache, and /a and /b are stagefs mounts over them. Delegations are off, since th
 client and would not recall them.
 """
 
+import difflib
 import json
 import os
 import re
 
 import pytest
 
+from harness.access_cases import PRIVATE, SHARED
 from harness.guest import Guest, find
+from harness.people import GROUP, PASSWD, as_bash, assert_same_transcript
 
 pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.unsanitized,
               pytest.mark.timeout(1800)]
 
-SERVE = """
+SERVE = f"""
 printf 'root:x:0:0::/:/bin/sh\\nuser:x:1000:1000::/tmp:/bin/sh\\n' >/etc/passwd
 printf 'root:x:0:\\nuser:x:1000:\\n' >/etc/group
+printf '{PASSWD}' >>/etc/passwd; printf '{GROUP}' >>/etc/group
 echo '127.0.0.1 localhost' >/etc/hosts
 echo 0 >/proc/sys/fs/leases-enable
 mkdir -p /export /var/lib/nfs/v4recovery /nfs/a /nfs/b /a /b
@@ -51,7 +55,8 @@ def guest(request, tmp_path_factory):
     made = Guest(tmp_path_factory.mktemp("guest"), os.environ.get("GUEST_KERNEL", "/"),
                  ["fuse", "nfsd", "nfsv4"],
                  [build / "stagefs", build / "bench/storm", find("exportfs", "nfs-kernel-server"),
-                  find("rpc.mountd", "nfs-kernel-server")])
+                  find("rpc.mountd", "nfs-kernel-server"), find("setpriv", "util-linux"),
+                  find("setfacl", "acl"), find("getfacl", "acl")])
     yield made
     made.close()
 
@@ -159,6 +164,59 @@ def test_under_root_squash_a_daemon_for_a_user_writes_as_that_user(nfs):
         stagefs umount /a; chown 0:0 /a
         cd /export/squashed/home; stat -c '%u %a' d d/f; cat d/f""")
     assert listing.splitlines() == ["1000 555", "1000 644", "data"]
+
+
+def compare_with_direct_nfs(nfs, name, case, options):
+    """Under root squash, with ACLs that are set at the server."""
+    __tracebackhide__ = True
+    setup, script = case
+    top = "squashed/" + name.replace(" ", "-")
+    nfs.sh("".join(f"mkdir -p /export/{top}/{side}; cd /export/{top}/{side}\n{setup}\n"
+                   for side in ("direct", "staged")) + f"""
+        ls /nfs/a/squashed /nfs/b/squashed; chown ann /a
+        stagefs mount --flush-delay 1h {options} /nfs/a/{top}/staged /a""")
+    assert_same_transcript(nfs.sh(as_bash(script, top="/a")),
+                           nfs.sh(as_bash(script, top=f"/nfs/b/{top}/direct")))
+    nfs.sh("stagefs umount /a; chown 0 /a")
+    staged, direct = (nfs.sh(f"""cd /export/{top}/{side}; find . ! -type l | sort | xargs getfacl
+        find . -type f | sort | xargs md5sum""") for side in ("staged", "direct"))
+    assert staged == direct, "\n".join(difflib.unified_diff(direct.split("\n"), staged.split("\n"),
+                                                            n=8))
+
+
+@pytest.mark.parametrize("case", SHARED)
+def test_a_root_daemon_gives_each_user_what_nfs_would(nfs, case):
+    compare_with_direct_nfs(nfs, f"shared {case}", SHARED[case], "--allow-other")
+
+
+@pytest.mark.parametrize("case", PRIVATE)
+def test_a_private_mount_gives_its_owner_what_nfs_would(nfs, case):
+    compare_with_direct_nfs(nfs, f"private {case}", PRIVATE[case], "--user ann")
+
+
+@pytest.mark.parametrize("case", ["inherited", "kept"])
+def test_a_root_daemon_passes_acls_on_as_nfs_would(nfs, case):
+    compare_with_direct_nfs(nfs, f"shared {case}", PRIVATE[case], "--allow-other")
+
+
+def test_a_root_daemon_serves_a_home_that_root_cannot_enter(nfs):
+    compare_with_direct_nfs(nfs, "homes", ("""
+        mkdir -m 700 home; mkdir home/d; echo old >home/d/f; chown -R ann:ann home""", """
+        ann: ls home; cat home/d/f; echo new >home/d/f; mkdir home/e; mv home/d/f home/e
+        bob! cat home/e/f
+        ann: ln -s f home/e/l; rmdir home/d; stat -c %U home/e/f"""), "--allow-other")
+
+
+def test_two_mounts_that_claim_one_name_lose_nothing(nfs):
+    mount_both(nfs, "claims")
+    nfs.sh("""
+        ls /a /b
+        for node in a b; do for i in $(seq 40); do echo $node $i >/$node/f$i; done; done
+        stagefs sync /a & stagefs sync /b || true; wait
+        stagefs sync /a || true; stagefs sync /b || true""")
+    assert sorted(nfs.sh("cat /export/claims/*").splitlines()) == sorted(
+        f"{node} {i}" for node in "ab" for i in range(1, 41))
+    assert nfs.sh("ls -A /export/claims | grep -vc conflict") == "40\n"
 
 
 def test_a_full_server_is_reported_and_nothing_is_lost(nfs):
