@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import socket
 import stat
@@ -106,6 +107,17 @@ def test_a_synchronous_write_is_at_the_origin(mount, origin, flag, already_open)
         assert (origin / "f").read_text() == written
     for each in fd, *others:
         os.close(each)
+
+
+@pytest.mark.concurrent
+def test_msync_right_after_a_close_is_always_a_barrier(mount, origin):
+    fs = mount(flush_delay="1h")
+    for i in range(50):
+        (fs / str(i)).write_bytes(b"old")
+        with open(fs / str(i), "r+b") as file, mmap.mmap(file.fileno(), 0) as shared:
+            shared[:] = b"new"
+            shared.flush()
+            assert (origin / str(i)).read_bytes() == b"new"
 
 
 @pytest.mark.parametrize("error", [errno.EPERM, errno.EOPNOTSUPP])

@@ -8,6 +8,8 @@
 #define SMALL_FILE MIB
 #define FIRST_FETCH (128 * KIB)
 #define JUST_NOW (20 * MILLISECOND)
+/* Short, since an open waits all of it where the file stays open. */
+#define REOPEN_GRACE (50 * MILLISECOND)
 #define OPEN_TO_EXECUTE 040 /* the kernel's FMODE_EXEC */
 
 /* An open is the last moment at which a new version can be chosen, whereas a read can only fail.
@@ -135,6 +137,16 @@ static int check_open(struct stage *stage, struct call *call, const struct entry
     return flush_others_first(stage->flusher, call, entry->ino, false);
 }
 
+/* An msync through passthrough never reaches the daemon. So a handle that may be mapped for writing
+ * never follows one that is closed already, and gives one that is about to be a moment. */
+static int before_mapping(struct stage *stage, struct call *call, uint64_t ino)
+{
+    if (clock_now() < call->began + REOPEN_GRACE)
+        return call_park(stage->core, call, &stage->reopeners, call->began + REOPEN_GRACE);
+    return closes_await(stage->inodes, call)
+               ?: flush_before_overwrite(stage->flusher, call, ino, (struct range){0, UINT64_MAX});
+}
+
 int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening *opening)
 {
     bool writer = (opening->flags & O_ACCMODE) != O_RDONLY || opening->flags & O_TRUNC;
@@ -142,11 +154,8 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
     struct rule rule;
 
     SERVING(stage, call);
-    /* An msync through passthrough never reaches the daemon. So a handle that may be mapped for
-     * writing does not follow one that is closed already. */
     if (passthrough_would_map(stage->inodes, ino, opening->flags) &&
-        (closes_await(stage->inodes, call) ||
-         flush_before_overwrite(stage->flusher, call, ino, (struct range){0, UINT64_MAX})))
+        before_mapping(stage, call, ino))
         return PARKED;
     passthrough_look(stage->inodes, ino);
     if (!entry_load(stage->inodes, ino, &entry) || entry.flags & ENTRY_DETACHED ||
@@ -185,6 +194,8 @@ int op_release(struct stage *stage, struct handle *handle)
     open_file_release(handle->file);
     flush_released(stage->flusher, handle->ino);
     free(handle);
+    if (backing)
+        calls_wake(stage->core, &stage->reopeners, 0);
     space_freed(stage->space);
     return backing;
 }

@@ -19,7 +19,8 @@ struct stage {
     struct space *space;
     struct fetcher *fetcher;
     struct flusher *flusher;
-    unsigned warned; /* of what the origin cannot hold */
+    struct call_list reopeners; /* wait for a file to leave passthrough */
+    unsigned warned;            /* of what the origin cannot hold */
 };
 
 /* From now on the call is resumed several times a second, so that its owner can give it up. */
