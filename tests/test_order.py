@@ -5,7 +5,9 @@ import os
 
 import pytest
 
-from harness import OTHER_USER, USER, contents, populate, random_bytes, wait_for_contents, wait_until
+from harness import (
+    OTHER_USER, USER, contents, populate, random_bytes, wait_for_contents, wait_until,
+)
 
 WAITS = "waits for {}, which was written before it"
 

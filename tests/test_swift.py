@@ -156,7 +156,7 @@ def per_task(site, width):
 def test_what_a_task_costs_the_origin(site, layout):
     cost = per_task(site(layout), 50)
     assert cost["mkdir"] <= 0.3 and cost["symlink"] == 0
-    # Without rename flags, the output's name is claimed by a link and an unlink, which count as one.
+    # Without rename flags, a link and an unlink claim the output's name, and count as one.
     assert cost["link"] + cost["rename"] <= 1.1
     assert cost["write"] <= 3 and cost["changes"] - cost["link"] <= 9
 

@@ -76,7 +76,8 @@ def test_make_finds_nothing_to_do_at_the_origin(mount, origin):
 def coarse(mount, work):
     """A mount of an origin with whole seconds."""
     library = work / "seconds.so"
-    run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, SOURCE / "tests/harness/seconds.c")
+    run("cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library,
+        SOURCE / "tests/harness/seconds.c")
     return lambda **options: mount(env={"LD_PRELOAD": library}, flush_delay="1h", **options)
 
 

@@ -77,7 +77,7 @@ static off_t offset_after(struct reader *reader, off_t offset, const char *name)
         reader->most = 2 * reader->most + 64;
         reader->starts = must(reallocarray(reader->starts, reader->most, sizeof *reader->starts));
     }
-    if (reader->size + size > reader->room) {
+    if (!reader->names || reader->size + size > reader->room) {
         reader->room = 2 * reader->room + NAME_MAX + 1;
         reader->names = must(realloc(reader->names, reader->room));
     }
