@@ -66,8 +66,8 @@ void claim_take(struct fetcher *fetcher, struct claim *claim)
     if (!TAKE_AS(claim->taken, true))
         TAILQ_INSERT_TAIL(&fetcher->claims, claim, all);
     queries_outdate(fetcher, claim);
-    fetch_let_go(fetcher, claim->ino);
-    fetch_let_go(fetcher, claim->replaced);
+    held_drop(fetcher, claim->ino);
+    held_drop(fetcher, claim->replaced);
 }
 
 void claim_drop(struct fetcher *fetcher, struct claim *claim)

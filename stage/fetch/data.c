@@ -155,11 +155,9 @@ static void note_if_unsettled(struct fetcher *fetcher, const struct fetch *fetch
 
 static void take_range(struct fetcher *fetcher, struct fetch *fetch, struct entry *entry)
 {
-    bool wanted = open_info(fetcher->inodes, entry->ino).opens || !LIST_EMPTY(&fetch->fill.waiters);
-
     if (entry_complete(fetcher->cache, entry))
-        fetch_let_go(fetcher, entry->ino);
-    else if (fetch->hold && wanted && fetch_would_hold(fetcher, entry) &&
+        held_drop(fetcher, entry->ino);
+    else if (fetch->hold && held_wanted(fetcher, entry->ino) && fetch_would_hold(fetcher, entry) &&
              entry->seen.id == fetch->source.version.id)
         held_keep(fetcher, entry->ino, fetch->held);
     note_if_unsettled(fetcher, fetch, entry);
@@ -208,8 +206,8 @@ static struct fill *start(struct fetcher *fetcher, const struct call *call,
     fetch->ino = entry->ino;
     fetch->source = source;
     fetch->held = held;
-    fetch->hold = (call->opening || open_info(fetcher->inodes, entry->ino).opens) &&
-                  range.end - range.start < entry->size && fetch_would_hold(fetcher, entry);
+    fetch->hold = held_wanted(fetcher, entry->ino) && range.end - range.start < entry->size &&
+                  fetch_would_hold(fetcher, entry);
     fetch->wall = clock_wall();
     fill_begin(fetcher->inodes, &fetch->fill, entry, range);
     transfer_begin(fetcher->core, &fetch->transfer, "fetch", source.path, call->id, call->user);

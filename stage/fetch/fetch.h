@@ -41,9 +41,12 @@ int fetch_statfs(struct fetcher *fetcher, struct call *call, struct statvfs *st)
  * after it. */
 int fetch_range(struct fetcher *fetcher, struct call *call, uint64_t ino, struct range needed,
                 uint64_t ahead);
-/* Whether a fetch for an open handle would make the origin hold the file; and the end of that. */
+/* Whether a fetch for an open handle would make the origin hold the file. */
 bool fetch_would_hold(const struct fetcher *fetcher, const struct entry *entry);
-void fetch_let_go(struct fetcher *fetcher, uint64_t ino);
+/* An open that fetches first counts as a handle from its start (1) to its end (-1). */
+void fetch_count_openers(struct fetcher *fetcher, uint64_t ino, int step);
+/* A handle has closed. */
+void fetch_closed(struct fetcher *fetcher, uint64_t ino);
 /* Returns PARKED while the body is being compared with the origin's file, and otherwise 0. */
 int fetch_await_comparison(struct fetcher *fetcher, struct call *call, uint64_t ino);
 /* These two block, and are called without the lock. The second bypasses the body. */

@@ -22,7 +22,7 @@ struct held *held_share(struct fetcher *fetcher, const struct entry *entry)
         return NULL;
     /* A move across a boundary at the origin has made the entry stand for a copy. */
     if (held->id != entry->seen.id) {
-        fetch_let_go(fetcher, entry->ino);
+        held_drop(fetcher, entry->ino);
         return NULL;
     }
     held->users++;
@@ -56,7 +56,7 @@ void held_keep(struct fetcher *fetcher, uint64_t ino, struct held *held)
     held->users++;
 }
 
-void fetch_let_go(struct fetcher *fetcher, uint64_t ino)
+void held_drop(struct fetcher *fetcher, uint64_t ino)
 {
     held_release(fetcher, map_get(&fetcher->held, ino).pointer);
     map_remove(&fetcher->held, ino);
@@ -67,4 +67,23 @@ bool fetch_would_hold(const struct fetcher *fetcher, const struct entry *entry)
     return fetcher->core->config.origin->ops->hold && source_is_plain(entry) &&
            !(entry->flags & (ENTRY_SPILLED | ENTRY_INTENT | ENTRY_FIXED)) &&
            !map_get(&fetcher->held, entry->ino).key;
+}
+
+bool held_wanted(const struct fetcher *fetcher, uint64_t ino)
+{
+    return open_info(fetcher->inodes, ino).opens || map_get(&fetcher->openers, ino).key;
+}
+
+void fetch_closed(struct fetcher *fetcher, uint64_t ino)
+{
+    if (map_get(&fetcher->held, ino).key && !held_wanted(fetcher, ino))
+        held_drop(fetcher, ino);
+}
+
+void fetch_count_openers(struct fetcher *fetcher, uint64_t ino, int step)
+{
+    if (map_put(&fetcher->openers, ino)->number += step)
+        return;
+    map_remove(&fetcher->openers, ino);
+    fetch_closed(fetcher, ino);
 }

@@ -26,6 +26,7 @@ struct fetcher {
 
     unsigned fetches;
     struct map held;      /* ino -> struct held */
+    struct map openers;   /* ino -> opens in progress */
     struct map verifying; /* ino -> struct verify */
     TAILQ_HEAD(, claim) claims;
     struct call_list displaced; /* readers of what a flush is moving */
@@ -73,6 +74,9 @@ struct held *held_share(struct fetcher *fetcher, const struct entry *entry);
 void held_release(struct fetcher *fetcher, struct held *held);
 /* Without the lock. */
 int held_open(struct origin *origin, const struct source *source, struct held **result);
+/* Whether some handle has the entry open, or is about to. */
+bool held_wanted(const struct fetcher *fetcher, uint64_t ino);
+void held_drop(struct fetcher *fetcher, uint64_t ino);
 /* Makes it the entry's, unless that has one. */
 void held_keep(struct fetcher *fetcher, uint64_t ino, struct held *held);
 

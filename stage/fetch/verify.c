@@ -129,7 +129,7 @@ static void finish(struct verify *verify, int rc)
         contents_trim(file, &entry);
     fill_end(&verify->fill, adopted);
     if (rc == -ESTALE && !outdated) {
-        fetch_let_go(fetcher, ino);
+        held_drop(fetcher, ino);
         if (entry_follows_origin(fetcher->inodes, &entry))
             learn_all_gone(fetcher->inodes, ino);
     }

@@ -30,8 +30,8 @@ static int prepare_read(struct stage *stage, struct call *call, struct handle *h
 ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, void *buffer,
                 size_t size, uint64_t offset)
 {
-    call->user = handle->user;
     core_lock(stage->core);
+    call->user = handle->user;
     int rc = prepare_read(stage, call, handle, (struct range){offset, offset + size});
     if (!rc)
         return contents_read(handle->file, buffer, size, offset);
@@ -78,8 +78,8 @@ static int prepare_change(struct stage *stage, struct call *call, struct handle 
 ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
                  size_t size, uint64_t offset)
 {
-    call->user = handle->user;
     core_lock(stage->core);
+    call->user = handle->user;
     passthrough_look(stage->inodes, handle->ino);
     uint64_t start = offset == AT_END ? open_info(stage->inodes, handle->ino).size : offset;
     struct range range = {start, start + size};

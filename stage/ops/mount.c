@@ -35,8 +35,8 @@ void call_finish(struct stage *stage, struct call *call)
     if (!call->barrier && !call->first && !call->opening)
         return;
     LOCKED(stage->core);
-    if (call->opening && !open_info(stage->inodes, call->opening).opens)
-        fetch_let_go(stage->fetcher, call->opening);
+    if (call->opening)
+        fetch_count_openers(stage->fetcher, TAKE_AS(call->opening, 0), -1);
     flush_call_abandon(call);
 }
 

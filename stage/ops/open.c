@@ -32,6 +32,7 @@ static int try_version(struct stage *stage, struct call *call, struct entry *ent
     if (has_body && gap_next(stage->cache, entry->ino, 0, &first))
         first.end = first.start + 1;
     call->opening = entry->ino;
+    fetch_count_openers(stage->fetcher, entry->ino, 1);
     call->opening_at = first.start;
     call->ino = has_body ? 0 : entry->ino;
     struct open_file *file = open_file_hold(stage->inodes, entry);
@@ -183,8 +184,7 @@ int op_release(struct stage *stage, struct handle *handle)
     LOCKED(stage->core);
     open_file_count_opens(handle->file, -1);
     open_file_count_rewriters(handle->file, -handle->rewriter);
-    if (!open_info(stage->inodes, handle->ino).opens)
-        fetch_let_go(stage->fetcher, handle->ino);
+    fetch_closed(stage->fetcher, handle->ino);
     int backing = passthrough_release(handle->file, &handle->passthrough);
     if (handle->writer && entry_load(stage->inodes, handle->ino, &entry))
         open_file_drop_writer(handle->file, &entry);
