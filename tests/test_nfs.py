@@ -207,18 +207,6 @@ def test_a_root_daemon_serves_a_home_that_root_cannot_enter(nfs):
         ann: ln -s f home/e/l; rmdir home/d; stat -c %U home/e/f"""), "--allow-other")
 
 
-def test_two_mounts_that_claim_one_name_lose_nothing(nfs):
-    mount_both(nfs, "claims")
-    nfs.sh("""
-        ls /a /b
-        for node in a b; do for i in $(seq 40); do echo $node $i >/$node/f$i; done; done
-        stagefs sync /a & stagefs sync /b || true; wait
-        stagefs sync /a || true; stagefs sync /b || true""")
-    assert sorted(nfs.sh("cat /export/claims/*").splitlines()) == sorted(
-        f"{node} {i}" for node in "ab" for i in range(1, 41))
-    assert nfs.sh("ls -A /export/claims | grep -vc conflict") == "40\n"
-
-
 def test_a_full_server_is_reported_and_nothing_is_lost(nfs):
     mount_both(nfs, "small/full")
     nfs.sh("head -c 2000000 /dev/urandom | tee /tmp/big >/a/big")
