@@ -53,6 +53,16 @@ def test_the_origin_ends_as_the_mount_shows_it(mount, origin, script):
     assert contents(origin) == expected
 
 
+@pytest.mark.parametrize("between", ["stat d/f", "stat far/f", "chmod 600 d/f", "mv d/f d/h; ln d/h d/f"])
+def test_a_link_that_arrived_as_a_copy_is_no_conflict_later(mount, origin, between):
+    populate(origin, TREE)
+    m = mount(flush_delay="1h", ttl="0s")
+    m.sh(f"ln d/f far/f; stagefs sync .; {between}; stagefs sync .; echo again >>d/f")
+    m.sync()
+    assert (origin / "d/f").read_text() == (origin / "far/f").read_text() == "textagain\n"
+    assert not m.status()["conflicts"]
+
+
 def test_cached_entries_go_on_matching_their_copies(mount, origin):
     data = random_bytes(16 << 20)
     populate(origin, TREE)

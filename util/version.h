@@ -25,6 +25,17 @@ static inline bool version_same_id(const struct version *a, const struct version
     return a->id == b->id || a->id == VERSION_ANY_ID || b->id == VERSION_ANY_ID;
 }
 
+/* What to remember of `now`, found under one of `names` names that may lead to copies. */
+static inline struct version version_renewed(const struct version *seen, struct version now,
+                                             unsigned names)
+{
+    if (seen->id == VERSION_ANY_ID && names > 1) {
+        now.id = VERSION_ANY_ID;
+        now.stamp = 0;
+    }
+    return now;
+}
+
 /* Whether both are one object, before and after a rename, a link or a change of mode. */
 static inline bool version_same_object(const struct version *a, const struct version *b)
 {

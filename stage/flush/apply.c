@@ -97,8 +97,9 @@ static void take_identity(struct entry *entry, const struct flush_op *op)
             entry_log_diverged(entry);
         return;
     }
-    entry->seen = (struct version){now->id,    now->size,        now->mtime,      now->stamp,
-                                   now->nlink, entry->seen.mode, entry->seen.uid, entry->seen.gid};
+    struct version kept = {now->id,    now->size,        now->mtime,      now->stamp,
+                           now->nlink, entry->seen.mode, entry->seen.uid, entry->seen.gid};
+    entry->seen = version_renewed(&entry->seen, kept, entry->names);
 }
 
 /* Names that were links of one file may now lead to several. */

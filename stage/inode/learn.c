@@ -70,7 +70,7 @@ void learn_attributes(struct entry *entry, const struct origin_stat *st)
         entry->size = device ? st->rdev : version->size;
         entry->sent = version->size;
     }
-    entry->seen = *version;
+    entry->seen = version_renewed(seen, *version, entry->names);
     entry_stated(entry, st->fixed, st->whole);
 }
 
