@@ -129,7 +129,9 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
     if (!entry_get(flusher->cache, step->ino, &entry))
         return;
     struct dirty_entry *actor = dirty_ensure(flusher, &entry);
-    if (actor != dirty && (step->kind == STEP_WAIT || actor->op || failed_since(actor, dirty))) {
+    /* A failure that it has inherited may be this entry's own, and says nothing of its step. */
+    bool failed = failed_since(actor, dirty) && !actor->failure->inherited;
+    if (actor != dirty && (step->kind == STEP_WAIT || actor->op || failed)) {
         wait_for(flusher, dirty, actor);
         return;
     }
