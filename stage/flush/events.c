@@ -48,7 +48,12 @@ void flush_changed(struct flusher *flusher, struct call *call, struct entry *ent
 
 void flush_involved(struct flusher *flusher, const struct call *call, uint64_t ino)
 {
-    task_note(flusher, call, ino);
+    struct dirty_entry *dirty = dirty_find(flusher, ino);
+    uint64_t task = task_note(flusher, call, ino);
+
+    /* The copy that a spilled file has left under its name becomes a removal only now. */
+    if (dirty && !dirty->order)
+        order_note_call(flusher, dirty, task);
 }
 
 void flush_opened(struct flusher *flusher, const struct call *call, const struct entry *entry)

@@ -6,6 +6,7 @@
  * what stands in for it may have come later: the next checkpoint, say. */
 struct postponement {
     uint64_t from, to, closes_mark;
+    bool any_task; /* the file had outlasted its task, so another may have made what stands in */
 };
 
 /* Each user has an order of their own, so that nobody's failure holds up another. */
@@ -64,13 +65,15 @@ void order_forget(struct flusher *flusher, struct dirty_entry *dirty)
 static void postpone_gates_after(struct flusher *flusher, const struct order *removed)
 {
     struct user_order *user = removed->user;
-    struct postponement span = {removed->seq, ++flusher->seq, closes_mark(flusher->inodes)};
+    struct postponement span = {removed->seq, ++flusher->seq, closes_mark(flusher->inodes),
+                                removed->outlasts_task};
 
     if (!user->gates || user->latest_gate < removed->seq)
         return;
     while (user->postponed_count && user->postponed[user->postponed_count - 1].to > span.from) {
         user->postponed_count--;
         span.from = MIN(span.from, user->postponed[user->postponed_count].from);
+        span.any_task |= user->postponed[user->postponed_count].any_task;
     }
     user->postponed = must(reallocarray(user->postponed, user->postponed_count + 1, sizeof span));
     user->postponed[user->postponed_count++] = span;
@@ -122,6 +125,7 @@ static void make_file(struct flusher *flusher, struct dirty_entry *dirty, const 
     leave(order);
     TAILQ_INSERT_TAIL(&order->user->files, order, files);
     order->listed = true;
+    order->outlasts_task = false;
     order->archive = packed_into(entry);
     order->seq = ++flusher->seq;
 }
@@ -185,6 +189,8 @@ void order_end_task(struct flusher *flusher, uint64_t task, struct map *changed)
     *cohort = (struct cohort){1, flusher->seq, TAKE_AS(*changed, (struct map){0})};
     map_each (slot, &cohort->changed) {
         struct dirty_entry *dirty = dirty_find(flusher, slot->key);
+        if (dirty && dirty->order && task != RECOVERED_TASK)
+            dirty->order->outlasts_task = true;
         if (!dirty || !dirty->order || dirty->order->task != task)
             continue;
         cohort->users++;
@@ -246,9 +252,11 @@ static struct scan scan_for(struct flusher *flusher, const struct dirty_entry *g
     const struct order *order = gate->order;
     const struct map *of_task =
         order->cohort ? &order->cohort->changed : task_changes(flusher, order->task);
+    struct postponement at = position(order);
+    bool any_task = order->task == RECOVERED_TASK || (order->cohort && at.any_task);
 
-    return (struct scan){flusher, order, order->task == RECOVERED_TASK ? NULL : of_task,
-                         position(order).to, !is_marker(flusher, gate)};
+    return (struct scan){flusher, order, any_task ? NULL : of_task, at.to,
+                         !is_marker(flusher, gate)};
 }
 
 /* The next file that the gate waits for. Start with NULL. */

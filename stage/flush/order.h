@@ -24,9 +24,10 @@ struct order {
 
     /* Of a file */
     bool listed;
-    bool yields;       /* it needs a name that a removal frees, so no removal waits for it */
-    bool archive;      /* it may hold the files of any task */
-    uint64_t reported; /* when a barrier told of its failure, or 0 */
+    bool yields;        /* it needs a name that a removal frees, so no removal waits for it */
+    bool archive;       /* it may hold the files of any task */
+    bool outlasts_task; /* that changed it */
+    uint64_t reported;  /* when a barrier told of its failure, or 0 */
     TAILQ_ENTRY(order) files;
 
     /* Of a gate */
