@@ -353,6 +353,17 @@ struct flush_op *op_prepare(struct flusher *flusher, struct dirty_entry *dirty,
     return op;
 }
 
+/* Whether only the bytes can tell an interrupted put's file from another node's, and are at hand.
+ */
+static bool known_by_bytes(struct cache *cache, const struct intent *intent,
+                           const struct entry *entry)
+{
+    return intent->kind == STEP_PUT && S_ISREG(intent->type) && intent->published &&
+           !intent->expected.mode && entry->size && entry->size == intent->bytes.end &&
+           (entry->flags & (ENTRY_BODY | ENTRY_DIRTY)) == ENTRY_BODY &&
+           entry_complete(cache, entry);
+}
+
 int op_prepare_again(struct flush_op *op, const struct dirty_entry *dirty)
 {
     struct flusher *flusher = op->flusher;
@@ -361,7 +372,7 @@ int op_prepare_again(struct flush_op *op, const struct dirty_entry *dirty)
     entry_load(flusher->inodes, op->ino, &entry);
     op->again = true;
     op->last = false;
-    if (op->intent.kind == STEP_APPEND) {
+    if (op->intent.kind == STEP_APPEND || known_by_bytes(flusher->cache, &op->intent, &entry)) {
         int rc = snapshot_take(flusher, &entry, MIN(op->intent.bytes.end, entry.size), true,
                                &op->snapshot);
         if (rc)

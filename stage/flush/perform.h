@@ -27,6 +27,16 @@ struct intent {
     struct place from, to;
 };
 
+/* A put whose version cannot be trusted alone has no link count in `expected`, and the digest of
+ * its bytes as the stamp. Returns that, or 0. */
+static inline uint64_t intent_digest(const struct intent *intent)
+{
+    return intent->kind == STEP_PUT && intent->published == PROGRESS_PUBLISHED &&
+                   intent->expected.mode && !intent->expected.nlink
+               ? intent->expected.stamp
+               : 0;
+}
+
 enum outcome {
     OUTCOME_DONE,
     OUTCOME_MERGED,    /* the directory was there already */

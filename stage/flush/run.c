@@ -29,7 +29,9 @@ static uint64_t work(struct flush_op *op)
     bool unsettled = op->outcome == OUTCOME_DONE && !op->redo && op->snapshot &&
                      op->intent.kind != STEP_APPEND &&
                      version_unsettled(flusher->core, &op->st.version, clock_wall(), true);
-    uint64_t digest = unsettled ? snapshot_digest(op->snapshot) : 0;
+    uint64_t digest = op->outcome == OUTCOME_DONE ? intent_digest(&op->intent) : 0;
+    if (!digest && unsettled)
+        digest = snapshot_digest(op->snapshot);
     snapshot_close(op->snapshot);
     return digest;
 }

@@ -36,10 +36,10 @@ void step_record(struct flush_op *op, enum progress progress)
     op_record(op);
 }
 
-int step_check_digest(struct origin *origin, const struct flush_op *op, const char *path,
-                      const struct version *version)
+int step_has_digest(struct origin *origin, uint64_t expected, const char *path,
+                    const struct version *version)
 {
-    if (!op->digest || !step_checks(origin) || !S_ISREG(version->mode) || !version->size)
+    if (!expected || !step_checks(origin) || !S_ISREG(version->mode) || !version->size)
         return 0;
     auto_free struct digest *digest = NEW(struct digest);
     int rc = origin->ops->read(origin, path, version, 0, version->size, digest_add, digest);
@@ -47,7 +47,13 @@ int step_check_digest(struct origin *origin, const struct flush_op *op, const ch
     /* What is gone cannot be destroyed, and what cannot be read has only its version. */
     if (rc == -ENOENT || rc == -EACCES)
         return 0;
-    return rc ?: digest_end(digest) == op->digest ? 0 : -ESTALE;
+    return rc ?: digest_end(digest) == expected ? 0 : -ESTALE;
+}
+
+int step_check_digest(struct origin *origin, const struct flush_op *op, const char *path,
+                      const struct version *version)
+{
+    return step_has_digest(origin, op->digest, path, version);
 }
 
 void copied_free(struct copied *list)

@@ -25,7 +25,10 @@ enum outcome step_refused(struct flush_op *op, int rc);
 void step_record(struct flush_op *op, enum progress progress);
 /* Looks at `from`. Returns OUTCOME_DONE if it is there, and sets `foreign` if it has changed. */
 enum outcome step_check_source(struct origin *origin, struct flush_op *op);
-/* -ESTALE if the op has a digest, and the file at `path` is not that version with those bytes. */
+/* -ESTALE if there is a digest, and the file at `path` is not that version with those bytes. */
+int step_has_digest(struct origin *origin, uint64_t expected, const char *path,
+                    const struct version *version);
+/* The same with the op's. */
 int step_check_digest(struct origin *origin, const struct flush_op *op, const char *path,
                       const struct version *version);
 

@@ -116,13 +116,13 @@ static enum outcome drop_source(struct origin *origin, struct flush_op *op,
     return OUTCOME_DONE;
 }
 
-/* A spilled file is no more in conflict with equal bytes than any other. */
+/* Equal bytes are no conflict, unless taking them would part the file from its other links. */
 static enum outcome meet_target(struct origin *origin, struct flush_op *op)
 {
     struct origin_stat target;
 
     if (op->exclusive || op->foreign || !S_ISREG(op->intent.type) ||
-        !name_hidden(op->intent.from.name))
+        (!name_hidden(op->intent.from.name) && op->st.version.nlink > 1))
         return OUTCOME_CONFLICT;
     int rc = origin->ops->stat(origin, op->claim.to, &target);
     if (!rc && (!step_same_type(op, &target) || target.fixed))
@@ -156,6 +156,22 @@ static enum outcome rename_now(struct origin *origin, struct flush_op *op,
     return source == OUTCOME_DONE ? OUTCOME_NO_PARENT : source;
 }
 
+/* What has the new name may also be another node's file of the same size. */
+static enum outcome finish_half_move(struct origin *origin, struct flush_op *op,
+                                     const struct version *target)
+{
+    const struct intent *intent = &op->intent;
+
+    if (!S_ISDIR(intent->type) && (op->foreign || target->size != intent->seen.size))
+        return OUTCOME_UNDONE;
+    int rc = S_ISREG(intent->type) ? origin_compare_files(origin, op->claim.to, target,
+                                                          op->claim.from, &op->st.version)
+                                   : 0;
+    if (rc == -ESTALE || rc == -ENOENT)
+        return OUTCOME_UNDONE;
+    return !rc || origin_lasting(rc) ? rename_now(origin, op, target) : step_failed(op, rc);
+}
+
 static enum outcome probe_move(struct origin *origin, struct flush_op *op)
 {
     const struct intent *intent = &op->intent;
@@ -177,9 +193,7 @@ static enum outcome probe_move(struct origin *origin, struct flush_op *op)
      * is ours, whatever another node has put under the old one since. */
     if (!intent->seen.id && source == OUTCOME_DONE &&
         !(op->foreign && name_hidden(intent->to.name)))
-        return S_ISDIR(intent->type) || (!op->foreign && target.version.size == intent->seen.size)
-                   ? rename_now(origin, op, &target.version)
-                   : OUTCOME_UNDONE;
+        return finish_half_move(origin, op, &target.version);
     /* A name is claimed with a link, and the old one is then removed. */
     bool linked = source == OUTCOME_DONE && target.version.id && !S_ISDIR(intent->type) &&
                   version_same_object(&target.version, &op->st.version);

@@ -18,6 +18,12 @@ static int announce(struct flush_op *op, const struct version *version, enum pro
         intent->expected = *version;
         intent->expected.mode = intent->type;
     }
+    if (version && progress == PROGRESS_PUBLISHED && intent->kind == STEP_PUT) {
+        bool unsettled = op->snapshot && version_unsettled(op->flusher->core, &intent->expected,
+                                                           clock_wall(), true);
+        intent->expected.nlink = 0;
+        intent->expected.stamp = unsettled ? snapshot_digest(op->snapshot) : 0;
+    }
     step_record(op, progress);
     return 0;
 }
@@ -69,7 +75,15 @@ static enum outcome probe_put(struct origin *origin, struct flush_op *op)
     if (rc && rc != -ENOENT)
         return step_failed(op, rc);
     op->redo = true;
-    return !rc && is_ours(origin, op) ? OUTCOME_DONE : OUTCOME_UNDONE;
+    if (rc || !is_ours(origin, op))
+        return OUTCOME_UNDONE;
+    rc = op->snapshot
+             ? origin_compare(origin, op->claim.to, &op->st.version,
+                              snapshot_source(op->snapshot, false, 0))
+             : step_has_digest(origin, intent_digest(&op->intent), op->claim.to, &op->st.version);
+    if (rc == -ESTALE || rc == -ENOENT)
+        return OUTCOME_UNDONE;
+    return !rc || origin_lasting(rc) ? OUTCOME_DONE : step_failed(op, rc);
 }
 
 /* However much of it was written, the copy is ours, and is written again. */
