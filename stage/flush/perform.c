@@ -12,7 +12,8 @@ static enum outcome make_directory(struct origin *origin, struct flush_op *op)
 {
     int rc = origin->ops->mkdir(origin, op->claim.to, &op->attrs, &op->st);
 
-    if (rc != -EEXIST)
+    /* A refusal does not say that an earlier attempt has not made it. */
+    if (rc != -EEXIST && !(op->again && origin_lasting(rc)))
         return !rc ? OUTCOME_DONE : rc == -ENOENT ? OUTCOME_NO_PARENT : step_refused(op, rc);
     rc = origin->ops->stat(origin, op->claim.to, &op->st);
     if (rc)

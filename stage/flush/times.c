@@ -36,15 +36,21 @@ static void restore_later(struct flusher *flusher, struct dirty_entry *cause, st
     waits_disturbed(cause, dirty);
 }
 
+static void note_own_change(const struct flush_op *op, uint64_t ino)
+{
+    int64_t now = clock_wall(), took = clock_now() - op->transfer.began;
+
+    /* The origin's clock may be ahead of ours. */
+    learn_own_change(op->flusher->inodes, ino,
+                     op->st.ctime > now - took ? MAX(now, op->st.ctime + took) : now);
+}
+
 static void disturbed(const struct flush_op *op, uint64_t ino)
 {
     struct flusher *flusher = op->flusher;
-    int64_t now = clock_wall(), took = clock_now() - op->transfer.began;
     struct entry dir;
 
-    /* The origin's clock may be ahead of ours. */
-    learn_own_change(flusher->inodes, ino,
-                     op->st.ctime > now - took ? MAX(now, op->st.ctime + took) : now);
+    note_own_change(op, ino);
     if (entry_get(flusher->cache, ino, &dir) && dir.flags & ENTRY_OWN_MTIME && dir.names &&
         entry_is_there(flusher->cache, ino))
         restore_later(flusher, dirty_find(flusher, op->ino), &dir);
@@ -55,10 +61,14 @@ void times_after(const struct flush_op *op)
     const struct intent *intent = &op->intent;
     enum step_kind kind = intent->kind;
 
+    /* A step on the directory itself moves its ctime, even one that seems to have failed. */
+    if (S_ISDIR(intent->type) && kind != STEP_MKDIR && !op->foreign)
+        note_own_change(op, op->ino);
     if (kind == STEP_MOVE || kind == STEP_REMOVE)
         disturbed(op, intent->from.dir);
     if (intent->to.dir && !(kind == STEP_APPEND && intent->replaced == op->ino))
         disturbed(op, intent->to.dir);
-    if (kind == STEP_MKDIR && op->outcome == OUTCOME_DONE)
+    if (kind == STEP_MKDIR &&
+        (op->outcome == OUTCOME_DONE || (op->outcome == OUTCOME_MERGED && op->again)))
         disturbed(op, op->ino);
 }
