@@ -57,6 +57,9 @@ int contents_prepare(struct open_file *file, struct range range, uint64_t room)
         int rc = entry_load(inodes, file->ino, &entry) ? open_file_body(file, &entry) : -ESTALE;
         if (rc)
             return rc;
+        /* While there are gaps, only the entry keeps the time of a write. */
+        if (!file->complete)
+            entry.mtime = entry.ctime = file->mtime = clock_wall();
         if (file->unmeasured >= MEASURE_EVERY)
             open_file_measure(file, &entry);
         if (!file->dirty || range.start < file->sent)
@@ -116,7 +119,6 @@ static ssize_t write_over_gap(struct open_file *file, const void *bytes, struct 
     }
     uint64_t old_size = file->size;
     file->size = MAX(file->size, range.end);
-    file->mtime = clock_wall();
     fill_begin(inodes, &fill, &entry, range);
     core_unlock_for(inodes->core, &file->io);
     int rc = file_write_at(file->fd, bytes, size, range.start);
@@ -142,7 +144,8 @@ ssize_t contents_write(struct open_file *file, const void *bytes, size_t size, u
         return write_over_gap(file, bytes, range);
     file->growing = range.end > file->size && range.start <= file->size;
     file->size = MAX(file->size, range.end);
-    file->mtime = clock_wall();
+    if (file->complete)
+        file->mtime = clock_wall();
     core_unlock_for(file->inodes->core, &file->io);
     ssize_t n = pwrite(file->fd, bytes, size, (off_t)offset);
     int rc = -errno;
@@ -199,6 +202,8 @@ int contents_truncate(struct open_file *file, struct call *call, struct entry *e
     open_file_dirty(file, call, entry, rest.start);
     /* Recorded first: an origin's copy that is patched must be cut too. */
     entry->sent = MIN(entry->sent, size);
+    if (!file->complete)
+        entry->mtime = file->mtime = clock_wall();
     entry_put(file->inodes->cache, entry);
     /* Left uncut by a kill, it would count as changed, and yet depend on the origin's copy. */
     bool recorded = over_gap(file, rest);

@@ -4,7 +4,8 @@
 
 #include "stage/inode/internal.h"
 
-/* What a dead daemon's writers left in the body. A cleared mtime says that the entry's holds. */
+/* What a dead daemon's writers left in the body. A cleared mtime says that the entry's holds, and
+ * so do gaps: a fetch moves the body's. */
 static void read_body(struct inodes *inodes, struct entry *entry)
 {
     auto_close int fd = body_open(inodes->cache, entry->ino, O_PATH);
@@ -16,7 +17,7 @@ static void read_body(struct inodes *inodes, struct entry *entry)
     if (entry->flags & ENTRY_MAPPED || passthrough_outlives(inodes->cache, entry) ||
         (entry->flags & ENTRY_PASSED && (mtime || entry->size != (uint64_t)st.st_size)))
         entry_bytes_changed(entry, entry->flags & ENTRY_MAPPED ? 0 : UINT64_MAX);
-    if (mtime && entry->flags & ENTRY_DIRTY)
+    if (mtime && entry->flags & ENTRY_DIRTY && entry_complete(inodes->cache, entry))
         entry->mtime = mtime;
     entry->size = st.st_size;
     entry->stored = 512 * (uint64_t)st.st_blocks;

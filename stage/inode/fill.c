@@ -61,7 +61,10 @@ void fill_end(struct fill *fill, bool filled)
         return;
     if (filled && !fill->cancelled)
         gap_remove(inodes->cache, entry.ino, fill->range);
-    file->complete = entry_complete(inodes->cache, &entry);
+    bool had_gaps = !TAKE_AS(file->complete, entry_complete(inodes->cache, &entry));
+    /* From now on, recovery would take the body's mtime for that of a write. */
+    if (had_gaps && file->complete && file->writers)
+        open_file_stamp(file);
     open_file_measure(file, &entry);
     entry.used = clock_now();
     entry_put(inodes->cache, &entry);
