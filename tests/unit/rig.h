@@ -49,6 +49,9 @@ struct test_call {
     bool resumed;
 };
 
+/* The calls that follow are those of a new task, until it is ended. */
+void task_begin(void);
+struct barrier *task_end(void);
 struct test_call call_new(void);
 /* Whether the parked call has been resumed since this was last asked. */
 bool resumed(struct test_call *call);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cache/entry.h"
+#include "stage/flush/internal.h"
 #include "tests/unit/rig.h"
 #include "util/text.h"
 
@@ -17,12 +18,25 @@ static void resume(struct call *call)
     CONTAINER(call, struct test_call, call)->resumed = true;
 }
 
+static struct task *task;
+
+void task_begin(void)
+{
+    task = stage_task_begin(stage, getpid(), NULL, 0);
+}
+
+struct barrier *task_end(void)
+{
+    return stage_task_end(TAKE(task));
+}
+
 struct test_call call_new(void)
 {
     return (struct test_call){{.resume = resume,
                                .uid = geteuid(),
                                .gid = getegid(),
                                .began = clock_now(),
+                               .task = task ? task->number : 0,
                                .task_known = true}};
 }
 

@@ -305,6 +305,11 @@ void there_fill(const char *path, char byte, size_t size)
     make(path, S_IFREG | 0644, memset(must(calloc(1, size + 1)), byte, size), size);
 }
 
+void there_set_mtime(const char *path, int64_t mtime)
+{
+    find(path)->version.mtime = mtime;
+}
+
 void there_mkdir(const char *path)
 {
     make(path, S_IFDIR | 0755, NULL, 0);

@@ -9,6 +9,7 @@ struct origin *there_reset(bool ids);
 /* Another node's changes. A write makes a new file, and a removal takes all below the path. */
 void there_write(const char *path, const char *text);
 void there_fill(const char *path, char byte, size_t size);
+void there_set_mtime(const char *path, int64_t mtime);
 void there_mkdir(const char *path);
 void there_link(const char *from, const char *to);
 void there_remove(const char *path);

@@ -172,6 +172,118 @@ static void an_open_file_that_a_rename_has_replaced_can_spill(void **state)
     assert_null(there_find(HIDDEN));
 }
 
+static void a_file_does_not_inherit_its_own_failure_from_a_removal(void **state)
+{
+    there_write("a", "old");
+    start("");
+    here_write("f", "new");
+    here_remove("a");
+    here_mkdir("a");
+    here_rename("f", "a/f");
+    there_refuse("put", -EDQUOT, ALWAYS);
+    assert_false(sync_all().ok);
+    assert_there("a", "old");
+    there_mend();
+    run_for(2 * PAST_DELAY);
+    assert_there("a/f", "new");
+}
+
+static void an_interrupted_put_does_not_take_anothers_file_of_its_size(void **state)
+{
+    there_reset(false);
+    start("");
+    here_write("f", "ours");
+    there_lose_reply("put f");
+    pass_time(PAST_DELAY);
+    finish("write f");
+    struct version put = *there_version("f");
+    there_write("f", "them");
+    there_set_mtime("f", put.mtime);
+    assert_true(sync_all().conflict);
+    assert_there("f", "them");
+    assert_there(there_find("f.conflict-"), "ours");
+}
+
+static void an_interrupted_rename_does_not_take_anothers_file_of_its_size(void **state)
+{
+    there_reset(false);
+    there_write("f", "ours");
+    start("");
+    here_rename("f", "g");
+    there_refuse("rename f", -EIO, 1);
+    pass_time(PAST_DELAY);
+    finish("rename g");
+    there_write("g", "them");
+    assert_true(sync_all().conflict);
+    assert_there("g", "them");
+    assert_there(there_find("g.conflict-"), "ours");
+}
+
+static void a_rename_onto_equal_bytes_is_no_conflict(void **state)
+{
+    there_write("f", "same");
+    start("");
+    here_rename("f", "g");
+    there_write("g", "same");
+    assert_true(sync_all().ok);
+    assert_there("g", "same");
+    assert_not_there("f");
+}
+
+static void a_fetch_does_not_move_the_mtime_that_a_crash_leaves(void **state)
+{
+    char byte;
+
+    there_fill("f", 'x', LARGE);
+    start("");
+    struct handle *handle = here_open("f", O_RDWR);
+    here_pwrite(handle, "one", 0);
+    here_change("f", old_mtime);
+    assert_int_equal(CALL(op_read, handle, &byte, 1, LARGE - 1), 1);
+    crash();
+    assert_int_equal(clock_from_timespec(here_stat("f").st_mtim), old_mtime.mtime);
+}
+
+static void a_removal_waits_for_the_checkpoint_of_a_later_task(void **state)
+{
+    there_write("c1", "one");
+    start("");
+    there_refuse("put", -EDQUOT, ALWAYS);
+    task_begin();
+    here_write("c2", "two");
+    here_remove("c1");
+    struct barrier *barrier = task_end();
+    run_for(SECOND);
+    assert_false(verdict_of(barrier).ok);
+    here_write("c3", "three");
+    here_remove("c2");
+    run_for(2 * PAST_DELAY);
+    assert_there("c1", "one");
+    there_mend();
+    run_for(2 * PAST_DELAY);
+    assert_there("c3", "three");
+    assert_not_there("c1");
+}
+
+static void the_removal_of_a_spilled_file_waits_for_earlier_files(void **state)
+{
+    there_write("a", "old");
+    start("");
+    struct handle *handle = here_open("a", O_WRONLY | O_TRUNC);
+    here_append_many(handle, 'x', LARGE);
+    finish_all();
+    assert_non_null(there_find(HIDDEN));
+    there_refuse("put b", -EDQUOT, ALWAYS);
+    here_write("b", "new");
+    here_remove("a");
+    here_close(handle);
+    run_for(2 * PAST_DELAY);
+    assert_there("a", "old");
+    there_mend();
+    run_for(2 * PAST_DELAY);
+    assert_not_there("a");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -186,6 +298,13 @@ int main(void)
         RIG_TEST(a_hidden_copy_is_claimed_though_its_old_name_is_in_use_again),
         RIG_TEST(a_repeated_removal_that_finds_nothing_lowers_the_link_count),
         RIG_TEST(an_open_file_that_a_rename_has_replaced_can_spill),
+        RIG_TEST(a_file_does_not_inherit_its_own_failure_from_a_removal),
+        RIG_TEST(an_interrupted_put_does_not_take_anothers_file_of_its_size),
+        RIG_TEST(an_interrupted_rename_does_not_take_anothers_file_of_its_size),
+        RIG_TEST(a_rename_onto_equal_bytes_is_no_conflict),
+        RIG_TEST(a_fetch_does_not_move_the_mtime_that_a_crash_leaves),
+        RIG_TEST(a_removal_waits_for_the_checkpoint_of_a_later_task),
+        RIG_TEST(the_removal_of_a_spilled_file_waits_for_earlier_files),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
