@@ -7,6 +7,7 @@
 #include "tests/sim/store.h"
 
 #define SHARED_DIR "s"
+#define RIVALS_DIR "r"
 
 struct actor {
     struct client client;
@@ -27,7 +28,12 @@ struct actor *sharer_new(struct host *host);
 /* One change by a program at the origin itself. */
 void shared_change_directly(void);
 void shared_arrival(const char *path, const struct object *object);
+void shared_name_freed(const char *path);
 void shared_loss(const char *path, const struct object *object);
+
+/* rival.c: one on each host, which all make the same new names */
+struct actor *rival_new(struct host *host);
+void rivals_arrival(const char *path, const struct object *object);
 
 /* Sleeps for a random time, from nothing to more than the flush delay. */
 void actor_pause(void);

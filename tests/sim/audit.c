@@ -46,13 +46,13 @@ static const char *stat_differs(const struct model *model, const struct tree *tr
         return "mode";
     if (ino && st->st_ino != ino)
         return "inode number";
+    if (inode->mtime && clock_from_timespec(st->st_mtim) != inode->mtime)
+        return "mtime";
     if (S_ISDIR(inode->mode))
         return NULL;
     if ((uint64_t)st->st_size != inode->content->size)
         return "size";
-    if (st->st_nlink != tree_links(tree, number))
-        return "link count";
-    return inode->mtime && clock_from_timespec(st->st_mtim) != inode->mtime ? "mtime" : NULL;
+    return st->st_nlink != tree_links(tree, number) ? "link count" : NULL;
 }
 
 void audit_stat(struct model *model, const char *path, const struct stat *st)
@@ -62,6 +62,9 @@ void audit_stat(struct model *model, const char *path, const struct stat *st)
 
     REQUIRE(!what, promise(model), "%s has the wrong %s", path, what);
     model->pasts[inode]->ino = st->st_ino;
+    if (S_ISDIR(st->st_mode))
+        model->now.inodes[inode].mtime = model->next.inodes[inode].mtime =
+            clock_from_timespec(st->st_mtim);
 }
 
 /* Returns whether to try again. */

@@ -34,22 +34,6 @@ static unsigned version_with(const struct past *past, const char *bytes, uint64_
     return 0;
 }
 
-static void watch_marker(const struct model *model, const char *path, const struct past *marker)
-{
-    const unsigned *versions = marker->vouches_for;
-
-    for (const struct name *name = model->now.names; name < model->now.names + model->now.count;
-         name++) {
-        const struct past *past = model->pasts[name->inode];
-        if (!versions[name->inode] || past->kinds != KIND(RULE_FLUSH) ||
-            !tree_links(&model->next, name->inode))
-            continue;
-        NOTE(marker_checked);
-        REQUIRE(past->delivered >= versions[name->inode], "10 (marker)",
-                "%s is at the origin before %s", path, name->path);
-    }
-}
-
 static void watch_file(struct model *model, const char *path, const char *bytes, uint64_t size,
                        bool packed)
 {
@@ -63,7 +47,7 @@ static void watch_file(struct model *model, const char *path, const char *bytes,
         known = true;
         REQUIRE(!past->brief, "2 (stays)", "%s has left, though it was removed in time", path);
         if (past->vouches_for && !past->delivered)
-            watch_marker(model, path, past);
+            require_marker_in_order(model, path, past->vouches_for);
         past->delivered = MAX(past->delivered, version);
         past->packed = packed ? version : past->packed;
     }
@@ -116,7 +100,7 @@ void delivery_watch(struct model *model, const char *path, const struct object *
 
     REQUIRE(kind != RULE_LOCAL, "2 (stays)", "%s is local, and has reached the origin", path);
     REQUIRE(!strstr(path, ".conflict-"), "7 (conflict)", "%s: nobody else has written there", path);
-    if (S_ISDIR(object->version.mode))
+    if (S_ISDIR(object->version.mode) || object->partial)
         return;
     tally->rare[rares[kind]]++;
     if (is_temporary(path))
@@ -129,6 +113,28 @@ void delivery_watch(struct model *model, const char *path, const struct object *
         watch_file(model, path, object->bytes, object->version.size, false);
 }
 
+/* A file that has been moved may lose an old name at any time. */
+void delivery_watch_removal(struct model *model, const char *path, const struct object *object)
+{
+    const struct past *found = NULL;
+
+    for (unsigned i = 1; S_ISREG(object->version.mode) && i <= model->inode_count; i++) {
+        const struct past *past = model->pasts[i];
+        if (!had_name(past, path) || !version_with(past, object->bytes, object->version.size))
+            continue;
+        if (found)
+            return;
+        found = past;
+    }
+    if (found && found->removal && !found->moved && found->kinds == KIND(RULE_FLUSH))
+        require_removal_in_order(path, found->removal);
+}
+
+static bool has_mtime(const struct inode *inode, const struct object *object)
+{
+    return !inode->mtime || object->version.mtime == store_time(inode->mtime);
+}
+
 static const char *origin_differs(const struct inode *inode, const struct object *object)
 {
     const struct version *version = &object->version;
@@ -137,7 +143,7 @@ static const char *origin_differs(const struct inode *inode, const struct object
         return "mode";
     if (!S_ISDIR(inode->mode) && !content_is(inode->content, object->bytes, version->size))
         return "bytes";
-    if (inode->mtime && version->mtime != inode->mtime)
+    if (!S_ISDIR(inode->mode) && !has_mtime(inode, object))
         return "mtime";
     return object_xattr(object) != inode->xattr ? "extended attribute" : NULL;
 }
@@ -174,6 +180,23 @@ void require_names_in(struct model *model, const char *dir, const char *cause)
                     name->path, cause);
 }
 
+/* A name that never leaves moves the time in the mount alone. In a full cache, a file may spill
+ * into the directory at any moment. */
+static void require_directory_time(const struct model *model, const struct name *name,
+                                   const char *cause)
+{
+    const struct inode *inode = &model->now.inodes[name->inode];
+    const struct object *dir = store_find(name->path);
+
+    if (!S_ISDIR(inode->mode) || dir->time_refused || !inode->mtime ||
+        !model->pasts[name->inode]->own_time || !setup.ids || !(setup.roomy || setup.calm))
+        return;
+    NOTE(directory_time_checked);
+    REQUIRE(model->pasts[name->inode]->time_set ? has_mtime(inode, dir)
+                                                : dir->version.mtime <= inode->mtime,
+            "3 (times)", "%s has the wrong mtime at the origin after %s", name->path, cause);
+}
+
 void require_tree(struct model *model, const char *top, const char *cause)
 {
     const struct object *objects[MOST_INODES] = {0};
@@ -186,6 +209,7 @@ void require_tree(struct model *model, const char *top, const char *cause)
         const struct object *object = store_find(name->path);
         REQUIRE(!object || !objects[name->inode] || objects[name->inode] == object, "4 (arrives)",
                 "%s is no hard link at the origin after %s", name->path, cause);
+        require_directory_time(model, name, cause);
         objects[name->inode] = object ? object : objects[name->inode];
     }
     for (const struct stored *at = NULL; (at = store_next(top, at));)

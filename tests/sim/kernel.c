@@ -8,7 +8,7 @@
 
 struct request {
     struct call call;
-    bool resumed;
+    bool resumed, waiting;
 };
 
 static void resume(struct call *call)
@@ -20,8 +20,16 @@ static void resume(struct call *call)
 /* Returns whether to make the call again. */
 static bool await(struct request *request, ssize_t rc)
 {
-    if (rc != PARKED)
+    struct host *host = thread_host();
+
+    if (rc != PARKED) {
+        host->waiting -= request->waiting;
+        if (request->waiting && rc < 0)
+            host->reported_at = sim_now;
         return false;
+    }
+    if (request->call.barrier && !TAKE_AS(request->waiting, true))
+        host->waiting++;
     if (!TAKE_AS(request->call.resume, resume))
         return true;
     NOTE(call_parked);
@@ -422,6 +430,7 @@ int sys_fsync_path(struct client *client, const char *path)
 
 static struct verdict end_barrier(struct host *host, struct barrier *barrier)
 {
+    host->waiting++;
     barrier_wait(barrier, FOREVER, NULL, NULL);
     json_t *result = barrier_finish(barrier), *failure;
     struct verdict verdict = {.ok = json_is_true(json_object_get(result, "ok"))};
@@ -439,6 +448,9 @@ static struct verdict end_barrier(struct host *host, struct barrier *barrier)
     REQUIRE(verdict.ok == !i, "4 (barrier)", "a barrier's result disagrees with its failures");
     json_decref(result);
     host->barriers--;
+    host->waiting--;
+    if (verdict.failures)
+        host->reported_at = sim_now;
     host->conflicts_reported += verdict.conflicts;
     tally->rare[RARE_conflict_reported] += verdict.conflicts;
     tally->rare[RARE_barrier_failed] += !!verdict.failures;

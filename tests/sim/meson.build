@@ -22,8 +22,12 @@ sim_sources = files(
   'kernel.c',
   'main.c',
   'model.c',
+  'order.c',
   'origin.c',
+  'origin_fallback.c',
+  'origin_read.c',
   'report.c',
+  'rival.c',
   'scenario.c',
   'sharer.c',
   'store.c',
@@ -31,6 +35,7 @@ sim_sources = files(
   'threads.c',
   'worker.c',
   'worker_files.c',
+  'worker_jobs.c',
 )
 
 # There is one real thread, so ThreadSanitizer would have nothing to find.

@@ -22,6 +22,15 @@ struct model *model_of(const char *path)
     return NULL;
 }
 
+const struct model *model_next(const struct model *after)
+{
+    unsigned i = 0;
+
+    while (after && models[i++] != after)
+        ;
+    return i < model_count ? models[i] : NULL;
+}
+
 unsigned tree_find(const struct tree *tree, const char *path)
 {
     for (unsigned i = 0; i < tree->count; i++)
@@ -47,11 +56,23 @@ bool tree_has_children(const struct tree *tree, const char *path)
     return false;
 }
 
+static void touch_parent(struct model *model, const char *path)
+{
+    for (const struct name *dir = model->now.names; dir < model->now.names + model->now.count;
+         dir++)
+        if (is_child(path, dir->path)) {
+            model->now.inodes[dir->inode].mtime = model->next.inodes[dir->inode].mtime = 0;
+            model->pasts[dir->inode]->time_set = false;
+        }
+}
+
 static void remember_name(struct model *model, const char *path, unsigned inode)
 {
     struct past *past = model->pasts[inode];
     size_t i = 0;
 
+    touch_parent(model, path);
+    past->moved = past->kinds;
     past->kinds |= KIND(kind_of(path));
     past->changed = true;
     model->has_gates |= kind_of(path) == RULE_MARKER;
@@ -87,6 +108,8 @@ unsigned model_make(struct model *model, const char *path, uint32_t mode,
     unsigned inode = ++model->inode_count;
 
     model->pasts[inode] = NEW(struct past);
+    model->pasts[inode]->made_at = sim_now;
+    model->pasts[inode]->own_time = true;
     model->next.inodes[inode].mode = mode;
     model_write(model, inode, content);
     model_link(model, path, inode);
@@ -100,7 +123,8 @@ void model_unlink(struct model *model, const char *path)
     for (unsigned i = 0; i < tree->count; i++)
         if (!strcmp(tree->names[i].path, path)) {
             tree->names[i] = tree->names[--tree->count];
-            model->has_gates = true;
+            model->has_gates = model->has_freed_name = true;
+            touch_parent(model, path);
         }
     model->in_doubt = true;
 }
@@ -111,6 +135,7 @@ void model_rename(struct model *model, const char *from, const char *to, bool ex
 
     if (tree_find(tree, from) == tree_find(tree, to))
         return;
+    touch_parent(model, from);
     remember_name(model, to, tree_find(tree, from));
     if (exchange)
         remember_name(model, from, tree_find(tree, to));
@@ -136,6 +161,8 @@ void model_settle(struct model *model, bool happened)
         if (model->now.inodes[i].version)
             past->version_count = model->now.inodes[i].version;
         past->changed &= happened;
+        if (past->removal && tree_links(&model->now, i))
+            past->removal = NULL;
     }
     model->in_doubt = false;
 }

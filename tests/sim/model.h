@@ -12,7 +12,7 @@ struct inode {
     uint32_t mode;
     unsigned version;              /* of the content, from 1 */
     const struct content *content; /* or a symlink's target */
-    int64_t mtime;                 /* 0 unless it was set */
+    int64_t mtime;                 /* 0 unless it was set, or stat has shown a directory's */
     char xattr;
 };
 
@@ -41,7 +41,14 @@ struct past {
     bool brief;                 /* was removed within the delay, so it must never leave */
     bool changed;               /* by the task that runs */
     bool of_task;               /* was made by a task */
-    unsigned *vouches_for;      /* of a marker: a version of each inode, or 0 */
+    bool moved;                 /* has been renamed or linked */
+    bool own_time;              /* of a directory: it was made here, or its time was set */
+    bool time_set;              /* and no name in it has changed since */
+    unsigned writers;
+    int64_t made_at;
+    struct gate *removal;       /* once its last name is going */
+    const struct gate *visited; /* by require_removal_in_order() */
+    struct gate *vouches_for;   /* of a marker */
 };
 
 struct model {
@@ -50,6 +57,7 @@ struct model {
     /* While `in_doubt`, a call may or may not have turned the first into the second. */
     struct tree now, next;
     bool in_doubt;
+    bool has_freed_name;
     bool has_gates; /* a marker or a removal, which may wait for the files of other processes */
     struct past *pasts[MOST_INODES];
     unsigned inode_count;
@@ -76,6 +84,8 @@ static inline bool may_withhold(const struct model *model, unsigned inode)
 struct model *model_new(struct host *host, const char *top);
 /* The model that has the path, or NULL. */
 struct model *model_of(const char *path);
+/* Steps through all. Start with NULL. */
+const struct model *model_next(const struct model *after);
 /* The inode at a path, or 0. */
 unsigned tree_find(const struct tree *tree, const char *path);
 unsigned tree_links(const struct tree *tree, unsigned inode);
@@ -98,9 +108,19 @@ void audit_stat(struct model *model, const char *path, const struct stat *st);
 /* Compares all names, and with `deep` all bytes. Settles a call that is in doubt. */
 void audit_tree(struct model *model, struct client *client, bool deep);
 
+/* order.c */
+
+/* The files that a marker or removal made now must follow. */
+struct gate *gate_new(const struct model *model, bool of_task);
+/* A barrier may have reported a failure while the call was on its way. */
+void gate_call_ended(struct gate *gate, const struct host *host);
+void require_marker_in_order(const struct model *model, const char *path, const struct gate *gate);
+void require_removal_in_order(const char *path, const struct gate *gate);
+
 /* delivery.c: the origin against the model */
 
 void delivery_watch(struct model *model, const char *path, const struct object *object);
+void delivery_watch_removal(struct model *model, const char *path, const struct object *object);
 /* Each requires that the origin has something as the model has it, and names `cause` if not. */
 void require_inode(struct model *model, unsigned inode, bool held_too, const char *cause);
 void require_names_in(struct model *model, const char *dir, const char *cause);

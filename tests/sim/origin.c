@@ -5,9 +5,7 @@
 #include <stdio.h>
 #include <sys/param.h>
 
-#include "tests/sim/store.h"
-
-#define PIECE (96 * KIB)
+#include "tests/sim/fake.h"
 
 struct fake {
     struct origin origin;
@@ -55,8 +53,7 @@ static void travel(bool change)
     thread_sleep((int64_t)random_below(setup.latency));
 }
 
-/* The way to the origin. After an error the request has no effect. */
-static int request(struct origin *origin, bool change, const char *what, const char *path)
+int request(struct origin *origin, bool change, const char *what, const char *path)
 {
     travel(changing = change);
     int rc = suffer_outage((struct fake *)origin, change);
@@ -69,8 +66,7 @@ static int request(struct origin *origin, bool change, const char *what, const c
     return rc;
 }
 
-/* The way back, from a request that has had its effect. */
-static int reply(void)
+int reply(void)
 {
     travel(changing);
     if (setup.calm || !one_in(setup.error_odds))
@@ -79,7 +75,7 @@ static int reply(void)
     return trouble(-EIO, sim_now);
 }
 
-static void describe(struct object *object, struct origin_stat *st)
+void describe(struct object *object, struct origin_stat *st)
 {
     int64_t *seen_at = &object->seen_at[thread_host()->index];
 
@@ -123,9 +119,8 @@ static int fake_stat(struct origin *origin, const char *path, struct origin_stat
     return rc ? rc : object ? 0 : -ENOENT;
 }
 
-/* A request about an object that must exist. */
-static int reach(struct origin *origin, bool change, const char *what, const char *path,
-                 struct object **object)
+int reach(struct origin *origin, bool change, const char *what, const char *path,
+          struct object **object)
 {
     int rc = request(origin, change, what, path);
 
@@ -157,31 +152,6 @@ static int fake_list(struct origin *origin, const char *path, origin_name_fn *ea
     return rc ? rc : reply();
 }
 
-static int fake_read(struct origin *origin, const char *path, const struct version *version,
-                     uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
-{
-    struct object *object;
-    int rc = reach(origin, false, "read", path, &object);
-
-    if (rc)
-        return rc;
-    NOTE(fetch);
-    if (size < object->version.size)
-        NOTE(fetch_part);
-    for (uint64_t at = offset, end = offset + size; !rc; at += PIECE) {
-        if (!S_ISREG(object->version.mode) || object->version.size < end ||
-            (version && !version_same(version, &object->version)))
-            return -ESTALE;
-        if (at >= end)
-            break;
-        size_t piece = MIN(PIECE, end - at);
-        auto_free char *copy = memcpy(must(malloc(piece)), object->bytes + at, piece);
-        rc = reply();
-        rc = rc ? rc : sink(context, copy, piece, at);
-    }
-    return rc;
-}
-
 static int fake_xattrs(struct origin *origin, const char *path, struct origin_xattrs *xattrs)
 {
     struct object *object;
@@ -200,8 +170,7 @@ static int fake_statfs(struct origin *origin, struct statvfs *st)
     return -EOPNOTSUPP;
 }
 
-/* Ends a change that has been made. */
-static int done(struct object *object, struct origin_stat *st)
+int done(struct object *object, struct origin_stat *st)
 {
     describe(object, st);
     return reply();
@@ -223,9 +192,8 @@ static int fake_mkdir(struct origin *origin, const char *path, const struct orig
     return done(dir, st);
 }
 
-/* Copies the source's stretches of data, and then takes its size. */
-static int copy_source(struct origin *origin, const char *path, struct object *object,
-                       const struct origin_source *source)
+int copy_source(struct origin *origin, const char *path, struct object *object,
+                const struct origin_source *source)
 {
     for (uint64_t at = 0; at < source->size;) {
         uint64_t start = at, end = source->size;
@@ -362,11 +330,15 @@ static int fake_put(struct origin *origin, struct origin_put *put, struct origin
     put->litter = false;
     if (!object)
         return -ENOENT;
+    if (must_change_in_place(put))
+        return request(origin, true, "create", put->temporary) ?: -EACCES;
+    if (thread_host()->over_quota && strstr(put->path, OVER_QUOTA))
+        return request(origin, true, "create", put->path) ?: trouble(-EDQUOT, sim_now);
     tally->rare[put->link                 ? RARE_step_link
                 : is_temporary(put->path) ? RARE_spill
                                           : RARE_step_put]++;
-    REQUIRE(!setup.roomy || !is_temporary(put->path), "2 (stays)",
-            "a file spills from a cache with room");
+    if (is_temporary(put->path))
+        watch_spill(put->path);
     if (setup.ids && (put->replaces || (!put->link && S_ISREG(mode) && put->source.size)))
         return put_by_rename(origin, put, object, st);
     return put_directly(origin, put, object, st);
@@ -468,6 +440,8 @@ static int fake_rename(struct origin *origin, const char *from, const char *to, 
         return done(object, st);
     if (path_within(to, from))
         return -EINVAL;
+    if (crosses_boundary(from, to))
+        return -EXDEV;
     if (checked != object || !version_same(&looked, &object->version))
         pass_window(from, NULL);
     tally->rare[is_temporary(to) ? RARE_step_move_aside : RARE_step_move]++;
@@ -505,6 +479,8 @@ static int fake_setattr(struct origin *origin, const char *path, const struct or
     struct object *object;
     int rc = reach(origin, true, "setattr", path, &object);
 
+    if (object && attrs->set & ORIGIN_SET_MTIME)
+        object->time_refused |= origin_lasting(rc);
     if (rc || (object->version.mode ^ attrs->mode) & S_IFMT)
         return rc ? rc : -ESTALE;
     bool opens = S_ISDIR(attrs->mode) && attrs->mode & ~object->version.mode & S_IWUSR;
@@ -515,21 +491,33 @@ static int fake_setattr(struct origin *origin, const char *path, const struct or
 
 struct origin *fake_origin_new(void)
 {
-    static const struct origin_ops ops = {.stat = fake_stat,
-                                          .readlink = fake_readlink,
-                                          .list = fake_list,
-                                          .read = fake_read,
-                                          .xattrs = fake_xattrs,
-                                          .statfs = fake_statfs,
-                                          .mkdir = fake_mkdir,
-                                          .put = fake_put,
-                                          .append = fake_append,
-                                          .patch = fake_patch,
-                                          .rename = fake_rename,
-                                          .remove = fake_remove,
-                                          .setattr = fake_setattr};
+    static struct origin_ops ops = {.stat = fake_stat,
+                                    .readlink = fake_readlink,
+                                    .list = fake_list,
+                                    .read = fake_read,
+                                    .xattrs = fake_xattrs,
+                                    .statfs = fake_statfs,
+                                    .mkdir = fake_mkdir,
+                                    .put = fake_put,
+                                    .append = fake_append,
+                                    .patch = fake_patch,
+                                    .rename = fake_rename,
+                                    .remove = fake_remove,
+                                    .setattr = fake_setattr};
     struct fake *fake = NEW(struct fake);
 
+    if (setup.holds) {
+        ops.hold = fake_hold;
+        ops.read_held = fake_read_held;
+        ops.stat_held = fake_stat_held;
+        ops.let_go = fake_let_go;
+    }
+    if (setup.boundaries) {
+        ops.copy = fake_copy;
+        ops.remove_copied = fake_remove_copied;
+        ops.abandon = fake_abandon;
+    }
+    ops.rewrite = setup.in_place ? fake_rewrite : NULL;
     fake->origin = (struct origin){&ops, setup.can, must(strdup("fake:")), traffic_new()};
     return &fake->origin;
 }

@@ -5,7 +5,7 @@
 #include "tests/sim/actors.h"
 #include "tests/sim/model.h"
 
-#define MOST_ACTORS 4
+#define MOST_ACTORS 5
 #define LONGEST_RUN (7200 * SECOND)
 #define AFTER_FAULTS (200 * SECOND) /* a few of the longest pauses between attempts */
 
@@ -29,11 +29,33 @@ void watch_arrival(const char *path, const struct object *object)
         delivery_watch(model, path, object);
     else if (path_within(path, SHARED_DIR))
         shared_arrival(path, object);
+    else if (path_within(path, RIVALS_DIR))
+        rivals_arrival(path, object);
 }
 
-void watch_loss(const char *path, const struct object *object)
+/* A file that needs the name which a removal frees does so too. */
+void watch_spill(const char *path)
 {
-    if (path_within(path, SHARED_DIR) && !is_temporary(path))
+    const struct model *model = model_of(path);
+
+    REQUIRE(!setup.roomy || (model && model->has_freed_name), "2 (stays)",
+            "a file spills from a cache with room");
+}
+
+void watch_name_freed(const char *path)
+{
+    shared_name_freed(path);
+}
+
+void watch_loss(const char *path, const struct object *object, bool replaced)
+{
+    struct model *model = model_of(path);
+
+    if (is_temporary(path))
+        return;
+    if (model && !replaced)
+        delivery_watch_removal(model, path, object);
+    else if (path_within(path, SHARED_DIR))
         shared_loss(path, object);
 }
 
@@ -55,6 +77,10 @@ static void choose_origin(void)
 
     setup.can = PICK(kinds);
     setup.ids = setup.can & ORIGIN_HARD_LINKS;
+    setup.holds = setup.ids && !one_in(4);
+    setup.boundaries = setup.ids && one_in(5);
+    setup.in_place = setup.ids && one_in(5);
+    setup.whole_seconds = setup.ids && one_in(4);
     tally->rare[RARE_origin_without_ids] += !setup.ids;
     tally->rare[RARE_origin_without_patch] += !(setup.can & ORIGIN_PATCH);
 }
@@ -68,7 +94,7 @@ static void add_rules(const char *text)
 
 static void choose_setup(void)
 {
-    static const uint64_t cache_sizes[] = {128 * KIB, 256 * KIB, MIB, GIB};
+    static const uint64_t cache_sizes[] = {128 * KIB, 256 * KIB, MIB, GIB, GIB};
     static const int64_t delays[] = {0, 20 * MILLISECOND, SECOND, 5 * SECOND, 600 * SECOND};
     static const int64_t ttls[] = {0, 100 * MILLISECOND, 5 * SECOND};
     static const int64_t latencies[] = {50 * MICROSECOND, MILLISECOND, 20 * MILLISECOND};
@@ -77,6 +103,7 @@ static void choose_setup(void)
     static const unsigned switch_odds[] = {1, 4, 16};
 
     setup.hosts = 1 + random_below(MOST_HOSTS);
+    setup.rivals = setup.hosts > 1 && one_in(2);
     setup.cache_size = PICK(cache_sizes);
     setup.roomy = setup.cache_size == GIB;
     setup.flush_delay = PICK(delays);
@@ -90,6 +117,8 @@ static void choose_setup(void)
               "*.priv private\n*.pin pin\n*.ttl ttl=1s\n");
     if (setup.can & ORIGIN_APPEND)
         add_rules("*.log log\n");
+    event("holds %d, boundaries %d, in place %d, whole seconds %d", setup.holds, setup.boundaries,
+          setup.in_place, setup.whole_seconds);
     event("%u hosts, cache %s, delay %s, ttl %s, origin can %#x, error odds %u, crash odds %u",
           setup.hosts, units_size(setup.cache_size).text, units_duration(setup.flush_delay).text,
           units_duration(setup.ttl).text, setup.can, setup.error_odds, setup.crash_odds);
@@ -204,6 +233,10 @@ static void add_machine(unsigned index)
     }
     for (unsigned i = 0; i < machine->actor_count; i++)
         machine->actors[i]->steps = 10 + random_below(110);
+    if (setup.rivals) {
+        machine->actors[machine->actor_count] = rival_new(host);
+        machine->actors[machine->actor_count++]->steps = 30;
+    }
 }
 
 static bool any_running(void)
@@ -286,6 +319,7 @@ static void direct(void *argument)
 
     choose_setup();
     store_link("", object_new(S_IFDIR | 0755));
+    store_link(RIVALS_DIR, object_new(S_IFDIR | 0755));
     shared_init();
     for (unsigned i = 0; i < setup.hosts; i++) {
         add_machine(i);

@@ -18,7 +18,9 @@ static const char *const paths[] = {SHARED_DIR "/f", SHARED_DIR "/g", SHARED_DIR
 
 struct write {
     const struct content *content;
-    bool delivered;
+    uint64_t first_size; /* before it grew at the origin */
+    bool delivered, touched;
+    bool overwritten;       /* in place, so that holding it is no help */
     bool taken[MOST_HOSTS]; /* from that host: somebody else has replaced or removed it */
 };
 
@@ -38,6 +40,7 @@ struct sharer {
     } names[PATHS];
     struct file *reader, *log;
     size_t reader_name;
+    bool unheld; /* the origin was failing when it was opened */
     const struct write *reading;
     char *texts[MOST_WRITES]; /* of its lines */
     bool acknowledged[MOST_WRITES];
@@ -59,7 +62,14 @@ static struct write *write_new(uint64_t size)
     const struct content *body = content_write(&no_content, 0, HEADER + size, content_noise());
 
     writes[write_count].content = content_write(body, 0, HEADER, header);
+    writes[write_count].first_size = HEADER + size;
     return &writes[write_count++];
+}
+
+/* Only a rewrite of the same size can hide behind whole seconds. */
+static uint64_t small_size(void)
+{
+    return setup.whole_seconds && !one_in(4) ? KIB : random_below(8 * KIB);
 }
 
 /* The write that begins with these bytes, or NULL. */
@@ -150,14 +160,18 @@ void shared_arrival(const char *path, const struct object *object)
     }
 }
 
+void shared_name_freed(const char *path)
+{
+    if (name_of(path) < PATHS)
+        begin_period(name_of(path), NULL);
+}
+
 void shared_loss(const char *path, const struct object *object)
 {
     const struct host *host = thread_host();
     struct write *write = write_of(object->bytes, object->version.size);
     size_t name = name_of(path);
 
-    if (name < PATHS)
-        begin_period(name, NULL);
     for (unsigned i = 0; write && name < PATHS && i < MOST_HOSTS; i++)
         write->taken[i] |= !host || host->index != i;
     if (!host || object->author == host)
@@ -168,20 +182,71 @@ void shared_loss(const char *path, const struct object *object)
             "7 (conflict)", "%s destroys a version of %s that it had not seen", host->name, path);
 }
 
+static void change_in_place(const char *path, struct object *old, const struct content *content)
+{
+    struct object *object = old->successor = store_write(path, content);
+
+    object->version.id = old->version.id;
+    if (!version_same(&old->version, &object->version))
+        return;
+    NOTE(rewrite_in_same_second);
+    /* Only a node that has had all of the bytes can tell. */
+    for (unsigned i = 0; i < MOST_HOSTS; i++)
+        if (!old->read_by[i] && !(old->author && old->author->index == i))
+            object->seen_at[i] = old->seen_at[i];
+}
+
+/* A handle follows these changes, unless a full cache has taken bytes that it has read. */
+static void touch_or_grow(const char *path, struct object *object, struct write *write)
+{
+    struct write before = *write;
+
+    if (one_in(2) || object->author) {
+        event("touch %s at the origin", path);
+        object_set(object, &(struct origin_attrs){ORIGIN_SET_MTIME, .mtime = sim_wall()});
+    } else {
+        event("append to %s at the origin", path);
+        write->content = content_write(write->content, write->content->size,
+                                       1 + random_below(8 * KIB), content_noise());
+        change_in_place(path, object, write->content);
+    }
+    write->touched = true;
+    for (unsigned i = 0; i < MOST_HOSTS; i++)
+        write->taken[i] = before.taken[i] || !setup.roomy;
+}
+
+static void replace_directly(const char *path, struct object *old, struct write *write)
+{
+    const struct content *content =
+        write_new(one_in(3) ? MIB + random_below(64 * KIB) : small_size())->content;
+
+    event("change %s at the origin", path);
+    if (old && setup.ids && one_in(2)) {
+        write->overwritten = true;
+        change_in_place(path, old, content);
+    } else {
+        store_write(path, content);
+    }
+}
+
 void shared_change_directly(void)
 {
     const char *path = PICK(paths);
-    const struct object *old = store_find(path);
+    struct object *old = store_find(path);
+    struct write *write = old ? write_of(old->bytes, old->version.size) : NULL;
 
-    event("change %s at the origin", path);
-    if (one_in(5)) {
+    if (one_in(8)) {
+        event("remove %s at the origin", path);
         store_unlink(path);
-        return;
+    } else if (old && one_in(8)) {
+        event("rename %s at the origin", path);
+        shared_loss(path, old);
+        store_rename(path, SHARED_DIR "/moved");
+    } else if (old && old->version.size && setup.ids && one_in(3)) {
+        touch_or_grow(path, old, write);
+    } else {
+        replace_directly(path, old, write);
     }
-    struct object *object =
-        store_write(path, write_new(one_in(5) ? MIB + 64 * KIB : random_below(8 * KIB))->content);
-    if (old && one_in(2))
-        object->version.id = old->version.id; /* it was overwritten in place */
 }
 
 void shared_init(void)
@@ -225,7 +290,7 @@ static bool write_file(struct sharer *sharer, const char *path, const struct wri
 static void change_name(struct sharer *sharer, size_t name)
 {
     auto_free char *draft = text_format(SHARED_DIR "/draft-%s", HOST->name);
-    const struct write *write = one_in(5) ? NULL : write_new(random_below(8 * KIB));
+    const struct write *write = one_in(5) ? NULL : write_new(small_size());
     int64_t began = sim_now;
     bool done = false;
 
@@ -293,26 +358,39 @@ static void open_reader(struct sharer *sharer, size_t name)
     if (read_failed(sharer, n, began))
         return;
     sharer->reader_name = name;
+    sharer->unheld = HOST->troubled_at > began - SECOND;
     sharer->reading = write_of(header, n);
     REQUIRE(sharer->reading, "5 (one version)", "%s has bytes that nobody wrote", paths[name]);
     require_fresh(sharer, name, sharer->reading, began);
 }
 
+/* This node lets go of a file that it replaces or removes. */
+static bool may_be_stale(const struct sharer *sharer)
+{
+    const struct write *write = sharer->reading;
+
+    return write->taken[HOST->index] &&
+           (!setup.holds || sharer->unheld || write->overwritten || !setup.roomy ||
+            sharer->names[sharer->reader_name].changed_at);
+}
+
 static void read_on(struct sharer *sharer)
 {
-    const struct content *content = sharer->reading->content;
-    uint64_t offset = random_below(content->size);
+    const struct write *write = sharer->reading;
+    uint64_t first = write->first_size, offset = one_in(4) ? first : random_below(first);
     int64_t began = sim_now;
     char buffer[8 * KIB];
     ssize_t n = sys_read(CLIENT, sharer->reader, buffer, sizeof buffer, offset);
 
-    REQUIRE(n != -ESTALE || sharer->reading->taken[HOST->index], "5 (one version)",
-            "a handle on %s is stale, though nobody else has changed it",
+    REQUIRE(n != -ESTALE || may_be_stale(sharer), "5 (keeps its file)", "a handle on %s is stale",
             paths[sharer->reader_name]);
-    if (!read_failed(sharer, n, began))
-        REQUIRE((uint64_t)n == MIN(sizeof buffer, content->size - offset) &&
-                    content_has(content, buffer, offset, n),
-                "5 (one version)", "a handle on %s mixes versions", paths[sharer->reader_name]);
+    if (read_failed(sharer, n, began))
+        return;
+    REQUIRE((uint64_t)n >= MIN(sizeof buffer, first - offset) &&
+                content_has(write->content, buffer, offset, n),
+            "5 (one version)", "a handle on %s mixes versions", paths[sharer->reader_name]);
+    tally->rare[RARE_read_after_touch] += write->touched;
+    tally->rare[RARE_read_of_growth] += offset + n > first;
 }
 
 static void append_line(struct sharer *sharer)

@@ -18,6 +18,7 @@
 
 #define MOST_HOSTS 3
 #define PATH_SIZE 128
+#define OVER_QUOTA ".over"
 
 /* What the fixed run must have met at least once. */
 /* clang-format off */
@@ -34,7 +35,11 @@
     X(rule_flush) X(rule_hold) X(rule_local) X(rule_log) X(rule_marker) X(rule_pack) \
     X(rule_through) X(rule_private) X(rule_pin) X(rule_ttl) \
     X(sync_checked) X(fsync_checked) X(task_checked) X(barrier_failed) X(marker_checked) \
-    X(brief_file) X(freshness_checked) X(stale_handle) X(directory_renamed) X(hole)
+    X(brief_file) X(freshness_checked) X(stale_handle) X(directory_renamed) X(hole) \
+    X(marker_across) X(removal_checked) X(removal_postponed) X(hidden_for_removal) \
+    X(quota_freed) X(steady_checked) X(new_name_conflict) X(namesake_renamed) \
+    X(directory_time_checked) X(read_after_loss) X(read_after_touch) X(read_of_growth) \
+    X(rewrite_in_same_second) X(step_copy) X(step_rewrite)
 /* clang-format on */
 
 #define RARE_ENUM(name) RARE_##name,
@@ -62,7 +67,11 @@ extern struct sim_options sim_options;
 /* What the seed has chosen for the whole run. */
 struct setup {
     unsigned hosts, can;
-    bool ids;
+    bool ids, rivals;
+    bool holds;         /* the origin can hold a file for a reader */
+    bool boundaries;    /* between its directories, which no rename of a file can cross */
+    bool in_place;      /* it does not let a file be replaced by its own new version */
+    bool whole_seconds; /* of the times at the origin */
     uint64_t cache_size;
     bool roomy; /* the cache is never under pressure */
     int64_t flush_delay, ttl, latency;
@@ -86,7 +95,10 @@ struct host {
     unsigned troubles;                 /* errors and stalls that the origin has given it */
     int64_t troubled_at;               /* the end of the latest */
     unsigned barriers, barriers_begun; /* in progress, and ever */
-    unsigned releases;                 /* closes that the stage has not heard of yet */
+    unsigned waiting;    /* barriers in progress, with those of calls under `through` */
+    int64_t reported_at; /* when the latest of those failed */
+    bool over_quota;     /* the origin refuses its files that end in OVER_QUOTA */
+    unsigned releases;   /* closes that the stage has not heard of yet */
     unsigned conflicts_made, conflicts_logged, conflicts_reported;
     bool has_local; /* has had bytes that can never leave */
 };

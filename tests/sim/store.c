@@ -32,11 +32,16 @@ void path_move(char path[PATH_SIZE], const char *from, const char *to)
         abort();
 }
 
+int64_t store_time(int64_t time)
+{
+    return setup.whole_seconds ? time - time % SECOND : time;
+}
+
 struct object *object_new(uint32_t mode)
 {
     static uint64_t ids;
     struct object *object = NEW(struct object);
-    int64_t now = sim_wall();
+    int64_t now = store_time(sim_wall());
 
     object->version =
         (struct version){.id = setup.ids ? ++ids : 0, .mtime = now, .stamp = now, .mode = mode};
@@ -50,7 +55,7 @@ struct object *object_new(uint32_t mode)
 static void touch(struct object *object)
 {
     if (setup.ids)
-        object->version.stamp = sim_wall();
+        object->version.stamp = store_time(sim_wall());
 }
 
 void object_resize(struct object *object, uint64_t size)
@@ -60,7 +65,7 @@ void object_resize(struct object *object, uint64_t size)
         memset(object->bytes + object->version.size, 0, size - object->version.size);
     object->bytes[size] = 0;
     object->version.size = size;
-    object->version.stamp = object->version.mtime = sim_wall();
+    object->version.stamp = object->version.mtime = store_time(sim_wall());
 }
 
 void object_set(struct object *object, const struct origin_attrs *attrs)
@@ -70,7 +75,7 @@ void object_set(struct object *object, const struct origin_attrs *attrs)
     if (attrs->set & ORIGIN_SET_MODE && setup.can & ORIGIN_MODES)
         version->mode = attrs->mode;
     if (attrs->set & ORIGIN_SET_MTIME && setup.can & ORIGIN_MTIMES)
-        version->mtime = attrs->mtime;
+        version->mtime = store_time(attrs->mtime);
     if (attrs->set & ORIGIN_SET_OWNER && setup.can & ORIGIN_OWNERS) {
         version->uid = attrs->uid;
         version->gid = attrs->gid;
@@ -105,11 +110,25 @@ struct object *store_find(const char *path)
     return stored ? stored->object : NULL;
 }
 
-bool store_has_parent(const char *path)
+static struct object *parent_of(const char *path)
 {
     const char *name = path_name(path);
     auto_free char *above = must(strndup(path, name == path ? 0 : name - path - 1));
-    const struct object *parent = store_find(above);
+
+    return store_find(above);
+}
+
+static void touch_parent(const char *path)
+{
+    struct object *parent = parent_of(path);
+
+    if (parent && setup.ids)
+        parent->version.stamp = parent->version.mtime = store_time(sim_wall());
+}
+
+bool store_has_parent(const char *path)
+{
+    const struct object *parent = parent_of(path);
 
     return parent && S_ISDIR(parent->version.mode);
 }
@@ -127,22 +146,38 @@ bool store_has_children(const char *path)
     return store_next(path, NULL);
 }
 
-void store_unlink(const char *path)
+static bool has_other_name(const struct stored *stored)
+{
+    for (const struct stored *each = table; each < table + count; each++)
+        if (each != stored && each->object == stored->object && !is_temporary(each->path))
+            return true;
+    return false;
+}
+
+static void take_name(const char *path, bool replaced)
 {
     struct stored *stored = find(path);
 
     if (!stored)
         return;
-    if (!--stored->object->version.nlink)
-        watch_loss(path, stored->object);
+    watch_name_freed(path);
+    if (!--stored->object->version.nlink || !has_other_name(stored))
+        watch_loss(path, stored->object, replaced);
     touch(stored->object);
     *stored = table[--count];
+    touch_parent(path);
+}
+
+void store_unlink(const char *path)
+{
+    take_name(path, false);
 }
 
 void store_link(const char *path, struct object *object)
 {
     object->version.nlink++;
-    store_unlink(path);
+    take_name(path, true);
+    touch_parent(path);
     REQUIRE(count < MOST_STORED, "9 (idle)", "the origin fills up with names");
     if (snprintf(table[count].path, PATH_SIZE, "%s", path) >= PATH_SIZE)
         abort();
@@ -155,8 +190,6 @@ void store_rename(const char *from, const char *to)
 {
     struct object *object = store_find(from);
 
-    if (is_temporary(to))
-        watch_loss(from, object);
     store_link(to, object);
     store_unlink(from);
     for (unsigned i = 0; i < count; i++)

@@ -11,6 +11,10 @@ struct object {
     struct origin_xattrs xattrs;
     const struct host *author;   /* NULL: a direct writer */
     int64_t seen_at[MOST_HOSTS]; /* when each host was first told of it, or 0 */
+    struct object *successor;    /* what a direct writer has made of it in place */
+    bool time_refused;           /* which is no failure for a directory */
+    bool partial;                /* a change in place has not reached its end */
+    bool read_by[MOST_HOSTS];    /* from its start to its end */
     unsigned cuts;               /* appends that have not reached their end */
     const struct host *appender; /* holds its lock, */
     unsigned appender_crashes;   /* unless it has crashed since */
@@ -20,6 +24,9 @@ struct stored {
     char path[PATH_SIZE];
     struct object *object;
 };
+
+/* What the origin keeps of a time. */
+int64_t store_time(int64_t time);
 
 struct object *object_new(uint32_t mode);
 void object_resize(struct object *object, uint64_t size);
@@ -54,5 +61,8 @@ struct origin *fake_origin_new(void);
 
 /* The object has got this name, or has new bytes under it. */
 void watch_arrival(const char *path, const struct object *object);
-/* It is losing its last name, or moving to a hidden one. */
-void watch_loss(const char *path, const struct object *object);
+/* A file is about to be written under that hidden name. */
+void watch_spill(const char *path);
+void watch_name_freed(const char *path);
+/* It is losing its last name that is not hidden. */
+void watch_loss(const char *path, const struct object *object, bool replaced);

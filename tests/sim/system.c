@@ -221,7 +221,8 @@ void crash_point(enum rare kind)
             close(fd);
     host->stage = NULL;
     host->crashes++;
-    host->barriers = host->releases = 0;
+    host->barriers = host->waiting = host->releases = 0;
+    host->over_quota = false;
     thread_wake(host);
     threads_kill(host);
 }

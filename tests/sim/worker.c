@@ -92,11 +92,16 @@ void remove_name(struct worker *worker, const char *path)
 {
     bool directory = S_ISDIR(inode_at(worker, path)->mode), through = is_through(worker, path);
     int expected = tree_has_children(&worker->model->now, path) ? -ENOTEMPTY : 0;
+    unsigned inode = tree_find(&worker->model->now, path);
+    struct gate *gate = gate_new(worker->model, CLIENT->task);
 
     if (!expected)
         model_unlink(worker->model, path);
-    if (ended(worker, sys_remove(CLIENT, path, directory), expected, through) &&
-        kind_of(path) == RULE_THROUGH)
+    if (!tree_links(&worker->model->next, inode))
+        worker->model->pasts[inode]->removal = gate;
+    int rc = sys_remove(CLIENT, path, directory);
+    gate_call_ended(gate, worker->model->host);
+    if (ended(worker, rc, expected, through) && kind_of(path) == RULE_THROUGH)
         REQUIRE(!store_find(path), "4 (arrives)", "%s is still at the origin after its removal",
                 path);
 }
@@ -170,6 +175,19 @@ static void act_rename(struct worker *worker)
         NOTE(directory_renamed);
 }
 
+void set_mtime(struct worker *worker, const char *path)
+{
+    struct model *model = worker->model;
+    unsigned inode = tree_find(&model->now, path);
+    int64_t mtime = 1 + (int64_t)random_below(1000000000 * SECOND);
+
+    model->next.inodes[inode].mtime = mtime;
+    model->in_doubt = true;
+    if (ended(worker, sys_setattr(CLIENT, path, (struct change){CHANGE_MTIME, .mtime = mtime}), 0,
+              is_through(worker, path)))
+        model->pasts[inode]->own_time = model->pasts[inode]->time_set = true;
+}
+
 static void act_attributes(struct worker *worker)
 {
     static const uint32_t modes[] = {0755, 0700, 0555, 0644, 0444};
@@ -184,9 +202,9 @@ static void act_attributes(struct worker *worker)
     if (setup.can & ORIGIN_XATTRS && one_in(3)) {
         next->xattr = next->xattr && one_in(2) ? '\0' : (char)(1 + random_below(100));
         rc = sys_setxattr(CLIENT, name->path, XATTR_NAME, next->xattr);
-    } else if (S_ISREG(next->mode) && setup.can & ORIGIN_MTIMES && one_in(2)) {
-        next->mtime = 1 + (int64_t)random_below(1000000000 * SECOND);
-        rc = sys_setattr(CLIENT, name->path, (struct change){CHANGE_MTIME, .mtime = next->mtime});
+    } else if ((S_ISREG(next->mode) || setup.ids) && setup.can & ORIGIN_MTIMES && one_in(2)) {
+        set_mtime(worker, name->path);
+        return;
     } else if (S_ISREG(next->mode) && one_in(2)) {
         uint64_t size = random_below(next->content->size + 100);
         model_write(model, name->inode, content_resize(next->content, size));
@@ -226,7 +244,10 @@ static bool passed(struct worker *worker, struct verdict verdict)
 static void act_sync(struct worker *worker)
 {
     const char *dir = one_in(2) ? worker->model->top : pick_name(worker, S_IFDIR, true)->path;
+    struct stat st;
 
+    if (ended(worker, sys_stat(CLIENT, dir, &st), 0, false))
+        audit_stat(worker->model, dir, &st);
     if (!passed(worker, sys_sync(CLIENT, dir)))
         return;
     NOTE(sync_checked);
@@ -239,11 +260,17 @@ static void act_fsync_directory(struct worker *worker)
 
     close_all(worker);
     bool writing = worker->model->host->releases;
-    if (ended(worker, sys_fsync_path(CLIENT, dir), 0, false) && !writing)
+    unsigned conflicts = worker->model->host->conflicts_logged;
+    int rc = sys_fsync_path(CLIENT, dir);
+    /* A removal waits for the files of other processes, and so hears of their conflicts. */
+    if (rc == -EIO && worker->model->has_freed_name &&
+        worker->model->host->conflicts_logged > conflicts)
+        return;
+    if (ended(worker, rc, 0, false) && !writing)
         require_names_in(worker->model, dir, "fsync of its directory");
 }
 
-static void act_task(struct worker *worker)
+void act_task(struct worker *worker)
 {
     struct model *model = worker->model;
 
@@ -269,25 +296,14 @@ static const struct {
     unsigned weight;
     void (*act)(struct worker *);
 } actions[] = {
-    {22, act_open},
-    {14, act_use},
-    {4, act_close},
-    {12, act_rename},
-    {7, act_remove},
-    {6, act_make},
-    {4, act_link},
-    {7, act_attributes},
-    {3, act_log},
-    {4, act_edit},
-    {2, act_pack},
-    {2, act_marker},
-    {2, act_brief},
-    {3, act_stat},
-    {1, act_audit},
-    {3, act_sync},
-    {1, act_fsync_directory},
-    {3, act_task},
-    {10, act_pause},
+    {22, act_open},        {14, act_use},       {4, act_close},
+    {12, act_rename},      {7, act_remove},     {6, act_make},
+    {4, act_link},         {7, act_attributes}, {3, act_log},
+    {4, act_edit},         {2, act_pack},       {2, act_marker},
+    {2, act_brief},        {5, act_rotate},     {1, act_take_name},
+    {2, act_exceed_quota}, {1, act_steady},     {3, act_stat},
+    {1, act_audit},        {3, act_sync},       {1, act_fsync_directory},
+    {3, act_task},         {10, act_pause},
 };
 
 static void step(struct actor *actor)
@@ -311,9 +327,11 @@ static void restart(struct actor *actor)
     struct model *model = worker->model;
 
     memset(worker->open, 0, sizeof worker->open);
-    for (unsigned i = 1; i <= model->inode_count; i++)
+    for (unsigned i = 1; i <= model->inode_count; i++) {
+        model->pasts[i]->writers = 0;
         if (model->now.inodes[i].content != model->next.inodes[i].content)
             model->pasts[i]->torn = model->next.inodes[i].content;
+    }
     if (model->in_doubt || one_in(4))
         audit_tree(model, CLIENT, one_in(4));
 }
@@ -340,8 +358,8 @@ static void after_sync(struct actor *actor)
 {
     struct model *model = ((struct worker *)actor)->model;
 
-    require_tree(model, model->top, "the last sync");
     audit_tree(model, &actor->client, true);
+    require_tree(model, model->top, "the last sync");
 }
 
 static void preexist(struct model *model, const char *name, uint64_t size)
@@ -351,6 +369,7 @@ static void preexist(struct model *model, const char *name, uint64_t size)
     unsigned inode = model_make(model, path.text, size ? S_IFREG | 0644 : S_IFDIR | 0755, content);
 
     model->pasts[inode]->fixed = !*name || !strcmp(name, "pk");
+    model->pasts[inode]->own_time = false;
     model_settle(model, true);
     if (size)
         store_write(path.text, content);

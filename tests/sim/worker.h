@@ -11,16 +11,17 @@ struct descriptor {
     unsigned inode;
 };
 
+struct path {
+    char text[PATH_SIZE];
+};
+
 struct worker {
     struct actor actor;
     struct model *model;
     struct descriptor open[3];
+    struct path checkpoint;
     unsigned serial;
     int64_t began; /* the action */
-};
-
-struct path {
-    char text[PATH_SIZE];
 };
 
 #define CLIENT (&worker->actor.client)
@@ -38,11 +39,17 @@ bool is_through(const struct worker *worker, const char *path);
 /* Takes a call's result, which should be `expected`. One that has waited for the origin under
  * `through` may fail after it has happened. Returns whether it has succeeded. */
 bool ended(struct worker *worker, int rc, int expected, bool through);
+/* Begins one, or ends it. */
+void act_task(struct worker *worker);
+void set_mtime(struct worker *worker, const char *path);
 void remove_name(struct worker *worker, const char *path);
 
 /* worker_files.c */
 
 void close_all(struct worker *worker);
+/* Each opens a file, writes to it and closes it. Returns its inode if all went well. */
+unsigned write_with(struct worker *worker, const char *path, int flags, uint64_t size);
+unsigned write_once(struct worker *worker, const char *path, uint64_t size);
 void act_use(struct worker *worker);
 void act_close(struct worker *worker);
 void act_open(struct worker *worker);
@@ -51,3 +58,10 @@ void act_log(struct worker *worker);
 void act_pack(struct worker *worker);
 void act_marker(struct worker *worker);
 void act_brief(struct worker *worker);
+
+/* worker_jobs.c */
+
+void act_rotate(struct worker *worker);
+void act_take_name(struct worker *worker);
+void act_exceed_quota(struct worker *worker);
+void act_steady(struct worker *worker);

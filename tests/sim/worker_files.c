@@ -9,7 +9,10 @@ static void close_file(struct worker *worker, struct descriptor *open)
     if (!open->file)
         return;
     bool through = open->file->opening.flush;
-    if (ended(worker, sys_close(CLIENT, TAKE(open->file)), 0, false) && through)
+    bool writer = open->file->flags & O_ACCMODE;
+    int rc = sys_close(CLIENT, TAKE(open->file));
+    worker->model->pasts[open->inode]->writers -= writer;
+    if (ended(worker, rc, 0, false) && through)
         require_inode(worker->model, open->inode, false, "a close under 'through'");
 }
 
@@ -17,18 +20,6 @@ void close_all(struct worker *worker)
 {
     for (size_t i = 0; i < COUNT(worker->open); i++)
         close_file(worker, &worker->open[i]);
-}
-
-/* The versions that a marker made now must follow. Every file is closed. */
-static unsigned *closed_versions(const struct worker *worker)
-{
-    const struct model *model = worker->model;
-    unsigned *versions = must(calloc(MOST_INODES, sizeof *versions));
-
-    for (unsigned i = 1; i <= model->inode_count; i++)
-        if (S_ISREG(model->now.inodes[i].mode) && (!CLIENT->task || model->pasts[i]->changed))
-            versions[i] = model->now.inodes[i].version;
-    return versions;
 }
 
 static unsigned make_file(struct worker *worker, const char *path, int flags)
@@ -39,7 +30,7 @@ static unsigned make_file(struct worker *worker, const char *path, int flags)
     past->fixed = flags & O_APPEND || *path_name(path) == 'u';
     past->of_task = CLIENT->task;
     if (kind_of(path) == RULE_MARKER)
-        past->vouches_for = closed_versions(worker);
+        past->vouches_for = gate_new(worker->model, CLIENT->task);
     return inode;
 }
 
@@ -56,6 +47,8 @@ static struct descriptor *open_file(struct worker *worker, const char *path, int
     else if (!expected && flags & O_TRUNC)
         model_write(model, open->inode, &no_content);
     int rc = sys_open(CLIENT, path, flags, &open->file);
+    if (!rc && !expected && flags & O_ACCMODE)
+        model->pasts[open->inode]->writers++;
     return ended(worker, rc, expected, is_through(worker, path)) ? open : NULL;
 }
 
@@ -189,6 +182,10 @@ void act_edit(struct worker *worker)
     if (host->fuse && one_in(2))
         host->fuse = 1 + random_below(12);
     change_some(worker, open);
+    if (setup.can & ORIGIN_MTIMES && one_in(2)) {
+        set_mtime(worker, path.text);
+        read_some(worker, open);
+    }
 }
 
 void act_log(struct worker *worker)
@@ -202,16 +199,21 @@ void act_log(struct worker *worker)
         append_line(worker, open);
 }
 
-/* Makes a file that is written once. Returns its inode if all went well. */
-static unsigned write_once(struct worker *worker, const char *path, uint64_t size)
+unsigned write_with(struct worker *worker, const char *path, int flags, uint64_t size)
 {
-    struct descriptor *open = open_file(worker, path, O_WRONLY | O_CREAT);
+    struct descriptor *open = open_file(worker, path, flags);
 
     if (!open)
         return 0;
-    bool written = !size || write_bytes(worker, open, 0, size, content_noise());
+    bool written =
+        !size || write_bytes(worker, open, flags & O_APPEND ? AT_END : 0, size, content_noise());
     close_file(worker, open);
     return written ? open->inode : 0;
+}
+
+unsigned write_once(struct worker *worker, const char *path, uint64_t size)
+{
+    return write_with(worker, path, O_WRONLY | O_CREAT, size);
 }
 
 void act_pack(struct worker *worker)
