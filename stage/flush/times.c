@@ -62,7 +62,8 @@ void times_after(const struct flush_op *op)
     enum step_kind kind = intent->kind;
 
     /* A step on the directory itself moves its ctime, even one that seems to have failed. */
-    if (S_ISDIR(intent->type) && kind != STEP_MKDIR && !op->foreign)
+    if (S_ISDIR(intent->type) && kind != STEP_MKDIR &&
+        !(op->foreign && op->outcome == OUTCOME_DONE))
         note_own_change(op, op->ino);
     if (kind == STEP_MOVE || kind == STEP_REMOVE)
         disturbed(op, intent->from.dir);

@@ -36,7 +36,7 @@ static void learn_times(struct entry *entry, const struct origin_stat *st)
     if (restamped)
         entry_xattrs_outdated(entry);
     /* The calls that this node's flushes stand for have moved a directory's times already. */
-    if (dir && !first && st->ctime <= (int64_t)entry->sent)
+    if (dir && !first && (st->ctime <= (int64_t)entry->sent || entry->flags & ENTRY_INTENT))
         return;
     if (first)
         entry->atime = version->mtime;
