@@ -112,8 +112,9 @@ static struct step open_up(const struct walk *walk, uint64_t dir, uint32_t bits)
     struct entry entry;
     struct place place = {0};
 
-    if (!entry_get(walk->cache, dir, &entry) || !(entry.flags & ENTRY_OWN_MODE) ||
-        !(walk->planner->core->can & ORIGIN_MODES) || (entry.seen.mode & bits) == bits ||
+    if (!entry_get(walk->cache, dir, &entry) || !S_ISDIR(entry.mode) ||
+        !(entry.flags & ENTRY_OWN_MODE) || !(walk->planner->core->can & ORIGIN_MODES) ||
+        (entry.seen.mode & bits) == bits ||
         (dir != ROOT && !link_find(walk->cache, dir, THERE, &place)))
         return none;
     return step_of(entry.flags & ENTRY_INTENT ? STEP_WAIT : STEP_OPEN_UP, dir, &place, NULL);
