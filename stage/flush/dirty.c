@@ -203,7 +203,7 @@ static int64_t overdue_after(const struct flusher *flusher, int64_t time)
     return delay > FOREVER / (2 * MOST_DELAYS) ? FOREVER : time + MOST_DELAYS * delay;
 }
 
-static void note_closed(struct flusher *flusher, struct dirty_entry *dirty)
+void dirty_note_closed(struct flusher *flusher, struct dirty_entry *dirty)
 {
     dirty->closed_seq = ++flusher->seq;
     if (!dirty->overdue)
@@ -219,7 +219,7 @@ void dirty_restart_delay(struct flusher *flusher, struct dirty_entry *dirty,
     bool about_to_open = S_ISREG(entry->mode) && !entry->size && !entry->seen.mode;
 
     if (!(entry->flags & ENTRY_WRITING) && !about_to_open)
-        note_closed(flusher, dirty);
+        dirty_note_closed(flusher, dirty);
     if (stays)
         dirty->overdue = 0;
     /* A log's batch is due a delay after its first line, not after its last. */
@@ -242,7 +242,7 @@ void dirty_restart_delay(struct flusher *flusher, struct dirty_entry *dirty,
 
 void dirty_closed(struct flusher *flusher, struct dirty_entry *dirty, const struct entry *entry)
 {
-    note_closed(flusher, dirty);
+    dirty_note_closed(flusher, dirty);
     if (!(entry->flags & ENTRY_WRITING) && TAKE_AS(dirty->urgent_at_close, false)) {
         dirty->stays_urgent = true;
         dirty->barrier_seq = ++flusher->seq;

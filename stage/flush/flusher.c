@@ -71,6 +71,8 @@ static int adopt(struct flusher *flusher, const struct entry *entry, struct map 
     if (dirty->kind != RULE_HOLD)
         map_put(unflushed, entry->ino)->number = 1;
     order_note(flusher, dirty);
+    if (dirty->order && dirty->order->listed && !(entry->flags & ENTRY_WRITING))
+        dirty_note_closed(flusher, dirty);
     if (times_alone(flusher->cache, entry))
         dirty_set_times_only(dirty);
     dirty_queue(flusher, dirty);

@@ -185,6 +185,8 @@ void dirty_want_times_again(struct dirty_entry *dirty);
 bool dirty_overdue(const struct dirty_entry *dirty);
 /* As closes_known(). If not, it is idle until they are. A mark of 0 is one for its barriers. */
 bool dirty_knows_closes(struct flusher *flusher, struct dirty_entry *dirty, uint64_t mark);
+/* It was closed with these changes, whoever opens it next. */
+void dirty_note_closed(struct flusher *flusher, struct dirty_entry *dirty);
 void dirty_closed(struct flusher *flusher, struct dirty_entry *dirty, const struct entry *entry);
 
 void dirty_idle(struct flusher *flusher, struct dirty_entry *dirty);

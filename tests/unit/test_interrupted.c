@@ -284,6 +284,36 @@ static void the_removal_of_a_spilled_file_waits_for_earlier_files(void **state)
     assert_not_there("a");
 }
 
+static void after_a_crash_a_removal_waits_for_a_file_that_is_opened_again(void **state)
+{
+    there_write("a", "old");
+    start("");
+    there_refuse("put b", -EDQUOT, ALWAYS);
+    here_write("b", "new");
+    here_remove("a");
+    crash();
+    here_open("b", O_WRONLY);
+    run_for(PAST_DELAY);
+    assert_there("a", "old");
+}
+
+static void a_read_only_file_that_has_spilled_moves_to_another_directory(void **state)
+{
+    there_mkdir("d");
+    start("");
+    struct handle *handle = here_open("f", O_WRONLY | O_CREAT);
+    here_append_many(handle, 'x', LARGE);
+    finish_all();
+    assert_non_null(there_find(HIDDEN));
+    here_change("f", (struct change){CHANGE_MODE, 0444});
+    here_rename("f", "d/f");
+    here_close(handle);
+    struct barrier *barrier = sync_of("");
+    run_for(SECOND);
+    assert_true(verdict_of(barrier).ok);
+    assert_int_equal(there_version("d/f")->mode, S_IFREG | 0444);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -305,6 +335,8 @@ int main(void)
         RIG_TEST(a_fetch_does_not_move_the_mtime_that_a_crash_leaves),
         RIG_TEST(a_removal_waits_for_the_checkpoint_of_a_later_task),
         RIG_TEST(the_removal_of_a_spilled_file_waits_for_earlier_files),
+        RIG_TEST(after_a_crash_a_removal_waits_for_a_file_that_is_opened_again),
+        RIG_TEST(a_read_only_file_that_has_spilled_moves_to_another_directory),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
