@@ -62,6 +62,8 @@ static int list_one(const struct dir_name *inside, const struct dirent64 *entry,
     int rc = dir_user_begin();
     rc = rc < 0 ? rc : dir_name_stat(&child, FRESH, &st);
     dir_user_end();
+    if (rc == -EACCES)
+        return each(context, child.name, 0, NULL);
     if (rc < 0)
         return rc == -ENOENT ? 0 : rc;
     return each(context, child.name, st.version.mode & S_IFMT, &st);

@@ -81,7 +81,8 @@ static int examine(const struct dir_name *at, int fd, const char *name, enum fre
 
 int dir_name_stat(const struct dir_name *at, enum freshness freshness, struct origin_stat *st)
 {
-    return examine(at, at->parent, at->name, freshness, st);
+    /* Looking up "." would take the right to search it. */
+    return examine(at, at->parent, strcmp(at->name, ".") ? at->name : "", freshness, st);
 }
 
 int dir_name_fstat(const struct dir_name *at, int fd, enum freshness freshness,
