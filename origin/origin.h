@@ -105,8 +105,8 @@ struct origin_attrs {
     int64_t mtime;
     uint64_t rdev;
     struct origin_xattrs xattrs, acls;
-    /* For a new name, if not 0: the permissions that the umask has taken from `mode`. It is then
-     * made as the program asked, and an ACL that it inherits decides its mode. */
+    /* For a new name, if not 0: its type, and the permissions that the umask has taken from `mode`.
+     * It is then made as the program asked, and an ACL that it inherits decides its mode. */
     uint32_t umasked;
 };
 

@@ -260,6 +260,8 @@ struct applied apply_step(struct flush_op *op, struct entry *entry)
         else
             take_identity(entry, op);
     }
+    if (op->attrs.umasked && op->outcome == OUTCOME_DONE)
+        acls_mode_inherited(flusher->inodes, entry, op->st.version.mode);
     if (origin_can(flusher->core, ORIGIN_DISCARD))
         entry_log_agrees(entry);
     if (!entry_is_there(flusher->cache, entry->ino)) {

@@ -203,3 +203,17 @@ void acls_mode_chosen(struct cache *cache, uint64_t ino)
     if (stored && TAKE_AS(stored->umasked, 0))
         store(cache, ino, *stored, &all);
 }
+
+void acls_mode_inherited(struct inodes *inodes, struct entry *entry, uint32_t mode)
+{
+    const uint32_t differs = (entry->mode ^ mode) & (S_IRWXG | S_IRWXO);
+    struct origin_xattrs all;
+    auto_free struct stored_acls *stored = differs ? load(inodes->cache, entry->ino, &all) : NULL;
+
+    if (stored && stored->umasked) {
+        entry->mode ^= differs;
+        kernel_drop_attributes(inodes, entry->ino);
+    } else if (differs) {
+        entry_attrs_changed(entry, ENTRY_NEW_MODE);
+    }
+}

@@ -181,6 +181,8 @@ void acls_inherit(const struct core *core, const struct entry *parent, struct en
 int acls_set(struct cache *cache, struct entry *entry, const struct xattr *xattr);
 /* A chmod outranks what a new entry would inherit. */
 void acls_mode_chosen(struct cache *cache, uint64_t ino);
+/* The origin has made the entry with `mode`, which an inherited ACL may have decided. */
+void acls_mode_inherited(struct inodes *inodes, struct entry *entry, uint32_t mode);
 
 /* Which files are really open. A mark stands for all closes up to now. */
 
@@ -202,6 +204,7 @@ bool kernel_knows(const struct inodes *inodes, uint64_t ino);
 /* Whether programs may have seen any of its bytes. */
 bool kernel_has_read(const struct inodes *inodes, uint64_t ino);
 void kernel_drop_name(struct inodes *inodes, const struct place *place);
+void kernel_drop_attributes(struct inodes *inodes, uint64_t ino);
 /* How many of those are still on their way. Progress is signalled after the last. */
 unsigned kernel_notices(const struct inodes *inodes);
 /* Ends the leases on all that the origin may have changed. Call it without the lock. */

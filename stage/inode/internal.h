@@ -107,9 +107,6 @@ int64_t passthrough_tick(struct timer *timer, int64_t now);
 /* fresh.c */
 void place_note_answer(struct inodes *inodes, const struct place *place, int64_t time);
 
-/* kernel.c */
-void kernel_drop_attributes(struct inodes *inodes, uint64_t ino);
-
 /* reap.c: starts a log afresh that nobody has open. */
 void entry_renew_log(struct inodes *inodes, struct entry *entry);
 
