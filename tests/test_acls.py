@@ -141,7 +141,7 @@ TOOLS = {
     """,
     "set-id": """
         ann: for f in a b c e g h; do echo 1 >$f; chmod 6775 $f; done; chmod 2664 h
-        ann: echo 2 >>a; truncate -s 1 b; chgrp team e; fallocate -l 9 g; echo 2 >>h
+        ann: echo 2 >>a; truncate -s 1 b; : >c; chgrp team e; fallocate -l 9 g; echo 2 >>h
         ann: stat -c '%n %a' a b c e g h
         ann: mkdir sub; chmod 2775 sub; chgrp team sub; stat -c %a sub
         ann: chmod 6775 a; touch a; mv a m; ln m link; setfacl -m u:bob:r link; stat -c %a link
@@ -175,7 +175,8 @@ def test_root_keeps_set_id_bits_but_for_a_chown(mount, origin, plain):
 
 
 @kinds
-@pytest.mark.parametrize("name, command", [("d/f", "cat d/f"), ("d", "cat d/f"), ("d", "ls d")])
+@pytest.mark.parametrize("name, command", [("d/f", "cat d/f"), ("d", "cat d/f"), ("d", "ls d"),
+                                           (".", "cat d/f")])
 def test_a_change_at_the_origin_is_honoured(mount, origin, work, kind, name, command):
     prepare("mkdir d; echo data >d/f; setfacl -m u:bob:rx . d d/f", origin)
     m = mount(allow_other=True, ttl="100ms", env=environment(work, kind))
@@ -186,8 +187,8 @@ def test_a_change_at_the_origin_is_honoured(mount, origin, work, kind, name, com
                    f"the rights {rights}", timeout=20)
 
 
-@pytest.mark.parametrize("kind, event", [("posix", "spill"), *(
-    (kind, event) for kind in ("posix", "opaque") for event in ("recover", "remount"))])
+@kinds
+@pytest.mark.parametrize("event", ["spill", "recover", "remount"])
 def test_acls_outlast(mount, origin, plain, work, kind, event):
     prepare("""mkdir d; echo old | tee f g; chown -R ann:ann .; setfacl -m u:bob:rw,u:eve:- f g
             setfacl -d -m u:bob:rw,o::- d""", origin, plain)

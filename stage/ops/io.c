@@ -54,6 +54,9 @@ static int fetch_before_change(struct stage *stage, struct call *call, struct op
     contents_seek_reader(file, 0);
     int rc = fetch_range(stage->fetcher, call, entry->ino, (struct range){0, size}, 0);
     entry_load(stage->inodes, entry->ino, entry);
+    /* A file may be open to writers alone. */
+    if (rc == -EACCES && appending)
+        rc = call->error = 0;
     return rc;
 }
 

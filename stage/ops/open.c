@@ -63,6 +63,7 @@ static int begin_writing(struct stage *stage, struct call *call, struct open_fil
         if (call->uid && entry->mode & (S_ISUID | S_ISGID)) {
             entry->mode = without_set_id(entry->mode);
             entry_attrs_changed(entry, ENTRY_NEW_MODE);
+            kernel_drop_attributes(stage->inodes, entry->ino);
         }
         rc = truncate_entry(stage, call, file, entry, 0);
     } else if (fresh && entry->flags & ENTRY_DIRTY) {

@@ -120,6 +120,7 @@ PRIVATE = {
         mkdir -m 777 plain
     """, """
         ann: umask 077; echo 1 >d/f; mkdir -p d/a/b; echo 2 >d/a/b/f; : >d/a/empty; mkfifo d/p
+        ann: echo again >d/f; echo more >>d/a/b/f
         ann: umask 0; echo 3 >d/open; ln -s f d/l
         ann: umask 027; echo 4 >plain/f; mkdir plain/sub; echo 5 >plain/sub/f
         ann: echo 6 >d/closed; chmod 600 d/closed
@@ -161,7 +162,7 @@ PRIVATE = {
         ann! chmod 777 open/rw
         ann! chgrp team open/rw
         ann! touch -d '2001-01-01 00:00' open/rw
-        ann: touch open/rw; truncate -s 2 open/rw; echo new >open/wo
+        ann: touch open/rw; truncate -s 2 open/rw; echo more >>open/wo
         ann! touch open/f
         ann! cat open/none
         ann! cat open/wo
@@ -179,7 +180,7 @@ PRIVATE = {
         ann! ls secret
         ann! cat secret/f
         ann! cat listed/f
-        ann: echo 7 >team/new
+        ann: echo listed/*; echo 7 >team/new
         ann: mkdir open/d; echo 8 >open/d/f; cat open/d/f; chmod 600 open/d
         ann! cat open/d/unknown
         ann: chmod 500 open/d; cat open/d/f
