@@ -97,7 +97,9 @@ static enum outcome set_directory_time(struct origin *origin, struct flush_op *o
         enum outcome source = step_check_source(origin, op);
         if (source != OUTCOME_DONE)
             return source;
-        op->foreign |= op->st.version.mtime > latest;
+        /* An earlier attempt may have set it. */
+        op->foreign |= op->st.version.mtime > latest &&
+                       !(op->again && op->st.version.mtime <= op->intent.expected.mtime);
         if (op->foreign)
             return OUTCOME_DONE;
     }

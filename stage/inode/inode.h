@@ -136,7 +136,7 @@ bool entry_may_follow(const struct inodes *inodes, const struct entry *entry);
 bool learn_followed(struct open_file *file, struct entry *entry, const struct origin_stat *st,
                     struct range gap, int64_t checked);
 /* What has changed in the directory at the origin up to that ctime is this node's own doing. */
-void learn_own_change(struct inodes *inodes, uint64_t dir, int64_t ctime);
+void learn_own_change(struct inodes *inodes, uint64_t ino, int64_t ctime);
 /* The origin no longer has what the cache has seen under that name. */
 void learn_gone(struct inodes *inodes, const struct place *place);
 /* The same for all names of an entry. */
