@@ -18,6 +18,7 @@ static const char *const paths[] = {SHARED_DIR "/f", SHARED_DIR "/g", SHARED_DIR
 
 struct write {
     const struct content *content;
+    const struct host *author;
     uint64_t first_size; /* before it grew at the origin */
     bool delivered, touched;
     bool overwritten;       /* in place, so that holding it is no help */
@@ -63,6 +64,7 @@ static struct write *write_new(uint64_t size)
 
     writes[write_count].content = content_write(body, 0, HEADER, header);
     writes[write_count].first_size = HEADER + size;
+    writes[write_count].author = thread_host();
     return &writes[write_count++];
 }
 
@@ -174,7 +176,8 @@ void shared_loss(const char *path, const struct object *object)
 
     for (unsigned i = 0; write && name < PATHS && i < MOST_HOSTS; i++)
         write->taken[i] |= !host || host->index != i;
-    if (!host || object->author == host)
+    /* Another node may have sent the same bytes again. */
+    if (!host || object->author == host || (write && write->author == host))
         return;
     NOTE(replaced_anothers);
     int64_t seen_at = object->seen_at[host->index];
