@@ -157,7 +157,8 @@ def test_what_a_task_costs_the_origin(site, layout):
     cost = per_task(site(layout), 50)
     assert cost["mkdir"] <= 0.3 and cost["symlink"] == 0
     # Without rename flags, a link and an unlink claim the output's name, and count as one.
-    assert cost["link"] + cost["rename"] <= 1.1
+    # A mounted submit host publishes ten inputs and the wrapper too, for 100 tasks.
+    assert round(cost["link"] + cost["rename"], 2) <= (1.11 if layout == "submit-mount" else 1)
     assert cost["write"] <= 3 and cost["changes"] - cost["link"] <= 9
 
 
