@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from harness import Meter, Node, contents, populate, spawn, wait_until
+from harness import Meter, Node, contents, populate, sh, spawn, wait_until
 from harness.faults import paused, preload
 
 DAY = 24 * 3600
@@ -177,3 +177,15 @@ def test_a_cut_log_line_is_not_completed_after_anothers(mount, meter, origin):
             log.write("other\n")
     m.sync()
     assert (origin / "a.log").read_text() == cut + "other\n" + line
+
+
+def test_equal_bytes_that_arrive_again_during_the_comparison_are_no_conflict(mount, meter, origin):
+    m = mount(origin=meter, flush_delay="1h")
+    m.sh("echo same >f")
+    sh("echo same >f", cwd=origin)
+    with meter.hold("open", "f") as held:
+        sync = spawn("stagefs", "sync", m.point)
+        held.wait()
+        sh("echo same >f; touch -d @9 f", cwd=origin)
+    assert sync.wait() == 0
+    assert contents(origin) == {"f": "same\n"}

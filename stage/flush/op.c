@@ -60,6 +60,7 @@ void op_free(struct flush_op *op)
     free(op->claim.to);
     free(op->temporary);
     free(op->covered);
+    copied_free(op->copied);
     free(op);
 }
 

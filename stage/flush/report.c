@@ -155,7 +155,9 @@ static const char *reason_of(struct flusher *flusher, const struct dirty_entry *
         return dirty->item.due > clock_now() ? "waits for its flush delay" : "waits for its turn";
     if (dirty->kind == RULE_HOLD)
         return "held until a sync or its task's end";
-    return dirty->kind == RULE_MARKER ? "waits for its task's end" : "still open";
+    if (dirty->kind == RULE_MARKER)
+        return "waits for its task's end";
+    return entry->flags & ENTRY_WRITING ? "still open" : "waits for another name";
 }
 
 /* For the caller to free. */

@@ -137,6 +137,21 @@ static int rewrite(struct origin *origin, struct flush_op *op, struct origin_put
     return origin->ops->rewrite(origin, &request, intent->sent, &op->st);
 }
 
+/* Another node may send the same bytes again meanwhile, so a new version gets one more look. */
+static int compare_bytes(struct origin *origin, struct flush_op *op)
+{
+    struct version first = op->st.version;
+    int rc = origin_compare(origin, op->claim.to, &first, snapshot_source(op->snapshot, false, 0));
+
+    if (rc != -ESTALE || first.size != op->intent.bytes.end)
+        return rc;
+    rc = origin->ops->stat(origin, op->claim.to, &op->st);
+    if (rc || version_same(&first, &op->st.version) || !step_same_type(op, &op->st))
+        return rc ?: -ESTALE;
+    return origin_compare(origin, op->claim.to, &op->st.version,
+                          snapshot_source(op->snapshot, false, 0));
+}
+
 /* The name holds what this node has not seen. If that is just what it was to hold, it will do. */
 static enum outcome adopt_if_equal(struct origin *origin, struct flush_op *op)
 {
@@ -150,8 +165,7 @@ static enum outcome adopt_if_equal(struct origin *origin, struct flush_op *op)
     if (!rc && (!step_same_type(op, &op->st) || op->st.fixed))
         return OUTCOME_CONFLICT;
     if (!rc && op->snapshot)
-        rc = origin_compare(origin, op->claim.to, &op->st.version,
-                            snapshot_source(op->snapshot, false, 0));
+        rc = compare_bytes(origin, op);
     else if (!rc)
         rc = origin->ops->readlink(origin, op->claim.to, &target)
                  ?: strcmp(target, op->target) ? -ESTALE

@@ -98,6 +98,9 @@ void open_file_look(struct open_file *file);
 /* Adds a gap from the end up to `size`, if the body is still a copy of the origin's. */
 bool open_file_extend(struct open_file *file, struct entry *entry, uint64_t size);
 
+/* entries.c: asks through a read-only descriptor. */
+bool body_has_writer(int probe);
+
 /* fill.c: stops the fetches into a range that is about to change. */
 void fills_cancel(struct open_file *file, struct range range);
 

@@ -252,7 +252,8 @@ static void confirm_directory(struct inodes *inodes, uint64_t ino, const struct 
 {
     struct entry dir;
 
-    if (entry_get(inodes->cache, ino, &dir) && dir.seen.mode && dir.seen.id != st->version.id)
+    if (entry_get(inodes->cache, ino, &dir) && dir.seen.mode &&
+        !version_same_id(&dir.seen, &st->version))
         lose_children(inodes, ino, false);
     if (entry_get(inodes->cache, ino, &dir))
         confirm(inodes, &dir, st, NULL, time);
@@ -281,6 +282,9 @@ static void learn_local(struct inodes *inodes, const struct place *place, struct
     if (st && S_ISDIR(st->version.mode) && !(dir->flags & (ENTRY_EXCLUSIVE | ENTRY_INTENT))) {
         slot_set(inodes->cache, place, THERE, dir->ino);
         entry_dir_found_there(dir);
+        /* What was set on ours must not land on another user's. */
+        if (origin_can(inodes->core, ORIGIN_OWNERS) && st->version.uid != dir->uid)
+            entry_changes_need_no_step(dir, ENTRY_CHANGES);
         learn_attributes(dir, st);
     } else if (dir->flags & ENTRY_LOST && !entry_has_children(inodes->cache, dir->ino, HERE)) {
         detach(inodes, dir, place);
@@ -320,7 +324,7 @@ bool entry_may_follow(const struct inodes *inodes, const struct entry *entry)
 static bool needs_comparing(struct inodes *inodes, const struct entry *entry,
                             const struct origin_stat *st, int64_t time)
 {
-    if (!st || !S_ISREG(st->version.mode) || st->version.id != entry->seen.id ||
+    if (!st || !S_ISREG(st->version.mode) || !version_same_id(&st->version, &entry->seen) ||
         entry->checked > time)
         return false;
     bool same = version_same(&entry->seen, &st->version);
@@ -414,4 +418,26 @@ uint64_t learn_stat(struct inodes *inodes, const struct place *place, const stru
     if (entry.names > 1)
         place_note_answer(inodes, place, time);
     return entry.ino;
+}
+
+bool learn_followed(struct open_file *file, struct entry *entry, const struct origin_stat *st,
+                    struct range gap, int64_t checked)
+{
+    struct inodes *inodes = file->inodes;
+    uint64_t size = st->version.size;
+
+    /* After a kill, a clean body of the wrong size is dropped. */
+    if (size != entry->size && ftruncate(file->fd, (off_t)size) < 0)
+        return false;
+    gap_remove(inodes->cache, entry->ino, (struct range){size, UINT64_MAX});
+    if (gap.start < gap.end)
+        gap_add(inodes->cache, entry->ino, gap);
+    learn_attributes(entry, st);
+    entry->checked = checked > entry->checked ? checked : entry->checked;
+    entry_put(inodes->cache, entry);
+    file->size = size;
+    file->mtime = entry->mtime;
+    file->complete = entry_complete(inodes->cache, entry);
+    kernel_drop_attributes(inodes, entry->ino);
+    return true;
 }

@@ -15,5 +15,6 @@ stage_sources += files(
   'reap.c',
   'rule.c',
   'source.c',
+  'takeover.c',
   'unsettled.c',
 )

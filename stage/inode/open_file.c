@@ -288,25 +288,3 @@ bool open_file_extend(struct open_file *file, struct entry *entry, uint64_t size
     file->complete = false;
     return true;
 }
-
-bool learn_followed(struct open_file *file, struct entry *entry, const struct origin_stat *st,
-                    struct range gap, int64_t checked)
-{
-    struct inodes *inodes = file->inodes;
-    uint64_t size = st->version.size;
-
-    /* After a kill, a clean body of the wrong size is dropped. */
-    if (size != entry->size && ftruncate(file->fd, (off_t)size) < 0)
-        return false;
-    gap_remove(inodes->cache, entry->ino, (struct range){size, UINT64_MAX});
-    if (gap.start < gap.end)
-        gap_add(inodes->cache, entry->ino, gap);
-    learn_attributes(entry, st);
-    entry->checked = checked > entry->checked ? checked : entry->checked;
-    entry_put(inodes->cache, entry);
-    file->size = size;
-    file->mtime = entry->mtime;
-    file->complete = entry_complete(inodes->cache, entry);
-    kernel_drop_attributes(inodes, entry->ino);
-    return true;
-}

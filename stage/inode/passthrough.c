@@ -142,15 +142,6 @@ bool passthrough_has_writers(const struct inodes *inodes)
     return !LIST_EMPTY(&inodes->watched);
 }
 
-/* A read lease is refused while anybody has the body open for writing, as a mapping does. */
-static bool has_writer(int probe)
-{
-    bool refused = fcntl(probe, F_SETLEASE, F_RDLCK) < 0 && errno == EAGAIN;
-
-    fcntl(probe, F_SETLEASE, F_UNLCK);
-    return refused;
-}
-
 static bool still_mapped(struct open_file *file)
 {
     auto_close int probe = body_open(file->inodes->cache, file->ino, O_RDONLY);
@@ -158,7 +149,7 @@ static bool still_mapped(struct open_file *file)
     open_file_drain(file);
     if (probe < 0 || dup3(probe, file->fd, O_CLOEXEC) < 0)
         return true;
-    bool mapped = has_writer(probe);
+    bool mapped = body_has_writer(probe);
     close(TAKE_FD(probe));
     probe = body_open(file->inodes->cache, file->ino, O_RDWR);
     return probe < 0 || dup3(probe, file->fd, O_CLOEXEC) < 0 || mapped;
@@ -198,14 +189,6 @@ int64_t passthrough_tick(struct timer *timer, int64_t now)
         soonest = MIN(soonest, pass->look_at);
     }
     return soonest;
-}
-
-bool passthrough_outlives(struct cache *cache, const struct entry *entry)
-{
-    auto_close int probe =
-        entry->flags & ENTRY_PASSED ? body_open(cache, entry->ino, O_RDONLY) : -1;
-
-    return probe >= 0 && has_writer(probe);
 }
 
 /* No request will tell of that writer's close, just as none tells of a mapping's end. */
