@@ -53,7 +53,8 @@ def test_the_origin_ends_as_the_mount_shows_it(mount, origin, script):
     assert contents(origin) == expected
 
 
-@pytest.mark.parametrize("between", ["stat d/f", "stat far/f", "chmod 600 d/f", "mv d/f d/h; ln d/h d/f"])
+@pytest.mark.parametrize("between", [
+    "stat d/f", "stat far/f", "chmod 600 d/f", "mv d/f d/h; ln d/h d/f"])
 def test_a_link_that_arrived_as_a_copy_is_no_conflict_later(mount, origin, between):
     populate(origin, TREE)
     m = mount(flush_delay="1h", ttl="0s")

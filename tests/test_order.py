@@ -6,7 +6,8 @@ import os
 import pytest
 
 from harness import (
-    OTHER_USER, USER, contents, populate, random_bytes, wait_for_contents, wait_until,
+    OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, wait_for_contents,
+    wait_until,
 )
 
 WAITS = "waits for {}, which was written before it"
@@ -27,6 +28,24 @@ def test_gunzip_on_a_full_origin_keeps_the_archive(mount, meter, origin, task):
         assert (origin / "x.gz").exists() and not (origin / "x").exists()
     fs.sync()
     assert list(contents(origin)) == ["x"]
+
+
+@pytest.mark.parametrize("task", [False, True])
+@pytest.mark.parametrize("script", [
+    "gzip a b; touch a b", "gzip a b; ln -s elsewhere a; ln -s elsewhere b",
+    "mv a a.1; mv b b.1; touch a b; gzip a.1 b.1",
+    "touch x y; gzip a b; mv x a; mv y b",
+    "rm old.gz; cat a b | gzip >old.gz; rm a b; touch a b"])
+def test_a_new_file_under_a_removed_name_waits_like_the_removal(mount, meter, origin, script, task):
+    before = {"a": "first", "b": "second", "old.gz": "old"}
+    populate(origin, before)
+    fs = mount(origin=meter, flush_delay="1h")
+    with full(meter):
+        fs.sh(script, task=task, status=None)
+        fs.sync(status=1)
+        assert {"first", "second"} <= set(contents(origin).values())
+    fs.sync()
+    assert_same_tree(origin, fs)
 
 
 def test_a_removal_waits_in_the_background_and_pending_says_for_what(mount, meter, origin):

@@ -17,5 +17,5 @@ struct digest {
 
 /* Takes bytes in order of offset. Those that are skipped count as zeros, and those that it has had
  * already are ignored. It always returns 0, so that it can serve as a sink. */
-int digest_add(void *digest, const void *bytes, size_t size, uint64_t offset);
+int digest_add(void *context, const void *bytes, size_t size, uint64_t offset);
 uint64_t digest_end(struct digest *digest);

@@ -56,6 +56,14 @@ void flush_involved(struct flusher *flusher, const struct call *call, uint64_t i
         order_note_call(flusher, dirty, task);
 }
 
+void flush_renamed_over(struct flusher *flusher, uint64_t ino)
+{
+    struct dirty_entry *dirty = dirty_find(flusher, ino);
+
+    if (dirty && dirty->order && dirty->order->gate)
+        dirty->order->renamed_over = true;
+}
+
 void flush_opened(struct flusher *flusher, const struct call *call, const struct entry *entry)
 {
     take_for_user(flusher, call, entry);

@@ -26,6 +26,8 @@ void flush_changed(struct flusher *flusher, struct call *call, struct entry *ent
                    const struct rule *rule);
 /* The end of the call's task, if any, must cover the entry too. */
 void flush_involved(struct flusher *flusher, const struct call *call, uint64_t ino);
+/* A rename has put another entry in its place. */
+void flush_renamed_over(struct flusher *flusher, uint64_t ino);
 /* The call has opened it for writing; a writer has closed it. */
 void flush_opened(struct flusher *flusher, const struct call *call, const struct entry *entry);
 void flush_closed(struct flusher *flusher, const struct entry *entry);

@@ -126,6 +126,7 @@ static void make_file(struct flusher *flusher, struct dirty_entry *dirty, const 
     TAILQ_INSERT_TAIL(&order->user->files, order, files);
     order->listed = true;
     order->outlasts_task = false;
+    order->gated_at = 0;
     order->archive = packed_into(entry);
     order->seq = ++flusher->seq;
 }
@@ -243,7 +244,7 @@ struct scan {
     const struct order *gate;
     const struct map *of_task; /* NULL: all of the user's */
     uint64_t until;
-    bool removal;
+    bool removal, replacing;
     bool doubtful; /* some file was passed over that may have been closed */
 };
 
@@ -265,7 +266,8 @@ static struct order *scan_next(struct scan *scan, struct order *file)
     file = file ? TAILQ_NEXT(file, files) : TAILQ_FIRST(&scan->gate->user->files);
     for (; file && file->seq < scan->until; file = TAILQ_NEXT(file, files)) {
         const struct dirty_entry *dirty = file->dirty;
-        bool excused = file->yields || (file->reported && file->reported < scan->gate->seq);
+        bool excused = file->yields || (file->reported && file->reported < scan->gate->seq) ||
+                       (scan->replacing && file->gated_at >= scan->gate->seq);
 
         if (dirty->seq >= scan->until || dirty->settled || !goes_before_gates(dirty->kind) ||
             (scan->removal && excused) ||
@@ -294,6 +296,37 @@ bool order_gate_open(struct flusher *flusher, struct dirty_entry *gate, struct d
         return false;
     }
     return !scan.doubtful || dirty_knows_closes(flusher, asker, position(order).closes_mark);
+}
+
+static void come_to_gate(struct dirty_entry *file, uint64_t seq)
+{
+    if (!file->order || file->order->gated_at >= seq)
+        return;
+    file->order->gated_at = seq;
+    waits_moved(file);
+}
+
+void order_awaits_removal(struct dirty_entry *file)
+{
+    come_to_gate(file, UINT64_MAX);
+}
+
+bool order_may_replace(struct flusher *flusher, struct dirty_entry *gate, struct dirty_entry *file,
+                       struct dirty_entry *asker, struct dirty_entry **blocker)
+{
+    const struct order *order = gate->order;
+
+    *blocker = NULL;
+    if (!order || !order->gate || order->renamed_over || is_marker(flusher, gate))
+        return true;
+    come_to_gate(file, order->seq);
+    come_to_gate(asker, order->seq);
+    struct scan scan = scan_for(flusher, gate);
+    scan.replacing = true;
+    const struct order *first = scan_next(&scan, NULL);
+    *blocker = first ? first->dirty : NULL;
+    return !first &&
+           (!scan.doubtful || dirty_knows_closes(flusher, asker, position(order).closes_mark));
 }
 
 uint64_t order_first_awaited(struct flusher *flusher, const struct dirty_entry *gate)

@@ -28,10 +28,12 @@ struct order {
     bool archive;       /* it may hold the files of any task */
     bool outlasts_task; /* that changed it */
     uint64_t reported;  /* when a barrier told of its failure, or 0 */
+    uint64_t gated_at;  /* the latest gate that it has come to for its name, or 0 */
     TAILQ_ENTRY(order) files;
 
     /* Of a gate */
     bool gate;
+    bool renamed_over; /* so its successor replaces it without waiting */
     uint64_t closes_mark, task;
     struct cohort *cohort;
     uint64_t blocker; /* the file that it waited for when it was last looked at, or 0 */
@@ -60,6 +62,12 @@ void order_yield(struct dirty_entry *file);
  * not known yet which files are closed, and `asker` is then reviewed once it is. */
 bool order_gate_open(struct flusher *flusher, struct dirty_entry *gate, struct dirty_entry *asker,
                      struct dirty_entry **blocker);
+/* The same for a `file` that takes the removed one's name, and so removes it by arriving. To rule
+ * out a circle, it passes over files that are at this gate or a later one, or wait for a removal.
+ */
+bool order_may_replace(struct flusher *flusher, struct dirty_entry *gate, struct dirty_entry *file,
+                       struct dirty_entry *asker, struct dirty_entry **blocker);
+void order_awaits_removal(struct dirty_entry *file);
 /* The first file that it is known to wait for, or 0. Changes nothing. */
 uint64_t order_first_awaited(struct flusher *flusher, const struct dirty_entry *gate);
 /* The barriers that want `asker` also want all that the gate waits for. */

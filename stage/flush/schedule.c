@@ -117,8 +117,26 @@ static bool removal_may_go(struct flusher *flusher, struct dirty_entry *dirty,
         return false;
     if (order_gate_open(flusher, removal, dirty, &blocker))
         return true;
+    if (blocker && dirty != removal)
+        order_awaits_removal(dirty);
     if (blocker)
         wait_at_gate(flusher, dirty, removal, blocker, dirty == removal);
+    return false;
+}
+
+/* A file that takes the name of a removed one waits as that removal would. */
+static bool replacement_may_go(struct flusher *flusher, struct dirty_entry *dirty,
+                               struct dirty_entry *actor, const struct step *step)
+{
+    bool named = step->kind != STEP_PACK && step->to.dir && step->to.name[0];
+    uint64_t old = named ? slot_get(flusher->cache, &step->to).there : 0;
+    struct dirty_entry *removal = old && old != step->ino ? dirty_find(flusher, old) : NULL,
+                       *blocker;
+
+    if (!removal || order_may_replace(flusher, removal, actor, dirty, &blocker))
+        return true;
+    if (blocker)
+        wait_at_gate(flusher, dirty, removal, blocker, false);
     return false;
 }
 
@@ -136,6 +154,8 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
         return;
     }
     if (takes_name_away(step, &entry) && !removal_may_go(flusher, dirty, actor))
+        return;
+    if (!replacement_may_go(flusher, dirty, actor, step))
         return;
     if (step->kind == STEP_PACK) {
         start_pack(flusher, dirty, actor, &step->to);

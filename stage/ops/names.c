@@ -401,6 +401,8 @@ int op_rename(struct stage *stage, struct call *call, uint64_t dir, const char *
     changed(stage, call, &from.entry, flags & RENAME_EXCHANGE ? NULL : &to.rule);
     if (to.entry.ino)
         changed(stage, call, &to.entry, NULL);
+    if (to.entry.ino && !to.entry.names)
+        flush_renamed_over(stage->flusher, to.entry.ino);
     if (older && older != from.entry.ino && flush_is_pending(stage->flusher, older))
         flush_involved(stage->flusher, call, older);
     if (directory || (flags & RENAME_EXCHANGE && S_ISDIR(to.entry.mode)))
