@@ -300,3 +300,22 @@ def test_the_mount_shows_the_time_that_a_colleagues_file_gets(mount, origin, sha
     next_tick()
     m.sync()
     assert m.sh(show).stdout == sh(show, cwd=origin).stdout
+
+
+def test_a_rewritten_file_takes_no_acl_from_its_directory(mount, origin):
+    sh("echo old >f", cwd=origin)
+    before = sh("getfacl f", cwd=origin).stdout
+    m = mount(flush_delay="1h", ttl="1h")
+    m.sh("echo new >f")
+    sh("setfacl -dm u:5:rw .", cwd=origin)
+    m.sync()
+    assert sh("cat f; getfacl f", cwd=origin).stdout == "new\n" + before
+
+
+def test_a_rewrite_without_acls_sets_only_its_time(mount, meter, origin):
+    sh("echo old >f", cwd=origin)
+    m = mount(origin=meter, flush_delay="1h")
+    m.sh("echo new >f")
+    with meter.watch("setattr") as calls:
+        m.sync()
+    assert len(calls.seen) == 1

@@ -50,6 +50,13 @@ static bool absent(int rc)
     return rc == -ENODATA || dir_unsupported(rc);
 }
 
+bool dir_may_inherit(const struct dir_name *at)
+{
+    auto_free char *value = must(malloc(XATTR_SIZE_MAX));
+
+    return at->dir->opaque_acl || !absent(dir_get_xattr(at, at->parent, ACL_DEFAULT, value));
+}
+
 static int add_acl(const struct dir_name *at, int fd, const char *name, struct origin_xattrs *acls)
 {
     auto_free char *value = must(malloc(XATTR_SIZE_MAX));

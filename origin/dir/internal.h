@@ -143,6 +143,8 @@ int dir_get_xattrs(const struct dir_name *at, int fd, struct origin_xattrs *xatt
 
 void dir_probe_acls(struct dir *dir);
 bool dir_has_acls(const struct dir_name *at);
+/* Whether the name, if it were made now, might inherit an ACL. */
+bool dir_may_inherit(const struct dir_name *at);
 int dir_get_acls(const struct dir_name *at, int fd, uint32_t type, struct origin_xattrs *acls);
 /* At no moment do they allow more than the final `mode`, which the caller then sets. */
 int dir_set_acls(const struct dir_name *at, int fd, const struct origin_xattrs *acls, uint32_t mode,

@@ -225,7 +225,9 @@ static int inherit(const struct dir_name *at, struct origin_put *put, struct ori
         return 0;
     if (put->earlier && dir_has_acls(at) && (!given || (at->dir->opaque_acl && !attrs->acls.size)))
         rc = read_inheritance(&at->dir->origin, put->earlier, true, acls);
-    if (rc == 0 && !(given && xattr_find(acls, ACL_ACCESS, &(struct xattr){0}))) {
+    /* Where there is no ACL to keep, asking is cheaper than removing one that may be inherited. */
+    if (rc == 0 && (given ? !xattr_find(acls, ACL_ACCESS, &(struct xattr){0})
+                          : acls->size || dir_may_inherit(at))) {
         attrs->set |= ORIGIN_SET_ACLS;
         attrs->acls = *acls;
     }
