@@ -129,7 +129,7 @@ def test_equal_bytes_are_no_conflict(racers, origin, script):
 def test_a_spilled_file_with_equal_bytes_is_no_conflict(mount, origin):
     m = mount(flush_delay="1h", cache_size="4M")
     data = os.urandom(12 << 20)
-    with open(m / "f", "wb") as file:
+    with open(m / "f", "w+b") as file:
         file.write(data)
         assert [name for name in os.listdir(origin) if name.startswith(".stagefs-")]
         (origin / "f").write_bytes(data)
