@@ -319,6 +319,14 @@ bool entry_may_follow(const struct inodes *inodes, const struct entry *entry)
            !(file && (file->evicted || (file->passthrough.on && file->writers)));
 }
 
+/* Whether an open may be under way: the kernel asks again between its lookup and its open, and
+ * tries only twice. */
+static bool about_to_open(struct inodes *inodes, const struct entry *entry, int64_t time)
+{
+    return entry->checked > time - SECOND && kernel_knows(inodes, entry->ino) &&
+           !kernel_has_read(inodes, entry->ino);
+}
+
 /* An open file that was touched or has grown is worth comparing. So is any whose version came too
  * early to show a change. */
 static bool needs_comparing(struct inodes *inodes, const struct entry *entry,
@@ -329,7 +337,7 @@ static bool needs_comparing(struct inodes *inodes, const struct entry *entry,
         return false;
     bool same = version_same(&entry->seen, &st->version);
     if (same ? !(entry->flags & ENTRY_BODY) || !unsettled_find(inodes->cache, entry, NULL)
-             : !open_info(inodes, entry->ino).opens ||
+             : !(open_info(inodes, entry->ino).opens || about_to_open(inodes, entry, time)) ||
                    entry_rule(inodes->core, entry).kind == RULE_LOG)
         return false;
     return entry_may_follow(inodes, entry) && entry_follows_origin(inodes, entry);
