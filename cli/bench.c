@@ -30,7 +30,7 @@ static void copy_flags(const struct flag *mount_flags)
         if (flag->kind == KIND_SWITCH) {
             flag->on = &typed.switches[i];
         } else {
-            flag->kind = KIND_TEXT;
+            flag->kind = flag->kind == KIND_LINES ? KIND_LINES : KIND_TEXT;
             flag->text = &typed.texts[i];
         }
     }
@@ -119,7 +119,7 @@ int command_bench(int argc, char **argv)
     check(&usage, &config);
 
     const char **end = pass_on(&usage, mount_flags, config.mount_options);
-    if (!config.command && !settings->profile && !settings->rules)
+    if (!config.command && !settings->profile && !settings->rules && !settings->rule_lines)
         *end = "--profile=swift";
     if (!config.command && !config.tasks)
         config.tasks = DEFAULT_TASKS;

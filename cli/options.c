@@ -50,6 +50,20 @@ static int choose(const char *words, const char *word)
     return -1;
 }
 
+/* Like an argument, the result lasts as long as the process. */
+static const char *join_lines(const char *first, const char *second)
+{
+    static struct joined {
+        struct joined *next;
+        char *text;
+    } *volatile all;
+    struct joined *joined = NEW(struct joined);
+
+    *joined = (struct joined){all, text_format("%s\n%s", first, second)};
+    all = joined;
+    return joined->text;
+}
+
 /* Returns NULL, or what the value should have been. */
 static const char *store(const struct flag *flag, const char *value)
 {
@@ -62,6 +76,9 @@ static const char *store(const struct flag *flag, const char *value)
         return index < 0 ? "yes or no" : NULL;
     case KIND_TEXT:
         *flag->text = value;
+        return *value ? NULL : flag->argument;
+    case KIND_LINES:
+        *flag->text = *flag->text ? join_lines(*flag->text, value) : value;
         return *value ? NULL : flag->argument;
     case KIND_SIZE:
         return units_parse_size(value, flag->number) ? "a size such as 64M or 2G" : NULL;

@@ -13,7 +13,8 @@
 #include "util/cleanup.h"
 #include "util/text.h"
 
-static int load(const char *profile, const char *file, struct rules **rules, struct why *why)
+static int load(const char *profile, const char *file, const char *lines, struct rules **rules,
+                struct why *why)
 {
     auto_free char *source = text_format("profile %s", profile ?: ""), *loaded = NULL;
     const char *text = NULL;
@@ -24,6 +25,8 @@ static int load(const char *profile, const char *file, struct rules **rules, str
         rc = rules_add(rules, source, text, strlen(text), why);
     if (rc == 0 && file && (rc = rules_read(file, &loaded, &size, why)) == 0)
         rc = rules_add(rules, file, loaded, size, why);
+    if (rc == 0 && lines)
+        rc = rules_add(rules, "--rule", lines, strlen(lines), why);
     return rc;
 }
 
@@ -112,27 +115,29 @@ static int explain(const struct rules *rules, char **paths, bool json)
 
 int command_rules(int argc, char **argv)
 {
-    const char *file = NULL, *profile = NULL, *text = NULL;
+    const char *file = NULL, *lines = NULL, *profile = NULL, *text = NULL;
     bool json = false;
     const struct flag flags[] = {
         FLAG_TEXT("rules", "FILE", &file, "Try this rules file; with no PATH, only check it"),
+        FLAG_LINES("rule", "'PATTERN WORDS'", &lines, "Try this rule too; may be repeated"),
         FLAG_TEXT("profile", "NAME", &profile, "Try this profile; alone, print it"),
         FLAG_SWITCH("json", &json, "Print JSON"),
         {0}};
     const struct usage usage = {
         "rules [options] PATH...",
-        "Says which rules apply to each PATH in a mount, and from which line. With --rules or\n"
-        "--profile no mount is needed: PATH is then read from the mount's root, and a final\n"
-        "slash makes it a directory.",
+        "Says which rules apply to each PATH in a mount, and from which line. With --rules,\n"
+        "--rule or --profile no mount is needed: PATH is then read from the mount's root, and a\n"
+        "final slash makes it a directory.",
         flags, 0, ANY_NUMBER};
     char **paths = options_parse(&usage, argc, argv);
     struct rules *rules = NULL;
     struct why why;
 
-    if (!*paths && !file && !profile)
-        usage_error(&usage, "rules needs a PATH, --rules or --profile");
-    int status = load(profile, file, &rules, &why) < 0 ? fail(&why) : explain(rules, paths, json);
-    if (!status && !*paths && !file && !json && rules_profile(profile, &text, &why) == 0)
+    if (!*paths && !file && !lines && !profile)
+        usage_error(&usage, "rules needs a PATH, --rules, --rule or --profile");
+    int status =
+        load(profile, file, lines, &rules, &why) < 0 ? fail(&why) : explain(rules, paths, json);
+    if (!status && !*paths && !file && !lines && !json && rules_profile(profile, &text, &why) == 0)
         fputs(text, stdout);
     rules_free(rules);
     return status;

@@ -22,6 +22,8 @@ static const struct flag mount_flags[] = {
                   "How long a change stays on the node (5s)"),
     FLAG_DURATION("ttl", &settings.ttl, "How long a change at the origin may go unseen (3s)"),
     FLAG_TEXT("rules", "FILE", &settings.rules, "Rules for paths; they override the profile's"),
+    FLAG_LINES("rule", "'PATTERN WORDS'", &settings.rule_lines,
+               "One more rule, after those; may be repeated"),
     FLAG_TEXT("profile", "NAME", &settings.profile, "Built-in rules, such as swift"),
     FLAG_CHOICE("io", "auto|daemon|passthrough", &settings.io,
                 "Who moves file data: the daemon or the kernel (auto)"),

@@ -23,8 +23,15 @@
 #define MOST_DEVICES 16
 #define DATA_PREFIX "stagefs-"
 
-static const char *const own_files[] = {
-    "namespace.mdb", "namespace.mdb-lock", "bodies", "profile", "rules", "control", DRAFT, SPENT};
+static const char *const own_files[] = {"namespace.mdb",
+                                        "namespace.mdb-lock",
+                                        "bodies",
+                                        "profile",
+                                        "rules",
+                                        "rule-lines",
+                                        "control",
+                                        DRAFT,
+                                        SPENT};
 
 static bool holds(const char *directory, const char *name)
 {
@@ -351,6 +358,14 @@ void state_recall(const struct state *state, struct settings *settings)
         remote->token_file = message_text(identity, "token_file");
 }
 
+/* An earlier release's state has no such file, and may have no room for one. */
+static int keep_rule_lines(const struct state *state, const char *lines, struct why *why)
+{
+    return *lines || holds(state->path, "rule-lines")
+               ? keep_file(state, "rule-lines", lines, strlen(lines), why)
+               : 0;
+}
+
 int state_keep_rules(const struct state *state, const struct settings *settings,
                      struct rules **rules, struct why *why)
 {
@@ -370,6 +385,11 @@ int state_keep_rules(const struct state *state, const struct settings *settings,
         if (!rc)
             rc = rules_add(rules, settings->rules, text, size, why);
     }
+    const char *lines = settings->rule_lines ?: "";
+    if (!rc && *lines)
+        rc = rules_add(rules, "--rule", lines, strlen(lines), why);
+    if (!rc)
+        rc = keep_rule_lines(state, lines, why);
     if (!rc)
         rc = keep_file(state, "profile", profile, strlen(profile), why);
     return rc ? rc : keep_file(state, "rules", text ? text : "", size, why);
@@ -377,9 +397,10 @@ int state_keep_rules(const struct state *state, const struct settings *settings,
 
 int state_rules(const struct state *state, struct rules **rules, struct why *why)
 {
-    static const char *const names[] = {"profile", "rules"};
+    static const char *const names[] = {"profile", "rules", "rule-lines"};
+    const size_t count = COUNT(names) - !holds(state->path, "rule-lines");
 
-    for (size_t i = 0; i < COUNT(names); i++) {
+    for (size_t i = 0; i < count; i++) {
         auto_free char *path = path_join(state->path, names[i]), *text = NULL;
         size_t size;
         int rc = rules_read(path, &text, &size, why);

@@ -30,7 +30,7 @@ struct settings {
     const char *state, *state_root, *data;
     uint64_t cache_size; /* 0: by the space that there is */
     int64_t flush_delay, ttl;
-    const char *rules, *profile;
+    const char *rules, *rule_lines, *profile;
     enum io_mode io;
     enum fsync_mode fsync;
     struct origin_options remote;
@@ -47,6 +47,7 @@ struct settings {
  *
  *     identity         JSON: the format, what was mounted, by whom, and in which boot
  *     profile, rules   copies, so that a recovery follows the rules of the mount
+ *     rule-lines       the same for --rule
  *     stagefs.lock     held by that process
  *     control          the control socket
  *     namespace.mdb    the stage's, as is bodies/ unless --data put that elsewhere

@@ -6,7 +6,7 @@ stagefs-rules - say which paths of a stagefs mount are flushed, and when
 
 # SYNOPSIS
 
-*stagefs mount* [*--profile* _NAME_] [*--rules* _FILE_] _ORIGIN_ _MOUNTPOINT_
+*stagefs mount* [*--profile* _NAME_] [*--rules* _FILE_] [*--rule* _LINE_]... _ORIGIN_ _MOUNTPOINT_
 
 # DESCRIPTION
 

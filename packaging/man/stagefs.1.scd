@@ -236,7 +236,7 @@ Verifies a dead state and lists what is unflushed in it. It changes nothing.
 Says which rules apply to each path, and from which line. See
 *stagefs-rules*(5).
 
-*--rules* _FILE_, *--profile* _NAME_
+*--rules* _FILE_, *--rule* '_PATTERN WORDS_', *--profile* _NAME_
 	Use these, and not the rules of the mount that holds the path. Without
 	_PATH_, check the file or print the profile.
 
@@ -357,6 +357,9 @@ are in _MOUNTPOINT/.meter_.
 
 *--rules* _FILE_, *--profile* _NAME_
 	Rules for paths, from a file or built in. See *stagefs-rules*(5).
+
+*--rule* '_PATTERN WORDS_'
+	One more line of rules, after those. May be repeated.
 
 *--inputs* _FILE_
 	Further files to show in the mount. See *stagefs-manifest*(5).
