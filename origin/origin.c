@@ -16,6 +16,7 @@ void origin_close(struct origin *origin)
 }
 
 _Thread_local const struct origin_user *origin_user;
+_Thread_local const struct version *origin_just_seen;
 
 bool origin_lasting(int error)
 {

@@ -84,6 +84,11 @@ struct origin_user {
  * daemon if it is NULL. Callbacks always run as the daemon. */
 extern _Thread_local const struct origin_user *origin_user;
 
+/* A version that a stat has just given, and that had not changed for a while; or NULL. If this
+ * thread reads all of it, and the origin gives exactly that many bytes in one answer, those may be
+ * taken without a second look. At worst they are the whole of a version that came meanwhile. */
+extern _Thread_local const struct version *origin_just_seen;
+
 /* The time of what the origin gives none for: 1 January 2000. Zip files can hold none before 1980.
  */
 #define ORIGIN_NO_TIME INT64_C(946684800000000000)

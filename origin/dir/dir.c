@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <linux/magic.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
@@ -12,25 +13,13 @@
 #include "util/cleanup.h"
 
 #define LIST_BUFFER (64 << 10)
-
-static int stat_once(struct origin *origin, const char *path, struct origin_stat *st)
-{
-    auto_dir_name at = NO_DIR_NAME;
-    int rc = dir_name_find(origin, path, &at);
-
-    if (rc == 0)
-        rc = dir_name_stat(&at, FRESH, st);
-    /* A name that exists is looked up, and then asked about. */
-    if (rc == 0 && *path)
-        dir_name_count_lookup(&at);
-    return rc;
-}
+#define ONE_READ (128 << 10)
 
 static int dir_stat(struct origin *origin, const char *path, struct origin_stat *st)
 {
-    int rc = stat_once(origin, path, st);
+    int rc = dir_path_stat(origin, path, st);
 
-    return rc == DIR_BAD_HANDLE ? stat_once(origin, path, st) : rc;
+    return rc == DIR_BAD_HANDLE ? dir_path_stat(origin, path, st) : rc;
 }
 
 static int dir_readlink(struct origin *origin, const char *path, char **target)
@@ -189,6 +178,8 @@ int dir_open(const char *location, struct traffic *traffic, struct origin **orig
                         .traffic = traffic};
     dir->root = TAKE_FD(root);
     dir->nfs = fs.f_type == NFS_SUPER_MAGIC;
+    dir->fuse = fs.f_type == FUSE_SUPER_MAGIC;
+    dir->one_read = dir->fuse ? ONE_READ : dir->nfs ? MIN(ONE_READ, fs.f_bsize) : 0;
     dir_probe_acls(dir);
     *origin = &dir->origin;
     return 0;

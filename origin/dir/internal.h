@@ -21,6 +21,10 @@ struct dir {
     /* An NFS client trusts a name, or its absence, until it sees the directory change; and its
      * server makes every change but a write durable before it answers. */
     bool nfs;
+    bool fuse;
+    /* The most that its client reads with one request; 0 where a stat after a read is free. */
+    size_t one_read;
+    _Atomic enum support birth_times;
     const char *opaque_acl; /* the attribute that holds ACLs of another kind, or NULL */
     _Atomic enum support noreplace, exchange, links;
     atomic_flag warned_of_xattrs;
@@ -110,6 +114,8 @@ enum freshness {
 int dir_name_stat(const struct dir_name *at, enum freshness freshness, struct origin_stat *st);
 int dir_name_fstat(const struct dir_name *at, int fd, enum freshness freshness,
                    struct origin_stat *st);
+/* Finds the name, and asks the origin about it with as few requests as will do. */
+int dir_path_stat(struct origin *origin, const char *path, struct origin_stat *st);
 /* Returns a descriptor of whatever has the name, good for attributes only. */
 int dir_name_hold(const struct dir_name *at);
 /* Returns a descriptor; -ESTALE for what cannot be opened because it is no regular file. */

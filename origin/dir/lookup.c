@@ -1,15 +1,29 @@
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/openat2.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 
 #include "origin/dir/internal.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
+#include "util/text.h"
 
 #define HOLD (O_PATH | O_NOFOLLOW | O_CLOEXEC)
+#define STAT_FLAGS (AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)
+#define STAT_MASK (STATX_BASIC_STATS | STATX_BTIME)
+
+/* How many look-ups of ours are under way, by a hash of the name. */
+static atomic_uint lookups[1024];
+
+static atomic_uint *lookups_of(const char *name)
+{
+    return &lookups[text_hash(0, name, strlen(name)) % COUNT(lookups)];
+}
 
 int dir_unsure(int error)
 {
@@ -48,34 +62,44 @@ static uint64_t identity(const struct statx *sx)
     return sx->stx_ino ^ birth * UINT64_C(0x9e3779b97f4a7c15);
 }
 
+static enum support birth_time_in(const struct statx *sx)
+{
+    return sx->stx_mask & STATX_BTIME ? SUPPORT_PRESENT : SUPPORT_LACKING;
+}
+
+static struct origin_stat stat_of(const struct statx *sx)
+{
+    return (struct origin_stat){.version = {.id = identity(sx),
+                                            .size = sx->stx_size,
+                                            .mtime = nanoseconds(sx->stx_mtime),
+                                            .stamp = (uint64_t)nanoseconds(sx->stx_ctime),
+                                            .nlink = sx->stx_nlink,
+                                            .mode = sx->stx_mode,
+                                            .uid = sx->stx_uid,
+                                            .gid = sx->stx_gid},
+                                .ctime = nanoseconds(sx->stx_ctime),
+                                .rdev = makedev(sx->stx_rdev_major, sx->stx_rdev_minor)};
+}
+
 static int examine(const struct dir_name *at, int fd, const char *name, enum freshness freshness,
                    struct origin_stat *st)
 {
-    const int flags = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH;
     const int sync = freshness == FRESH        ? AT_STATX_FORCE_SYNC
                      : freshness == REMEMBERED ? AT_STATX_DONT_SYNC
                                                : 0;
-    const unsigned mask = STATX_BASIC_STATS | STATX_BTIME;
     struct statx sx;
     int rc;
 
     /* Only an NFS client is known to have the attributes from its last answer. */
     if (freshness == FRESH || (freshness == CACHED && !at->dir->nfs))
-        rc = REQUEST(at, TRAFFIC_getattr, statx(fd, name, flags | sync, mask, &sx));
+        rc = REQUEST(at, TRAFFIC_getattr, statx(fd, name, STAT_FLAGS | sync, STAT_MASK, &sx));
     else
-        rc = statx(fd, name, flags | sync, mask, &sx) < 0 ? dir_error(errno) : 0;
+        rc = statx(fd, name, STAT_FLAGS | sync, STAT_MASK, &sx) < 0 ? dir_error(errno) : 0;
     if (rc < 0)
         return rc;
-    *st = (struct origin_stat){.version = {.id = identity(&sx),
-                                           .size = sx.stx_size,
-                                           .mtime = nanoseconds(sx.stx_mtime),
-                                           .stamp = (uint64_t)nanoseconds(sx.stx_ctime),
-                                           .nlink = sx.stx_nlink,
-                                           .mode = sx.stx_mode,
-                                           .uid = sx.stx_uid,
-                                           .gid = sx.stx_gid},
-                               .ctime = nanoseconds(sx.stx_ctime),
-                               .rdev = makedev(sx.stx_rdev_major, sx.stx_rdev_minor)};
+    if (freshness == FRESH && at->dir->birth_times != SUPPORT_PRESENT)
+        at->dir->birth_times = birth_time_in(&sx);
+    *st = stat_of(&sx);
     return 0;
 }
 
@@ -110,14 +134,16 @@ static int walk(struct dir_name *at, bool refresh_all)
 
     at->parent = fcntl(at->dir->root, F_DUPFD_CLOEXEC, 0);
     if (at->parent < 0)
-        return -errno;
+        return dir_error(errno);
     for (const char *slash; (slash = strchr(rest, '/')); rest = slash + 1) {
         auto_free char *name = must(strndup(rest, slash - rest));
         int rc = !is_name(name) ? -EINVAL : refresh_all ? dir_name_refresh(at) : 0;
 
         if (rc < 0)
             return rc;
+        ++*lookups_of(name);
         int next = TEMP_FAILURE_RETRY(openat(at->parent, name, HOLD | O_DIRECTORY));
+        --*lookups_of(name);
         if (next < 0)
             return errno == ENOTDIR || errno == ELOOP ? -ENOENT : dir_error(errno);
         close(at->parent);
@@ -135,7 +161,7 @@ static int find(struct origin *origin, const char *path, bool refresh, struct di
 {
     int rc = dir_user_begin();
 
-    *at = (struct dir_name){(struct dir *)origin, -1, .path = path, .began_user = rc > 0};
+    *at = (struct dir_name){(struct dir *)origin, -1, path, path, rc > 0};
     if (rc < 0)
         return rc;
     refresh &= !!*path;
@@ -156,6 +182,82 @@ int dir_name_find(struct origin *origin, const char *path, struct dir_name *at)
 int dir_name_reach(struct origin *origin, const char *path, struct dir_name *at)
 {
     return find(origin, path, false, at);
+}
+
+/* 0 if the kernel can find the name without the origin; -EAGAIN if it cannot. */
+static int find_cached(int parent, const char *name)
+{
+    struct open_how how = {.flags = HOLD, .resolve = RESOLVE_CACHED};
+    auto_close int fd = (int)syscall(SYS_openat2, parent, name, &how, sizeof how);
+
+    return fd < 0 ? -errno : 0;
+}
+
+/* Whether the client must ask about the name itself, and not merely about its directory. */
+static bool is_new_to_client(const struct dir_name *at)
+{
+    struct origin_stat parent;
+
+    return (at->dir->fuse || (at->dir->nfs && !dir_name_fstat(at, at->parent, CACHED, &parent))) &&
+           !find_cached(at->parent, ".") && find_cached(at->parent, at->name) == -EAGAIN;
+}
+
+static long context_switches(void)
+{
+    struct rusage usage = {0};
+
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw + usage.ru_nivcsw;
+}
+
+/* The kernel may refuse a cached look-up for reasons of its own. But if it has asked, this thread
+ * has had to wait. */
+static int look_up(const struct dir_name *at, struct statx *sx, bool *asked)
+{
+    long before = context_switches();
+    int rc = statx(at->parent, at->name, STAT_FLAGS | AT_STATX_DONT_SYNC, STAT_MASK, sx);
+
+    *asked = context_switches() != before;
+    return rc;
+}
+
+/* The answer to a look-up carries the attributes, so a name that is new to the client needs no
+ * second question. That does not hold if it shares a look-up that began earlier. */
+static int stat_found(const struct dir_name *at, bool alone, struct origin_stat *st)
+{
+    bool counted = alone && is_new_to_client(at), asked = false;
+    struct statx sx;
+    int rc = counted ? REQUEST(at, TRAFFIC_getattr, look_up(at, &sx, &asked)) : 0;
+
+    if (rc && (asked || rc != -ENOENT))
+        return rc;
+    if (asked && birth_time_in(&sx) == at->dir->birth_times) {
+        *st = stat_of(&sx);
+        return 0;
+    }
+    rc = dir_name_refresh(at);
+    if (rc)
+        return rc == -ENOENT ? DIR_BAD_HANDLE : rc;
+    rc = dir_name_stat(at, FRESH, st);
+    /* Where nothing tells, a name that exists is taken to be looked up, and then asked about. */
+    if (!rc && !at->dir->fuse && !at->dir->nfs)
+        dir_name_count_lookup(at);
+    return rc;
+}
+
+int dir_path_stat(struct origin *origin, const char *path, struct origin_stat *st)
+{
+    auto_dir_name at = NO_DIR_NAME;
+    int rc = dir_name_reach(origin, path, &at);
+
+    if (rc || !*path)
+        return rc ?: dir_name_stat(&at, FRESH, st);
+    rc = stat_found(&at, !atomic_fetch_add(lookups_of(at.name), 1), st);
+    --*lookups_of(at.name);
+    if (rc != DIR_BAD_HANDLE)
+        return rc;
+    dir_name_close(&at);
+    return dir_name_find(origin, path, &at) ?: dir_name_stat(&at, FRESH, st);
 }
 
 void dir_name_close(struct dir_name *at)

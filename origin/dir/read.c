@@ -1,10 +1,8 @@
 /* Reading a file, by its name or while it is held. */
 #include <fcntl.h>
-#include <linux/magic.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 
 #include "origin/dir/internal.h"
 #include "util/cleanup.h"
@@ -48,10 +46,11 @@ static int check_early(const struct dir_name *at, int fd, enum freshness freshne
     return rc == -ESTALE ? check_open_file(at, fd, FRESH, version, end) : rc;
 }
 
-static int open_version(const struct dir_name *at, const struct version *version, uint64_t end)
+static int open_version(const struct dir_name *at, enum freshness freshness,
+                        const struct version *version, uint64_t end)
 {
     auto_close int fd = dir_name_open(at, O_RDONLY, 0);
-    int rc = fd < 0 ? fd : check_early(at, fd, CACHED, version, end);
+    int rc = fd < 0 ? fd : check_early(at, fd, freshness, version, end);
 
     if (rc < 0)
         return rc;
@@ -82,13 +81,50 @@ static int read_range(const struct dir_name *at, int fd, const struct version *v
     return version ? check_open_file(at, fd, FRESH, version, end) : 0;
 }
 
+/* Reads past the client's cache, and asks for more than there should be. One answer of exactly the
+ * right length is the whole of one version. Returns -ESTALE after any other. */
+static int read_at_once(struct origin *origin, const char *path, const struct version *version,
+                        origin_sink_fn *sink, void *context)
+{
+    const size_t page = getpagesize(), room = roundup(version->size + 1, page);
+    auto_dir_name at = NO_DIR_NAME;
+    auto_close int fd =
+        dir_name_reach(origin, path, &at) ?: open_version(&at, REMEMBERED, version, version->size);
+
+    if (fd < 0)
+        return fd == -ENOENT || fd == DIR_BAD_HANDLE ? -ESTALE : fd;
+    if (fcntl(fd, F_SETFL, O_DIRECT) < 0)
+        return read_range(&at, fd, version, 0, version->size, sink, context);
+    /* The kernel would make up a short answer from cached pages. */
+    posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+    auto_free char *buffer = must(aligned_alloc(page, room));
+    traffic_bytes(origin->traffic, TRAFFIC_read, version->size);
+    int got = REQUEST(&at, TRAFFIC_read, pread(fd, buffer, room, 0));
+    if (got < 0 && got != -EINVAL && got != -ENOENT && got != DIR_BAD_HANDLE)
+        return got;
+    return got == (int)version->size ? AS_DAEMON(sink(context, buffer, got, 0)) : -ESTALE;
+}
+
+static bool is_one_read(const struct dir *dir, const struct version *version, uint64_t size)
+{
+    return version && origin_just_seen && !memcmp(version, origin_just_seen, sizeof *version) &&
+           size == version->size && size < dir->one_read &&
+           size <= traffic_piece(dir->origin.traffic);
+}
+
 int dir_read(struct origin *origin, const char *path, const struct version *version,
              uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
 {
+    int rc = !offset && is_one_read((struct dir *)origin, version, size)
+                 ? read_at_once(origin, path, version, sink, context)
+                 : -ESTALE;
+
+    if (rc != -ESTALE)
+        return rc;
     auto_dir_name at = NO_DIR_NAME;
     auto_close int fd =
-        dir_name_find(origin, path, &at) ?: open_version(&at, version, offset + size);
-
+        dir_name_find(origin, path, &at)
+            ?: open_version(&at, version ? REMEMBERED : CACHED, version, offset + size);
     return fd < 0 ? fd : read_range(&at, fd, version, offset, offset + size, sink, context);
 }
 
@@ -96,7 +132,7 @@ int dir_hold(struct origin *origin, const char *path, const struct version *vers
              struct origin_file **file)
 {
     auto_dir_name at = NO_DIR_NAME;
-    int fd = dir_name_find(origin, path, &at) ?: open_version(&at, version, 0);
+    int fd = dir_name_find(origin, path, &at) ?: open_version(&at, CACHED, version, 0);
 
     if (fd < 0)
         return fd;
@@ -119,12 +155,10 @@ static int use_held(const struct origin_file *file, struct dir_name *at)
 static bool has_lost_name(struct origin_file *file, const struct dir_name *at)
 {
     struct origin_stat st;
-    struct statfs fs;
     int rc = stat_open_file(at, file->fd, FRESH, &st);
 
     if ((rc ? rc == -ESTALE : st.version.id != file->id) && file->id != VERSION_ANY_ID &&
-        !fstatfs(file->dir->root, &fs) && fs.f_type == FUSE_SUPER_MAGIC &&
-        !fcntl(file->fd, F_SETFL, O_DIRECT))
+        file->dir->fuse && !fcntl(file->fd, F_SETFL, O_DIRECT))
         file->nameless = true;
     return file->nameless;
 }

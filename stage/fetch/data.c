@@ -20,8 +20,9 @@ struct fetch {
     struct fill fill;
     struct source source;
     struct held *held;
-    bool hold;    /* the origin's file, for the fetches that follow */
-    int64_t wall; /* when it began */
+    bool hold;      /* the origin's file, for the fetches that follow */
+    bool just_seen; /* its version */
+    int64_t wall;   /* when it began */
 };
 
 struct shifted {
@@ -172,7 +173,9 @@ static void run(struct job *job)
     struct entry entry;
 
     transfer_enter(&fetch->transfer);
+    origin_just_seen = fetch->just_seen ? &fetch->source.version : NULL;
     int rc = read_range(fetch);
+    origin_just_seen = NULL;
     trace_span("fetch", "fetch", span, trace_cause, fetch->source.path);
     LOCKED(fetcher->core);
     transfer_end(fetcher->core, &fetch->transfer);
@@ -208,6 +211,7 @@ static struct fill *start(struct fetcher *fetcher, const struct call *call,
     fetch->held = held;
     fetch->hold = held_wanted(fetcher, entry->ino) && range.end - range.start < entry->size &&
                   fetch_would_hold(fetcher, entry);
+    fetch->just_seen = recent_vouches(fetcher, call, entry);
     fetch->wall = clock_wall();
     fill_begin(fetcher->inodes, &fetch->fill, entry, range);
     transfer_begin(fetcher->core, &fetch->transfer, "fetch", source.path, call->id, call->user);

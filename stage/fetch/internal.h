@@ -10,6 +10,15 @@
 
 #define STALL SECOND /* a revalidation that takes longer is answered from the cache */
 
+#define RECENT_ANSWERS 256
+
+/* A stat that a process has waited for. */
+struct recent {
+    uint64_t ino;
+    pid_t pid;
+    int64_t arrived;
+};
+
 struct fetcher {
     struct core *core;
     struct cache *cache;
@@ -21,6 +30,8 @@ struct fetcher {
     int64_t made_since;
     struct statvfs origin_space;
     int64_t origin_space_at;
+
+    struct recent recent[RECENT_ANSWERS]; /* by inode number */
 
     struct map access; /* what the origin has granted or denied, and when */
 
@@ -57,6 +68,13 @@ void queries_resume(struct fetcher *fetcher);
 
 /* The key in `access` of an answer about the entry as it is now. */
 uint64_t access_key(const struct entry *entry, const struct origin_user *user, int mask);
+
+/* recent.c */
+
+void recent_note(struct fetcher *fetcher, uint64_t ino, pid_t pid);
+/* Whether a fetch for the call may have the entry's version as origin_just_seen. */
+bool recent_vouches(const struct fetcher *fetcher, const struct call *call,
+                    const struct entry *entry);
 
 /* held.c */
 

@@ -4,6 +4,7 @@ stage_sources += files(
   'fetcher.c',
   'held.c',
   'query.c',
+  'recent.c',
   'revalidate.c',
   'verify.c',
 )

@@ -21,6 +21,7 @@ struct query {
     enum query_kind kind;
     struct place place;
     char *path;
+    pid_t pid; /* that asked first */
     bool running, outdated;
     struct map touched;    /* of a listing: the names that flushes have worked on meanwhile */
     struct open_file *dir; /* and the directory, whose entries must not be evicted meanwhile */
@@ -226,6 +227,8 @@ static void take_stat(struct fetcher *fetcher, struct query *query, const struct
     uint64_t doubted = learn_stat(fetcher->inodes, place, st, query->target, query->transfer.began);
     if (doubted)
         verify_for_query(fetcher, &query->transfer, doubted, st, &query->waiters);
+    else if (st && place->dir)
+        recent_note(fetcher, slot_get(fetcher->cache, place).here, query->pid);
 }
 
 static int take_answer(struct fetcher *fetcher, struct query *query, int rc)
@@ -343,6 +346,7 @@ static struct query *start(struct fetcher *fetcher, const struct call *call, enu
     query->kind = kind;
     query->place = *place;
     query->path = path;
+    query->pid = call->pid;
     query->transfer.job.run = run;
     transfer_begin(fetcher->core, &query->transfer, operations[kind], path, call->id, call->user);
     TAILQ_INSERT_TAIL(&fetcher->queries, query, all);
