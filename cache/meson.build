@@ -11,6 +11,8 @@ cache_sources = files(
   'transition.c',
 )
 
+subdir('input')
+
 cache = declare_dependency(
   link_with: static_library('cache', cache_sources, dependencies: [util, lmdb]),
   dependencies: [util, lmdb])

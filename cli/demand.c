@@ -36,6 +36,7 @@ static int start(struct settings *settings, struct why *why)
                        linger);
     settings->profile = variable("STAGEFS_PROFILE", settings->profile);
     settings->rules = variable("STAGEFS_RULES", settings->rules);
+    settings->input_cache = variable("STAGEFS_INPUT_CACHE", settings->input_cache);
     int rc = launch_background(settings, &launch, &launched, why);
     if (!rc)
         close(launched.launch_socket);

@@ -22,6 +22,8 @@ bool recover_state(const struct settings *given, struct launch launch, int64_t t
     settings.state = given->state;
     settings.state_root = given->state_root;
     settings.remote = given->remote;
+    settings.input_cache = given->input_cache;
+    settings.input_cache_size = given->input_cache_size;
     settings.log_level = given->log_level;
     launch.role = ROLE_RECOVER;
     int rc = launch_background(&settings, &launch, &launched, &why);
@@ -55,6 +57,8 @@ int command_recover(int argc, char **argv)
         FLAG_DURATION("timeout", &timeout, "Give each state this long"),
         FLAG_SWITCH("trust", &trust, "Flush a state that was written before a reboot"),
         FLAG_TEXT("state-root", "DIR", &settings->state_root, "Also look for states here"),
+        FLAG_TEXT("input-cache", "DIR", &settings->input_cache, "As for a mount"),
+        FLAG_SIZE("input-cache-size", &settings->input_cache_size, "As for a mount"),
         FLAG_TEXT("ca-file", "FILE", &settings->remote.ca_file, "Instead of the mount's"),
         FLAG_TEXT("token-file", "FILE", &settings->remote.token_file, "Instead of the mount's"),
         FLAG_CHOICE("log-level", "error|warning|info|debug", &settings->log_level,

@@ -71,6 +71,13 @@ static void print_traffic(const json_t *status)
            reply_number(status, "sent.changes"));
     printf(ROW "%s fetched, %s flushed\n", "data", reply_size(status, "sent.bytes_read").text,
            reply_size(status, "sent.bytes_written").text);
+    if (json_object_get(status, "input_cache"))
+        printf(ROW "%s of %s in the input cache; hits: %.0f (%s), misses: %.0f\n", "inputs",
+               reply_size(status, "input_cache.used").text,
+               reply_size(status, "input_cache.limit").text,
+               reply_number(status, "input_cache.hits"),
+               reply_size(status, "input_cache.bytes_served").text,
+               reply_number(status, "input_cache.misses"));
     if (max_ops)
         printf(ROW "%.0f requests a second\n", "limit", max_ops);
     if (reply_number(status, "sent.max_bandwidth"))

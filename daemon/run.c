@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/signalfd.h>
 
+#include "cache/input/input.h"
 #include "daemon/control/control.h"
 #include "daemon/daemon.h"
 #include "daemon/internal.h"
@@ -69,6 +70,9 @@ json_t *daemon_status(struct daemon *daemon)
     json_auto_t *session = daemon->session ? session_status(daemon->session) : json_object();
     json_object_update(status, session);
     json_object_update(status, stage);
+    if (daemon->settings.remote.input_cache)
+        json_object_set_new(status, "input_cache",
+                            input_cache_json(daemon->settings.remote.input_cache));
     return daemon_add_identity(daemon, status);
 }
 

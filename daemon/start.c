@@ -8,6 +8,7 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 
+#include "cache/input/input.h"
 #include "daemon/control/control.h"
 #include "daemon/daemon.h"
 #include "daemon/host/host.h"
@@ -95,16 +96,37 @@ static int check_mountpoint(struct daemon *daemon, struct why *why)
     if (!rc)
         rc = keep_outside("--data", &settings->data, mountpoint, why);
     if (!rc)
+        rc = keep_outside("--input-cache", &settings->input_cache, mountpoint, why);
+    if (!rc)
         rc = keep_outside("--ca-file", &settings->remote.ca_file, mountpoint, why);
     if (!rc)
         rc = keep_outside("--token-file", &settings->remote.token_file, mountpoint, why);
     return rc ? rc : make_absolute(&settings->remote.inputs, why);
 }
 
+/* A wrong path is refused. But neither a bad disk, nor another user who has taken the directory's
+ * name, may keep a job from running; and nothing may keep a state from being recovered. */
+static int open_input_cache(struct daemon *daemon, struct why *why)
+{
+    struct settings *settings = &daemon->settings;
+    const char *top = settings->input_cache;
+
+    if (!top)
+        return 0;
+    int rc = input_cache_open(top, settings->input_cache_size ?: storage_cache_size(top),
+                              &settings->remote.input_cache, why);
+    if ((rc == -ENOENT || rc == -ENOTDIR) && daemon->launch.role != ROLE_RECOVER)
+        return why_set(why, rc, "%s; choose another --input-cache", why->text);
+    if (rc < 0)
+        log_warning("%s; going on without it", why->text);
+    return 0;
+}
+
 static int open_origin(struct daemon *daemon, struct why *why)
 {
     const struct settings *settings = &daemon->settings;
-    int rc = origin_open(settings->origin, &settings->remote, &daemon->origin, why);
+    int rc = open_input_cache(daemon, why)
+                 ?: origin_open(settings->origin, &settings->remote, &daemon->origin, why);
 
     if (rc < 0)
         return rc;

@@ -31,9 +31,13 @@ int origin_compare(struct origin *origin, const char *path, const struct version
 {
     if (version->size != source.size)
         return -ESTALE;
-    return source.size
-               ? origin->ops->read(origin, path, version, 0, source.size, compare_bytes, &source)
-               : 0;
+    if (!source.size)
+        return 0;
+    /* One of the two may be dropped if they are equal. */
+    bool before = TAKE_AS(origin_uncached, true);
+    int rc = origin->ops->read(origin, path, version, 0, source.size, compare_bytes, &source);
+    origin_uncached = before;
+    return rc;
 }
 
 struct other_file {

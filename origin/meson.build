@@ -1,9 +1,10 @@
 origin_sources = files('compare.c', 'origin.c', 'traffic.c', 'xattrs.c')
-origin_deps = [util, rules]
+origin_deps = [util, cache, rules]
 
 subdir('dir')
 subdir('remote')
 subdir('inputs')
+subdir('cached')
 subdir('pack')
 subdir('kinds')
 

@@ -89,6 +89,9 @@ extern _Thread_local const struct origin_user *origin_user;
  * taken without a second look. At worst they are the whole of a version that came meanwhile. */
 extern _Thread_local const struct version *origin_just_seen;
 
+/* This thread's reads go past the input cache. One that it answers is no news from the origin. */
+extern _Thread_local bool origin_uncached;
+
 /* The time of what the origin gives none for: 1 January 2000. Zip files can hold none before 1980.
  */
 #define ORIGIN_NO_TIME INT64_C(946684800000000000)
@@ -257,6 +260,7 @@ struct origin_options {
     const char *ca_file, *token_file;
     uint64_t max_ops, max_bandwidth; /* per second; 0 is unlimited */
     const char *mountpoint;          /* if known: inputs are not read through it */
+    struct input_cache *input_cache; /* borrowed; may be NULL */
 };
 
 void origin_close(struct origin *origin);

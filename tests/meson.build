@@ -7,6 +7,7 @@ unit_tests = [
   'digest',
   'dir_access',
   'dir_origin',
+  'input_cache',
   'log',
   'packing',
   'rules',
@@ -54,6 +55,7 @@ executable('origin_driver', 'origin_driver.c', dependencies: origin)
 # The tests compile these themselves; they are here for clang-tidy.
 shared_module('lag', 'harness/lag.c', build_by_default: false)
 shared_module('opaque_acls', 'harness/opaque_acls.c', build_by_default: false)
+shared_module('shifted_ctimes', 'harness/shifted_ctimes.c', build_by_default: false)
 shared_module('plain_times', 'harness/plain_times.c', build_by_default: false)
 
 subdir('sim')

@@ -29,6 +29,8 @@ struct settings {
     const char *origin, *mountpoint;
     const char *state, *state_root, *data;
     uint64_t cache_size; /* 0: by the space that there is */
+    const char *input_cache;
+    uint64_t input_cache_size; /* 0: likewise */
     int64_t flush_delay, ttl;
     const char *rules, *rule_lines, *profile;
     enum io_mode io;

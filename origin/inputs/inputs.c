@@ -137,6 +137,17 @@ static int inputs_read(struct origin *origin, const char *path, const struct ver
     return inputs->inner->ops->read(inputs->inner, path, version, offset, size, sink, context);
 }
 
+bool inputs_identify(struct origin *origin, const char *path, struct input_identity *identity)
+{
+    struct inputs *inputs = (struct inputs *)origin;
+    const struct input *node;
+
+    if (locate(inputs, path, &node) != PLACE_INPUT)
+        return false;
+    *identity = source_identity(inputs->sources, node);
+    return true;
+}
+
 static int inputs_xattrs(struct origin *origin, const char *path, struct origin_xattrs *xattrs)
 {
     struct inputs *inputs = (struct inputs *)origin;

@@ -12,3 +12,13 @@
 /* On success it owns `inner`, whose name and traffic become its own. */
 int inputs_open(struct origin *inner, const struct origin_options *options, struct origin **origin,
                 struct why *why);
+
+/* What an input's version leaves out, and tells its bytes from those of any other manifest's. */
+struct input_identity {
+    char *text; /* to be freed; NULL for a file that has not been examined yet */
+    bool checksummed, file;
+    int64_t ctime; /* of a file, at its latest stat */
+};
+
+/* For the result of inputs_open(). False if `path` is no input. Takes no request. */
+bool inputs_identify(struct origin *origin, const char *path, struct input_identity *identity);

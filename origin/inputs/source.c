@@ -19,6 +19,7 @@ struct sources {
     const struct manifest *manifest;
     struct origin *inner;
     struct links *links;
+    _Atomic int64_t *ctimes; /* for each node that is a file: at its latest stat, or 0 */
 };
 
 /* Files */
@@ -55,7 +56,8 @@ static int describe_file(int fd, struct origin_stat *st)
     *st = (struct origin_stat){.version = {.size = found.st_size,
                                            .mtime = clock_from_timespec(found.st_mtim),
                                            .stamp = text_hash(0, &found.st_ino, sizeof(ino_t)),
-                                           .mode = found.st_mode}};
+                                           .mode = found.st_mode},
+                               .ctime = clock_from_timespec(found.st_ctim)};
     return 0;
 }
 
@@ -135,6 +137,30 @@ static int explain(const struct input *input, int rc)
     return rc == -ENOENT || rc == -ENOTDIR || rc == -EISDIR ? -EIO : rc;
 }
 
+static _Atomic int64_t *ctime_of(const struct sources *sources, const struct input *input)
+{
+    size_t count;
+
+    return &sources->ctimes[input - manifest_nodes(sources->manifest, &count)];
+}
+
+/* A URL may hold a secret, so only its hash is given. */
+struct input_identity source_identity(const struct sources *sources, const struct input *input)
+{
+    struct input_identity identity = {NULL, input->sha256, *input->source == '/',
+                                      *ctime_of(sources, input)};
+
+    if (identity.ctime)
+        identity.text = text_format("file %" PRId64 " %s %s", identity.ctime, input->sha256 ?: "-",
+                                    input->source);
+    else if (!identity.file && input->sha256)
+        identity.text = text_format("sha256 %s", input->sha256);
+    else if (!identity.file)
+        identity.text =
+            text_format("url %" PRIx64, text_hash(0, input->source, strlen(input->source)));
+    return identity;
+}
+
 static int stat_plain(struct sources *sources, const struct input *input, const char *path,
                       struct origin_stat *st)
 {
@@ -145,6 +171,8 @@ static int stat_plain(struct sources *sources, const struct input *input, const 
     int rc = explain(input, stat_file(sources, input->source, st));
     if (!rc && !S_ISREG(st->version.mode))
         return why_set(origin_detail(), -EIO, "%s is not a regular file", input->source);
+    if (!rc)
+        *ctime_of(sources, input) = st->ctime;
     return rc;
 }
 
@@ -315,7 +343,7 @@ int sources_open(const struct manifest *manifest, struct origin *inner,
     const struct input *nodes = manifest_nodes(manifest, &count);
     int rc = 0;
 
-    *made = (struct sources){manifest, inner};
+    *made = (struct sources){manifest, inner, .ctimes = must(calloc(count, sizeof *made->ctimes))};
     if (count == 1)
         log_warning("the manifest %s names no inputs", options->inputs);
 #if HAVE_REMOTE
@@ -336,9 +364,11 @@ int sources_open(const struct manifest *manifest, struct origin *inner,
 
 void sources_close(struct sources *sources)
 {
+    if (!sources)
+        return;
 #if HAVE_REMOTE
-    if (sources)
-        links_free(sources->links);
+    links_free(sources->links);
 #endif
+    free(sources->ctimes);
     free(sources);
 }

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "origin/inputs/inputs.h"
 #include "origin/inputs/manifest.h"
 #include "origin/origin.h"
 
@@ -16,6 +17,8 @@ void sources_close(struct sources *sources);
 
 /* The stat of an input whose line says all, so that it takes no request; otherwise false. */
 bool source_known(const struct sources *sources, const struct input *input, struct origin_stat *st);
+
+struct input_identity source_identity(const struct sources *sources, const struct input *input);
 
 /* `path` is the input's. The contracts are those of origin.h. */
 int source_stat(struct sources *sources, const struct input *input, const char *path,

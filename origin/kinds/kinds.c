@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "origin/cached/cached.h"
 #include "origin/dir/dir.h"
 #include "origin/inputs/inputs.h"
 #include "origin/kinds/null.h"
@@ -19,6 +20,13 @@ static int open_kind(const char *location, const struct origin_options *options,
     return remote_open(location, options, traffic, origin, why);
 }
 
+/* A HEAD or a GET is refused as a read would be, but not a PROPFIND. */
+static bool stat_reads(const char *location)
+{
+    return remote_scheme(location) && !remote_scheme_is(location, "dav") &&
+           !remote_scheme_is(location, "davs");
+}
+
 int origin_open(const char *location, const struct origin_options *options, struct origin **origin,
                 struct why *why)
 {
@@ -34,6 +42,8 @@ int origin_open(const char *location, const struct origin_options *options, stru
         origin_close(opened);
         return rc;
     }
+    if (options->input_cache)
+        cached_attach(opened, options->input_cache, stat_reads(location), options->inputs);
     traffic_limit(traffic, options->max_ops, options->max_bandwidth);
     *origin = opened;
     return 0;

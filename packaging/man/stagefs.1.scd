@@ -217,6 +217,9 @@ the state and fails; run it again afterwards. Root acts as the state's owner.
 *--state-root* _DIR_, *--ca-file* _FILE_, *--token-file* _FILE_, *--log-level* _LEVEL_
 	As in MOUNT OPTIONS.
 
+*--input-cache* _DIR_, *--input-cache-size* _SIZE_
+	Likewise.
+
 ## check [options]
 
 Verifies a dead state and lists what is unflushed in it. It changes nothing.
@@ -349,6 +352,14 @@ are in _MOUNTPOINT/.meter_.
 	The limit for bodies. The default is a quarter of their filesystem and, in
 	memory, at most a quarter of the cgroup's limit.
 
+*--input-cache* _DIR_
+	Also keep what is fetched in a private directory in _DIR_, where your later
+	and other mounts on the node find it. They still check each file's version at
+	the origin. Off by default. For several users, give _DIR_ the mode 1777.
+
+*--input-cache-size* _SIZE_
+	The limit for that, for each user. The default is found as for *--cache-size*.
+
 *--flush-delay* _D_
 	How long a change stays on the node (*5s*).
 
@@ -430,6 +441,9 @@ flushed.
 
 *STAGEFS_PROFILE*, *STAGEFS_RULES*
 	The rules of that mount.
+
+*STAGEFS_INPUT_CACHE*
+	The *--input-cache* of that mount.
 
 *STAGEFS_LINGER*
 	How long that mount stays once it is unused and flushed (*30s*).

@@ -1,0 +1,1 @@
+cache_sources += files('blocks.c', 'directory.c', 'lock.c', 'room.c')
