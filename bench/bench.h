@@ -82,10 +82,13 @@ json_t *trees_compare(const struct trees_config *config);
  */
 
 #define TRIAL_MOST_OPTIONS 64
+#define TRIAL_JOBS "results|untar|clone|scan|import"
 
 struct trial_config {
     const char *directory;
-    char **command; /* NULL for the storm */
+    char **command;  /* or NULL */
+    const char *job; /* one of TRIAL_JOBS, or NULL; with neither, the storm runs */
+    bool second;     /* each run is measured after one that is not, in another mount */
     uint64_t tasks, workers;
     const char *seed, *ignore; /* may be NULL */
     int64_t latency;
@@ -95,9 +98,9 @@ struct trial_config {
 };
 
 /* The result, which trees that differ do not prevent:
- * {"format": "stagefs-bench", "version": 1, "directory", "command" (null for the storm), "tasks",
- *  "workers", "latency", "origin_ops", "mount_options", "direct": RUN, "staged": RUN,
- *  "trees": trees_compare(), "kept": the scratch directory, if it stays}
+ * {"format": "stagefs-bench", "version": 1, "directory", "command" or "job" (both null for the
+ *  storm), "second", "tasks", "workers", "latency", "origin_ops", "mount_options", "direct": RUN,
+ *  "staged": RUN, "trees": trees_compare(), "kept": the scratch directory, if it stays}
  * RUN is {"seconds", "seconds_flushed", "tasks_per_second" (if "tasks" is known), "requests":
  * COUNTS (with a meter), "rpcs": {"total", "by_kind"} (on NFS)}; "staged" has "io" and "absorbed"
  * too.
@@ -107,7 +110,9 @@ int trial_run(const struct trial_config *config, json_t **result, struct why *wh
 /* Prints the two runs side by side. */
 void trial_print(json_t *result);
 
-/* bench/report/ as a zip archive that Python can run. The build makes it with embed.py. */
+/* bench/jobs.sh, and bench/report/ as a zip archive that Python can run. The build makes them with
+ * embed.py. */
 
+extern const char jobs_script[];
 extern const unsigned char report_zip[];
 extern const size_t report_zip_size;

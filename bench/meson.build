@@ -12,7 +12,7 @@ bench_sources = files(
   'trial_print.c',
 )
 bench_sources += custom_target('report_zip',
-  input: ['embed.py'] + files(
+  input: ['embed.py', 'jobs.sh'] + files(
     'report/__init__.py',
     'report/inputs.py',
     'report/main.py',

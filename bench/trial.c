@@ -17,12 +17,17 @@
 
 /* The storm's run directory lies one level below the mount, as the swift profile expects. */
 #define STORM_RUN "storm"
+/* They hold times and inode numbers. */
+#define CLONE_VARIES "/tree/.git/index,/tree/.git/logs"
+/* A mount, and its input cache, take more care over a file that has changed more recently. */
+#define SETTLING_US 2100000
 
 struct trial {
     const struct trial_config *config;
     char *scratch, *direct, *staged;
     /* With a meter, both runs see their tree at `work`, so paths that they record agree. */
     char *local, *work, *origin;
+    char *sources;       /* what a job reads off the origin */
     const char *view;    /* where the workload runs now */
     const char *metered; /* the meter's mount point, while it is mounted */
     bool mounted;
@@ -48,10 +53,39 @@ static int make_directory(const char *parent, const char *name, char **path, str
     return mkdir(*path, 0777) < 0 ? why_set(why, -errno, "cannot make %s: %m", *path) : 0;
 }
 
-static int fill(const struct trial *trial, const char *tree, struct why *why)
+static bool is_storm(const struct trial_config *config)
 {
-    const char *seed = trial->config->seed;
+    return !config->command && !config->job;
+}
 
+static int job_step(const struct trial *trial, const char *step)
+{
+    if (!chdir(trial->view))
+        execlp("sh", "sh", "-c", jobs_script, "jobs.sh", step, trial->config->job, trial->sources,
+               NULL);
+    log_error("cannot run the job %s: %m", trial->config->job);
+    return EXIT_FAILURE;
+}
+
+static int prepare_step(const void *trial)
+{
+    return job_step(trial, "prepare");
+}
+
+/* Makes the job's sources, and the seed of both trees. */
+static int prepare_job(struct trial *trial, char **seed, struct why *why)
+{
+    int rc = make_directory(trial->local, "sources", &trial->sources, why)
+                 ?: make_directory(trial->local, "seed", seed, why);
+
+    trial->view = *seed;
+    if (!rc && child_workload(prepare_step, trial))
+        return why_set(why, -EIO, "cannot prepare the job %s", trial->config->job);
+    return rc;
+}
+
+static int fill(const struct trial *trial, const char *seed, const char *tree, struct why *why)
+{
     if (seed) {
         auto_free char *resolved = realpath(seed, NULL);
         if (!resolved)
@@ -67,12 +101,13 @@ static int fill(const struct trial *trial, const char *tree, struct why *why)
             return why_set(why, -EIO, "cannot copy the seed %s; give a directory of inputs", seed);
     }
     auto_free char *run = path_join(tree, STORM_RUN);
-    return trial->config->command ? 0 : storm_prepare(run, why);
+    return is_storm(trial->config) ? storm_prepare(run, why) : 0;
 }
 
 static int lay_out(struct trial *trial, struct why *why)
 {
     const char *temporary = getenv("TMPDIR");
+    auto_free char *made = NULL;
     int rc;
 
     if ((rc = make_temporary(trial->config->directory, &trial->scratch, why)) < 0 ||
@@ -82,9 +117,13 @@ static int lay_out(struct trial *trial, struct why *why)
         (rc = make_directory(trial->scratch, "staged", &trial->staged, why)) < 0 ||
         (rc = make_directory(trial->local, "work", &trial->work, why)) < 0 ||
         (rc = make_directory(trial->local, "origin", &trial->origin, why)) < 0 ||
-        (rc = fill(trial, trial->direct, why)) < 0)
+        (trial->config->job && (rc = prepare_job(trial, &made, why)) < 0))
         return rc;
-    return fill(trial, trial->staged, why);
+    const char *seed = made ?: trial->config->seed;
+    rc = fill(trial, seed, trial->direct, why) ?: fill(trial, seed, trial->staged, why);
+    if (!rc && (made || trial->config->second))
+        usleep(SETTLING_US);
+    return rc;
 }
 
 static int start_meter(struct trial *trial, const char *tree, const char *point, struct why *why)
@@ -138,6 +177,8 @@ static int workload(const void *context)
     const struct trial_config *config = trial->config;
     struct why why;
 
+    if (config->job)
+        return job_step(trial, "run");
     if (config->command) {
         /* "./job.sh" means the seed's copy if there is one, and otherwise the caller's. */
         auto_free char *callers =
@@ -213,6 +254,14 @@ static int measure(struct trial *trial, bool staged, json_t *run, struct why *wh
     return 0;
 }
 
+static int take_run(struct trial *trial, bool staged, json_t *run, struct why *why)
+{
+    json_auto_t *first = must(json_object());
+    int rc = trial->config->second ? measure(trial, staged, first, why) : 0;
+
+    return rc ?: measure(trial, staged, run, why);
+}
+
 static json_t *words_json(const char *const *words)
 {
     json_t *array = words ? json_array() : json_null();
@@ -225,10 +274,11 @@ static json_t *words_json(const char *const *words)
 static json_t *describe(const struct trial_config *config)
 {
     return must(json_pack(
-        "{sssisososososfsIsos{}s{}}", "format", "stagefs-bench", "version", 1, "directory",
+        "{sssisososs?sbsososfsIsos{}s{}}", "format", "stagefs-bench", "version", 1, "directory",
         text_json(config->directory), "command", words_json((const char *const *)config->command),
-        "tasks", config->tasks ? json_integer((json_int_t)config->tasks) : json_null(), "workers",
-        config->command ? json_null() : json_integer((json_int_t)config->workers), "latency",
+        "job", config->job, "second", config->second, "tasks",
+        config->tasks ? json_integer((json_int_t)config->tasks) : json_null(), "workers",
+        is_storm(config) ? json_integer((json_int_t)config->workers) : json_null(), "latency",
         (double)config->latency / SECOND, "origin_ops", (json_int_t)config->origin_ops,
         "mount_options", words_json(config->mount_options), "direct", "staged"));
 }
@@ -236,10 +286,12 @@ static json_t *describe(const struct trial_config *config)
 static json_t *compare(const struct trial *trial)
 {
     const struct trial_config *config = trial->config;
+    auto_free char *ignore =
+        text_format("%s,%s", config->job ? CLONE_VARIES : "", config->ignore ?: "");
 
     return trees_compare(&(struct trees_config){
         trial->direct, trial->staged, config->no_meter ? trial->direct : trial->work, trial->work,
-        config->ignore, config->command ? NULL : "/" STORM_RUN "/info/**"});
+        ignore, is_storm(config) ? "/" STORM_RUN "/info/**" : NULL});
 }
 
 static void clear_away(struct trial *trial)
@@ -257,8 +309,8 @@ static void clear_away(struct trial *trial)
             log_warning("cannot remove %s: %s", trial->scratch, strerror(-rc));
     }
 
-    char *paths[] = {trial->scratch, trial->direct, trial->staged,
-                     trial->local,   trial->work,   trial->origin};
+    char *paths[] = {trial->scratch, trial->direct, trial->staged, trial->local,
+                     trial->work,    trial->origin, trial->sources};
     for (size_t i = 0; i < COUNT(paths); i++)
         free(paths[i]);
 }
@@ -271,8 +323,8 @@ int trial_run(const struct trial_config *config, json_t **result, struct why *wh
 
     child_catch_signals();
     if (!(rc = lay_out(&trial, why)) &&
-        !(rc = measure(&trial, false, json_object_get(found, "direct"), why)) &&
-        !(rc = measure(&trial, true, json_object_get(found, "staged"), why))) {
+        !(rc = take_run(&trial, false, json_object_get(found, "direct"), why)) &&
+        !(rc = take_run(&trial, true, json_object_get(found, "staged"), why))) {
         json_object_set_new(found, "trees", compare(&trial));
         if (config->keep)
             json_object_set_new(found, "kept", text_json(trial.scratch));

@@ -1,4 +1,5 @@
 /* stagefs bench: one workload, directly and through stagefs. */
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -61,8 +62,21 @@ static void check(const struct usage *usage, const struct trial_config *config)
         usage_error(usage, "--workers takes a number from 1 to %d", STORM_MOST_WORKERS);
     if (config->no_meter && (config->latency || config->origin_ops))
         usage_error(usage, "--latency and --origin-ops need the meter; leave out --no-meter");
+    if (config->job && (config->command || config->seed))
+        usage_error(usage, "--job brings its own command and inputs; leave out CMD and --seed");
+    if (config->second && !config->command && !config->job)
+        usage_error(usage, "the storm cannot run twice in one tree; give --second a --job or CMD");
     if (trees_check_patterns(config->ignore, &why) < 0)
         usage_error(usage, "--ignore: %s", why.text);
+}
+
+static const char *job_name(unsigned index)
+{
+    const char *name = TRIAL_JOBS;
+
+    while (index--)
+        name = strchr(name, '|') + 1;
+    return must(strndup(name, strcspn(name, "|")));
 }
 
 static int show(json_t *result, bool json)
@@ -86,9 +100,12 @@ int command_bench(int argc, char **argv)
     static struct trial_config config = {.workers = DEFAULT_WORKERS};
     const struct flag *mount_flags;
     const struct settings *settings = settings_load(&mount_flags);
+    unsigned job = UINT_MAX;
     bool json = false;
     /* clang-format off */
     const struct flag flags[] = {
+        FLAG_CHOICE("job", TRIAL_JOBS, &job, "Run an everyday job instead of the storm"),
+        FLAG_SWITCH("second", &config.second, "Measure a second run, as with --input-cache"),
         FLAG_NUMBER("tasks", &config.tasks, "Tasks in the storm (1000), or in CMD, for rates"),
         FLAG_NUMBER("workers", &config.workers, "The storm's tasks at once (8)"),
         FLAG_TEXT("seed", "DIR", &config.seed, "Inputs to copy into the scratch directory"),
@@ -102,9 +119,9 @@ int command_bench(int argc, char **argv)
     /* clang-format on */
     const struct usage usage = {
         "bench [options] DIR [-- CMD...]",
-        "Runs CMD, or a storm of Swift-like tasks, in a scratch directory in DIR: directly, and\n"
-        "then through stagefs. Checks that both leave the same tree, and compares their times and\n"
-        "requests. The storm uses the swift profile unless rules are given.",
+        "Runs CMD, a --job, or a storm of Swift-like tasks, in a scratch directory in DIR:\n"
+        "directly, and then through stagefs. Checks that both leave the same tree, and compares\n"
+        "their times and requests. The storm uses the swift profile unless rules are given.",
         flags,
         1,
         ANY_NUMBER,
@@ -116,12 +133,14 @@ int command_bench(int argc, char **argv)
     if (operands[1])
         usage_error(&usage, "unexpected argument '%s'; a command goes after --", operands[1]);
     config.directory = operands[0];
+    config.job = job == UINT_MAX ? NULL : job_name(job);
     check(&usage, &config);
 
     const char **end = pass_on(&usage, mount_flags, config.mount_options);
-    if (!config.command && !settings->profile && !settings->rules && !settings->rule_lines)
+    bool storm = !config.command && !config.job;
+    if (storm && !settings->profile && !settings->rules && !settings->rule_lines)
         *end = "--profile=swift";
-    if (!config.command && !config.tasks)
+    if (storm && !config.tasks)
         config.tasks = DEFAULT_TASKS;
 
     json_auto_t *result = NULL;

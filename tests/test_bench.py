@@ -95,6 +95,42 @@ def test_mount_options_reach_the_mount_and_the_result_makes_a_report(work):
 
 
 @pytest.mark.once
+@pytest.mark.unsanitized
+@pytest.mark.slow
+@pytest.mark.parametrize("job, kind", [("results", "create"), ("untar", "create"),
+                                       ("clone", "create"), ("scan", "open")])
+def test_an_everyday_job_touches_its_files(job, kind):
+    result = bench("--job", job)
+    assert result["job"] == job and result["trees"]["same"] and result["trees"]["entries"] > 1000
+    assert result["direct"]["requests"]["by_kind"][kind] >= 1000
+
+
+@pytest.mark.once
+@pytest.mark.unsanitized
+def test_a_second_job_reads_nothing_at_the_origin(work):
+    result = bench("--job", "import", "--second", "--input-cache", "inputs")
+    assert result["direct"]["requests"]["bytes_read"] > 1 << 20
+    assert result["staged"]["requests"]["bytes_read"] == 0
+    (work / "result.json").write_text(json.dumps(result))
+    stagefs("report", "result.json")
+    assert "The job import, run a second time," in (work / "stagefs-report.html").read_text()
+
+
+@pytest.mark.once
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("job", ["results", "untar", "clone", "scan"])
+def test_an_everyday_job_notices_a_wrong_byte(work, job):
+    def step(name, **options):
+        return run(SOURCE / "bench/jobs.sh", name, job, work / "local", cwd="top", **options)
+
+    populate(work, {"local": None, "top": None})
+    step("prepare"), step("run"), step("check")
+    with open(next(work.glob("top/**/999")), "r+b") as file:
+        file.write(b"x")
+    assert "right bytes" in step("run" if job == "scan" else "check", status=1).stderr
+
+
+@pytest.mark.once
 def test_an_interrupt_ends_the_workload_and_clears_up(work):
     script = f"{STAGED} || exit 0; sleep 600 & echo $! >{work}/new; mv {work}/new {work}/pid; wait"
     child = spawn("stagefs", "bench", "origin", "--", "sh", "-c", script, stderr=subprocess.PIPE)
@@ -112,6 +148,9 @@ def test_an_interrupt_ends_the_workload_and_clears_up(work):
     (["origin", "--cache-size", "big"], 2, "a size such as"),
     (["origin", "--ignore", "[a"], 2, "--ignore"),
     (["origin", "--no-meter", "--latency", "1ms"], 2, "need the meter"),
+    (["origin", "--job", "absent"], 2, "results|untar"),
+    (["origin", "--job", "scan", "--", "true"], 2, "its own command"),
+    (["origin", "--second"], 2, "cannot run twice"),
     (["absent"], 1, "cannot make a scratch directory in absent"),
     (["origin", "--seed", "absent"], 1, "cannot read the seed absent"),
     (["origin", "--seed", "."], 1, "copied into itself"),
@@ -165,3 +204,12 @@ def test_each_benchmark_runs(build, benchmarks):
     table = script("targets", build, "--scale=0.002", *benchmarks.split()).stdout
     assert list(samples()) == benchmarks.split()
     assert all(f"| {name} (" in table for name in benchmarks.split())
+
+
+@pytest.mark.once
+@pytest.mark.unsanitized
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("arguments, rows", [("results --way=stagefs", 2)])
+def test_the_everyday_table_has_each_row(build, arguments, rows):
+    assert script("everyday", build, *arguments.split()).stdout.count("\n|") == 2 + rows
+    assert samples()["results"]["direct"][0]["create"] == 1000

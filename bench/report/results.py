@@ -27,7 +27,10 @@ class Result:
 
 def describe(document: Any) -> str:
     work = (shlex.join(document["command"]) if document["command"] else
+            f"The job {document['job']}" if document.get("job") else
             f"The storm, {document['tasks']:,} tasks by {document['workers']} workers,")
+    if document.get("second"):
+        work += ", run a second time,"
     facts = [f"{work} in {document['directory']}", f"I/O: {document['staged']['io']}"]
     if document["latency"]:
         facts.append(f"added latency: {document['latency'] * 1000:g} ms")

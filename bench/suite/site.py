@@ -9,6 +9,7 @@ import signal
 import subprocess
 import tempfile
 from argparse import Namespace
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
@@ -100,17 +101,21 @@ class Site:
         pid = self.serve(point, self.options.origin, self.backing, point, self.options.latency,
                          file)
 
+        sums: Counter[str] = Counter()
+
         def counts() -> dict[str, int]:
+            file.unlink(missing_ok=True)
             os.kill(pid, signal.SIGUSR1)
             wait_for(file.exists, "the origin's counts")
             lines = file.read_text().splitlines()
-            return {name: int(count) for name, count in map(str.split, lines)}
+            sums.update({name: int(count) for name, count in map(str.split, lines)})
+            return dict(sums)
 
         self.counters.append(counts)
         return point
 
     def requests(self) -> dict[str, int]:
-        """What has reached the origin, by kind and as "total" and "changes". Ask once."""
+        """What has reached the origin so far, by kind and as "total" and "changes"."""
         each = [counts() for counts in self.counters]
         return {name: sum(counts[name] for counts in each) for name in (each[0] if each else ())}
 

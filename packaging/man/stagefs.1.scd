@@ -264,6 +264,14 @@ Runs the command, or a storm of small tasks, in a scratch directory in _DIR_:
 directly, and then through stagefs. Checks that both leave the same tree, and
 compares their times and requests. Takes the MOUNT OPTIONS.
 
+*--job* *results*|*untar*|*clone*|*scan*|*import*
+	Instead of the storm, write 1,000 small files, unpack or clone a tree of them,
+	read such a tree, or import Python modules.
+
+*--second*
+	Run the job or the command twice on each side, and measure the second time.
+	That shows what *--input-cache* saves.
+
 *--tasks* _N_
 	The storm's tasks (*1000*); or the command's, to compute rates from.
 
