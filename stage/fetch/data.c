@@ -164,6 +164,22 @@ static void take_range(struct fetcher *fetcher, struct fetch *fetch, struct entr
     note_if_unsettled(fetcher, fetch, entry);
 }
 
+/* The origin may refuse one user what it grants another, who then tries for themselves. */
+static void wake_waiters(struct fetcher *fetcher, struct fetch *fetch, int rc)
+{
+    struct call_list others = {0};
+
+    for (struct call *call = LIST_FIRST(&fetch->fill.waiters), *next; call; call = next) {
+        next = LIST_NEXT(call, waiting);
+        if (rc != -EACCES || call->user == fetch->transfer.user)
+            continue;
+        LIST_REMOVE(call, waiting);
+        LIST_INSERT_HEAD(&others, call, waiting);
+    }
+    calls_wake(fetcher->core, &fetch->fill.waiters, rc);
+    calls_wake(fetcher->core, &others, 0);
+}
+
 static void run(struct job *job)
 {
     auto_free struct fetch *fetch = CONTAINER(job, struct fetch, transfer.job);
@@ -188,7 +204,7 @@ static void run(struct job *job)
     else
         take_range(fetcher, fetch, &entry);
     held_release(fetcher, fetch->held);
-    calls_wake(fetcher->core, &fill->waiters, rc);
+    wake_waiters(fetcher, fetch, rc);
     open_file_release(fill->file);
     free(fetch->source.path);
     space_freed(fetcher->space);

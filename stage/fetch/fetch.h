@@ -35,7 +35,14 @@ int fetch_namesake(struct fetcher *fetcher, struct call *call, const struct entr
 /* Zeroed where the origin has no such figures, or does not answer. */
 int fetch_statfs(struct fetcher *fetcher, struct call *call, struct statvfs *st);
 
+/* The call looks at the entry, or opens it for `reading`, and `waits` for the origin or not. If it
+ * seems to be going through the directory, the same is done for the next names. Never parks. */
+void fetch_ahead(struct fetcher *fetcher, const struct call *call, uint64_t ino,
+                 const struct rule *rule, bool reading, bool waits);
+
 /* Bytes */
+
+#define SMALL_FILE (UINT64_C(1) << 20) /* is fetched whole when it is opened */
 
 /* Returns 0 if the body of an entry that is held has `needed`. Also starts on the `ahead` bytes
  * after it. */

@@ -6,6 +6,7 @@ struct fetcher *fetcher_new(struct core *core, struct inodes *inodes, struct spa
     struct fetcher *fetcher = NEW(struct fetcher);
 
     *fetcher = (struct fetcher){core, core->cache, inodes, space, .origin_space_at = ANY_TIME};
+    fetcher->scans = scans_new();
     TAILQ_INIT(&fetcher->queries);
     TAILQ_INIT(&fetcher->claims);
     return fetcher;
@@ -13,5 +14,5 @@ struct fetcher *fetcher_new(struct core *core, struct inodes *inodes, struct spa
 
 unsigned fetcher_running(const struct fetcher *fetcher)
 {
-    return fetcher->fetches;
+    return fetcher->fetches + scans_looking(fetcher->scans);
 }

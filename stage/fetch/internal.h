@@ -35,6 +35,7 @@ struct fetcher {
 
     struct map access; /* what the origin has granted or denied, and when */
 
+    struct scans *scans;
     unsigned fetches;
     struct map held;      /* ino -> struct held */
     struct map openers;   /* ino -> opens in progress */
@@ -75,6 +76,30 @@ void recent_note(struct fetcher *fetcher, uint64_t ino, pid_t pid);
 /* Whether a fetch for the call may have the entry's version as origin_just_seen. */
 bool recent_vouches(const struct fetcher *fetcher, const struct call *call,
                     const struct entry *entry);
+
+/* revalidate.c: whether to list a directory, in place of questions about that many names. */
+bool listing_pays(struct fetcher *fetcher, uint64_t ino, const struct rule *rule, uint64_t names);
+
+/* sequence.c */
+
+enum sequence {
+    SEQUENCE_LISTING,  /* as readdir gives them, which is by their bytes */
+    SEQUENCE_SUFFIX,   /* the same, but only names with one suffix */
+    SEQUENCE_COUNTING, /* by a number in the name; it needs no listing */
+    SEQUENCE_COUNT
+};
+
+/* Moves to the next name, if there is one. With `files`, a listing's other types are left out. */
+bool sequence_next(struct cache *cache, enum sequence sequence, bool files, struct place *place);
+/* Whether that name is the first. */
+bool sequence_begins(struct cache *cache, enum sequence sequence, bool files,
+                     const struct place *place);
+
+/* scan.c */
+
+struct scans *scans_new(void);
+/* How many names are being looked up ahead. */
+unsigned scans_looking(const struct scans *scans);
 
 /* held.c */
 

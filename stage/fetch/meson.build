@@ -6,5 +6,7 @@ stage_sources += files(
   'query.c',
   'recent.c',
   'revalidate.c',
+  'scan.c',
+  'sequence.c',
   'verify.c',
 )

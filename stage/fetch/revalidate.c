@@ -122,6 +122,16 @@ int fetch_listing(struct fetcher *fetcher, struct call *call, uint64_t ino)
                      listed && dir.used >= fresh_for_task(call, &rule));
 }
 
+bool listing_pays(struct fetcher *fetcher, uint64_t ino, const struct rule *rule, uint64_t names)
+{
+    struct entry dir;
+
+    return !rule->private && !origin_can(fetcher->core, ORIGIN_PARTIAL_LISTS | ORIGIN_DISCARD) &&
+           entry_get(fetcher->cache, ino, &dir) && !(dir.flags & ENTRY_EVICTED) && dir.seen.size &&
+           dir.seen.size <= MOST_LISTED_AHEAD &&
+           names >= LISTING_BASE + dir.seen.size / LISTING_PAGE;
+}
+
 /* Each new name is looked up first, and while a rename waits for that the kernel holds up all
  * others. So where a listing costs less than those questions, it is renewed before it expires. It
  * cannot serve a task, which needs news from after its own start. */
@@ -131,17 +141,15 @@ void fetch_listing_ahead(struct fetcher *fetcher, struct call *call, uint64_t in
     int64_t ttl = rule_ttl(fetcher->core, rule), now = call->began;
     struct entry dir;
 
-    if (ino == ROOT || rule->private || ttl < STALL || fresh_for_task(call, rule) != ANY_TIME ||
-        origin_can(fetcher->core, ORIGIN_PARTIAL_LISTS | ORIGIN_DISCARD) ||
-        !entry_get(fetcher->cache, ino, &dir) || dir.flags & ENTRY_EVICTED || !dir.seen.size ||
-        dir.seen.size > MOST_LISTED_AHEAD)
+    if (ino == ROOT || ttl < STALL || fresh_for_task(call, rule) != ANY_TIME ||
+        !listing_pays(fetcher, ino, rule, UINT64_MAX))
         return;
     if (now - fetcher->made_since > fetcher->core->config.ttl) {
         map_clear(&fetcher->made);
         fetcher->made_since = now;
     }
     uint64_t made = ++map_put(&fetcher->made, ino)->number;
-    if (made < LISTING_BASE + dir.seen.size / LISTING_PAGE ||
+    if (!listing_pays(fetcher, ino, rule, made) || !entry_get(fetcher->cache, ino, &dir) ||
         (dir.flags & ENTRY_LISTED && now - dir.used < ttl / 2))
         return;
     map_remove(&fetcher->made, ino);

@@ -23,6 +23,7 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
     struct rule rule = place_rule(stage->core, &place, is_dir);
     rc = fetch_name(stage->fetcher, call, &place, &rule, fresh_since(stage->core, call, &rule),
                     &entry);
+    fetch_ahead(stage->fetcher, call, ino, &rule, false, rc == PARKED);
     if (rc)
         return rc;
     kernel_describe(stage->inodes, &entry, &rule, found);
@@ -46,7 +47,9 @@ static int load_fresh(struct stage *stage, struct call *call, uint64_t ino, stru
         (entry->flags & ENTRY_DETACHED && !open_info(stage->inodes, ino).opens))
         return -ESTALE;
     *rule = entry_rule(stage->core, entry);
-    return fetch_entry(stage->fetcher, call, entry, rule, fresh_since(stage->core, call, rule));
+    int rc = fetch_entry(stage->fetcher, call, entry, rule, fresh_since(stage->core, call, rule));
+    fetch_ahead(stage->fetcher, call, ino, rule, false, rc == PARKED);
+    return rc;
 }
 
 int op_getattr(struct stage *stage, struct call *call, uint64_t ino, struct found *found)

@@ -5,7 +5,6 @@
 
 #include "stage/ops/internal.h"
 
-#define SMALL_FILE MIB
 #define FIRST_FETCH (128 * KIB)
 #define JUST_NOW (20 * MILLISECOND)
 /* Short, since an open waits all of it where the file stays open. */
@@ -24,8 +23,9 @@ static int try_version(struct stage *stage, struct call *call, struct entry *ent
         call->opening == entry->ino || entry_complete(stage->cache, entry))
         return 0;
     bool has_body = entry->flags & ENTRY_BODY;
+    bool coming = entry->size <= SMALL_FILE && open_info(stage->inodes, entry->ino).filling;
     if ((flags & O_ACCMODE) != O_RDONLY || !source_is_plain(entry) ||
-        (has_body && (rule->ttl == FOREVER || !fetch_would_hold(stage->fetcher, entry))))
+        (has_body && !coming && (rule->ttl == FOREVER || !fetch_would_hold(stage->fetcher, entry))))
         return rule->ttl == FOREVER
                    ? 0
                    : fetch_entry(stage->fetcher, call, entry, rule, call->began - JUST_NOW);
@@ -170,6 +170,8 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
     rc = rc ? rc : fetch_entry(stage->fetcher, call, &entry, &rule, fresh_for_task(call, &rule));
     rc = rc ? rc : check_open(stage, call, &entry, opening->flags, writer);
     rc = rc ? rc : try_version(stage, call, &entry, &rule, opening->flags);
+    if (!writer)
+        fetch_ahead(stage->fetcher, call, ino, &rule, true, rc == PARKED);
     if (rc)
         return rc;
     opening->flags &= ~O_CREAT;
