@@ -8,6 +8,7 @@
 
 #define SHARED_DIR "s"
 #define RIVALS_DIR "r"
+#define INPUTS_DIR "i"
 
 struct actor {
     struct client client;
@@ -34,6 +35,10 @@ void shared_loss(const char *path, const struct object *object);
 /* rival.c: one on each host, which all make the same new names */
 struct actor *rival_new(struct host *host);
 void rivals_arrival(const char *path, const struct object *object);
+
+/* scanner.c: goes through a directory of inputs in order */
+void inputs_init(void);
+struct actor *scanner_new(struct host *host);
 
 /* Sleeps for a random time, from nothing to more than the flush delay. */
 void actor_pause(void);

@@ -28,6 +28,7 @@ sim_sources = files(
   'origin_read.c',
   'report.c',
   'rival.c',
+  'scanner.c',
   'scenario.c',
   'sharer.c',
   'store.c',

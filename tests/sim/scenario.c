@@ -5,7 +5,7 @@
 #include "tests/sim/actors.h"
 #include "tests/sim/model.h"
 
-#define MOST_ACTORS 5
+#define MOST_ACTORS 6
 #define LONGEST_RUN (7200 * SECOND)
 #define AFTER_FAULTS (200 * SECOND) /* a few of the longest pauses between attempts */
 
@@ -233,6 +233,8 @@ static void add_machine(unsigned index)
     }
     for (unsigned i = 0; i < machine->actor_count; i++)
         machine->actors[i]->steps = 10 + random_below(110);
+    if (setup.scanners)
+        machine->actors[machine->actor_count++] = scanner_new(host);
     if (setup.rivals) {
         machine->actors[machine->actor_count] = rival_new(host);
         machine->actors[machine->actor_count++]->steps = 30;
@@ -321,6 +323,8 @@ static void direct(void *argument)
     store_link("", object_new(S_IFDIR | 0755));
     store_link(RIVALS_DIR, object_new(S_IFDIR | 0755));
     shared_init();
+    if (setup.scanners)
+        inputs_init();
     for (unsigned i = 0; i < setup.hosts; i++) {
         add_machine(i);
         thread_spawn(NULL, "init", supervise, &machines[i]);
@@ -352,5 +356,6 @@ static void direct(void *argument)
 void scenario_run(uint64_t seed)
 {
     random_seed(seed);
+    setup.scanners = seed % 4 == 0;
     threads_run(direct);
 }
