@@ -50,6 +50,14 @@ if cmocka.found() and archive.found()
   endforeach
 endif
 
+if cmocka.found() and archive.found()
+  packs_rig = static_library('packs_rig', 'unit/packs_rig.c', dependencies: [origin, cmocka])
+  foreach name : ['pack_view']
+    test(name, executable('test_' + name, 'unit/test_' + name + '.c', dependencies: [origin, cmocka],
+      link_with: packs_rig), timeout: 120)
+  endforeach
+endif
+
 executable('origin_driver', 'origin_driver.c', dependencies: origin)
 
 # The tests compile these themselves; they are here for clang-tidy.

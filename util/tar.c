@@ -1,6 +1,26 @@
 #include "util/tar.h"
 
 #include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#define BLOCK 512
+
+/* Every archive opens with a pax global header that holds this comment. Any tar skips it;
+ * libarchive can neither write nor show one. */
+#define STAMP "comment=stagefs-format-"
+
+unsigned tar_format(const char head[TAR_STAMP_SIZE])
+{
+    char comment[BLOCK + 1] = "";
+
+    memcpy(comment, head + BLOCK, BLOCK);
+    const char *stamp = head[156] == 'g' ? strstr(comment, STAMP) : NULL;
+    unsigned long format = stamp ? strtoul(stamp + strlen(STAMP), NULL, 10) : 0;
+    return MIN(format, UINT_MAX);
+}
 
 #if HAVE_ARCHIVE
 
@@ -9,7 +29,6 @@
 #include <locale.h>
 #include <pthread.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "util/check.h"
 #include "util/cleanup.h"
@@ -26,16 +45,12 @@
     X(archive_write_set_bytes_in_last_block) X(archive_write_open_fd) X(archive_write_header) \
     X(archive_write_data) X(archive_write_close) X(archive_entry_unset_atime) \
     X(archive_entry_unset_ctime) X(archive_read_new) X(archive_read_support_format_tar) \
-    X(archive_read_open_fd) X(archive_read_next_header) X(archive_read_data)
+    X(archive_read_open_fd) X(archive_read_next_header) X(archive_read_data) \
+    X(archive_read_open) X(archive_entry_sparse_count) X(archive_entry_copy_hardlink) \
+    X(archive_write_set_format_pax_restricted)
 /* clang-format on */
 
-#define BLOCK 512
 #define BUFFER (2048 * BLOCK)
-
-/* Every archive opens with a pax global header that holds this comment. Any tar skips it;
- * libarchive can neither write nor show one. */
-#define STAMP "comment=stagefs-format-"
-#define VERSION "1\n"
 
 static struct {
     ARCHIVE_CALLS(LAZY_POINTER)
@@ -47,6 +62,7 @@ static locale_t utf8;
 struct tar {
     struct archive *archive;
     int error; /* the first; an archive that has had one is not whole */
+    bool reading;
 };
 
 static void load(void)
@@ -78,19 +94,20 @@ static int note(struct tar *tar, bool failed)
     return tar->error;
 }
 
-static int write_stamp(int fd)
+static int write_stamp(int fd, bool indexed)
 {
-    static const char record[] = "28 " STAMP VERSION; /* a record begins with its own length */
+    /* A record begins with its own length. */
+    const char *record = indexed ? "28 " STAMP "2\n" : "28 " STAMP "1\n";
     char blocks[2 * BLOCK] = "pax_global_header";
     unsigned sum = 0;
 
-    snprintf(blocks + 100, BLOCK - 100, "0000644 0000000 0000000 %011zo %011o %8sg",
-             sizeof record - 1, 0, "");
+    snprintf(blocks + 100, BLOCK - 100, "0000644 0000000 0000000 %011zo %011o %8sg", strlen(record),
+             0, "");
     memcpy(blocks + 257, "ustar\00000", sizeof "ustar\00000");
     for (size_t i = 0; i < BLOCK; i++)
         sum += (unsigned char)blocks[i];
     snprintf(blocks + 148, 8, "%06o", sum);
-    memcpy(blocks + BLOCK, record, sizeof record);
+    memcpy(blocks + BLOCK, record, strlen(record) + 1);
     for (size_t done = 0; done < sizeof blocks;) {
         ssize_t n = TEMP_FAILURE_RETRY(write(fd, blocks + done, sizeof blocks - done));
         if (n < 0)
@@ -100,24 +117,37 @@ static int write_stamp(int fd)
     return 0;
 }
 
-int tar_open(int fd, struct tar **tar)
+static int open_format(int fd, bool indexed, struct tar **tar)
 {
     CHECK_UNLOCKED("building a tar");
     int rc = tar_available(NULL);
 
     if (rc == 0)
-        rc = write_stamp(fd);
+        rc = write_stamp(fd, indexed);
     if (rc < 0)
         return rc;
     struct tar *made = NEW(struct tar);
     made->archive = must(lib.archive_write_new());
-    lib.archive_write_set_format_pax(made->archive);
+    if (indexed)
+        lib.archive_write_set_format_pax_restricted(made->archive);
+    else
+        lib.archive_write_set_format_pax(made->archive);
     lib.archive_write_set_bytes_per_block(made->archive, BUFFER);
     lib.archive_write_set_bytes_in_last_block(made->archive, BLOCK);
     if (note(made, lib.archive_write_open_fd(made->archive, fd) != ARCHIVE_OK) < 0)
         return tar_close(made);
     *tar = made;
     return 0;
+}
+
+int tar_open(int fd, struct tar **tar)
+{
+    return open_format(fd, false, tar);
+}
+
+int tar_open_indexed(int fd, struct tar **tar)
+{
+    return open_format(fd, true, tar);
 }
 
 int tar_add(struct tar *tar, const char *path, const struct stat *st, const char *target)
@@ -130,6 +160,8 @@ int tar_add(struct tar *tar, const char *path, const struct stat *st, const char
     lib.archive_entry_copy_pathname(entry, path);
     if (S_ISLNK(st->st_mode))
         lib.archive_entry_copy_symlink(entry, target);
+    else if (target && S_ISREG(st->st_mode))
+        lib.archive_entry_copy_hardlink(entry, target);
     /* A name that is not valid in the locale is kept as bytes, with a warning here and from tar. */
     locale_t before = uselocale(utf8);
     int result = lib.archive_write_header(tar->archive, entry);
@@ -146,7 +178,7 @@ int tar_write(struct tar *tar, const void *bytes, size_t size)
 
 uint64_t tar_offset(struct tar *tar)
 {
-    return 2 * BLOCK + lib.archive_filter_bytes(tar->archive, 0);
+    return (tar->reading ? 0 : TAR_STAMP_SIZE) + lib.archive_filter_bytes(tar->archive, 0);
 }
 
 int tar_close(struct tar *tar)
@@ -161,52 +193,97 @@ int tar_close(struct tar *tar)
 
 static int check_stamp(int fd, struct why *why)
 {
-    char head[2 * BLOCK] = "";
-    ssize_t n = file_read_at(fd, head, sizeof head - 1, 0);
-    const char *stamp = head[156] == 'g' ? strstr(head + BLOCK, STAMP) : NULL;
+    char head[TAR_STAMP_SIZE] = "";
+    ssize_t n = file_read_at(fd, head, sizeof head, 0);
 
     if (n < 0)
         return why_set(why, (int)n, "%s", strerror((int)-n));
-    if (stamp && strcmp(stamp, STAMP VERSION) != 0)
+    if (tar_format(head) > 1)
         return why_set(why, -EPROTO, "its format is newer than this program; use a newer stagefs");
     return 0;
 }
 
-static int damaged(struct tar *tar, struct why *why)
+static struct tar new_reader(void)
 {
-    return why_set(why, tar->error, "%s",
-                   lib.archive_error_string(tar->archive) ?: "the archive is damaged");
+    struct tar tar = {must(lib.archive_read_new()), .reading = true};
+
+    lib.archive_read_support_format_tar(tar.archive);
+    return tar;
 }
 
-int tar_each(int fd, tar_member_fn *each, void *context, struct why *why)
+/* Frees the archive. */
+static int read_members(struct tar *tar, tar_member_fn *each, void *context, struct why *why)
 {
-    int rc = tar_available(why);
+    int rc = 0;
 
-    if (rc == 0)
-        rc = check_stamp(fd, why);
-    if (rc < 0)
-        return rc;
-    struct tar tar = {must(lib.archive_read_new())};
-    lib.archive_read_support_format_tar(tar.archive);
-    note(&tar, lib.archive_read_open_fd(tar.archive, fd, BUFFER) != ARCHIVE_OK);
-    while (rc == 0 && !tar.error) {
+    while (rc == 0 && !tar->error) {
         struct archive_entry *entry;
         /* In the C locale a name that is not ASCII gives a warning, and its bytes unchanged. */
-        int result = lib.archive_read_next_header(tar.archive, &entry);
-        if (result == ARCHIVE_EOF || note(&tar, result != ARCHIVE_OK && result != ARCHIVE_WARN) < 0)
+        int result = lib.archive_read_next_header(tar->archive, &entry);
+        if (result == ARCHIVE_EOF || note(tar, result != ARCHIVE_OK && result != ARCHIVE_WARN) < 0)
             break;
         struct tar_member member = {
             .path = lib.archive_entry_pathname(entry) ?: "",
             .st = *lib.archive_entry_stat(entry),
             .target = lib.archive_entry_symlink(entry) ?: "",
             .hard_link = lib.archive_entry_hardlink(entry),
+            .sparse = lib.archive_entry_sparse_count(entry),
         };
-        rc = each(context, &tar, &member);
+        rc = each(context, tar, &member);
     }
-    if (tar.error)
-        rc = damaged(&tar, why);
-    lib.archive_free(tar.archive);
+    if (tar->error)
+        rc = why_set(why, tar->error, "%s",
+                     lib.archive_error_string(tar->archive) ?: "the archive is damaged");
+    lib.archive_free(tar->archive);
     return rc;
+}
+
+int tar_each(int fd, tar_member_fn *each, void *context, struct why *why)
+{
+    int rc = tar_available(why) ?: check_stamp(fd, why);
+
+    if (rc < 0)
+        return rc;
+    struct tar tar = new_reader();
+    note(&tar, lib.archive_read_open_fd(tar.archive, fd, BUFFER) != ARCHIVE_OK);
+    return read_members(&tar, each, context, why);
+}
+
+struct feed {
+    tar_read_fn *read;
+    void *context;
+    uint64_t offset, size;
+    int error;
+    char buffer[128 * BLOCK];
+};
+
+static la_ssize_t feed_next(struct archive *archive, void *context, const void **bytes)
+{
+    struct feed *feed = context;
+    size_t size = MIN(sizeof feed->buffer, feed->size - feed->offset);
+
+    feed->error = feed->error ?: feed->read(feed->context, feed->buffer, size, feed->offset);
+    feed->offset += size;
+    *bytes = feed->buffer;
+    return feed->error ? ARCHIVE_FATAL : (la_ssize_t)size;
+}
+
+int tar_each_of(tar_read_fn *read, uint64_t size, tar_member_fn *each, void *context,
+                struct why *why)
+{
+    struct why fault = {""};
+    int rc = tar_available(why);
+
+    if (rc < 0)
+        return rc;
+    auto_free struct feed *feed = NEW(struct feed);
+    struct tar tar = new_reader();
+    feed->read = read;
+    feed->context = context;
+    feed->size = size;
+    note(&tar, lib.archive_read_open(tar.archive, feed, NULL, feed_next, NULL) != ARCHIVE_OK);
+    rc = read_members(&tar, each, context, &fault);
+    return feed->error ?: *fault.text ? why_set(why, rc, "%s", fault.text) : rc;
 }
 
 ssize_t tar_read(struct tar *tar, void *buffer, size_t size)
@@ -227,6 +304,17 @@ int tar_available(struct why *why)
 int tar_open(int fd, struct tar **tar)
 {
     return tar_available(NULL);
+}
+
+int tar_open_indexed(int fd, struct tar **tar)
+{
+    return tar_available(NULL);
+}
+
+int tar_each_of(tar_read_fn *read, uint64_t size, tar_member_fn *each, void *context,
+                struct why *why)
+{
+    return tar_available(why);
 }
 
 int tar_add(struct tar *tar, const char *path, const struct stat *st, const char *target)

@@ -1,1 +1,17 @@
-origin_sources += files('owner.c', 'unpack.c')
+origin_sources += files(
+  'aliases.c',
+  'archive.c',
+  'batch.c',
+  'content.c',
+  'format.c',
+  'owner.c',
+  'resolve.c',
+  'scan.c',
+  'scanned.c',
+  'snapshot.c',
+  'spot.c',
+  'store.c',
+  'unpack.c',
+  'view.c',
+  'writer.c',
+)

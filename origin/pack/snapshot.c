@@ -1,0 +1,226 @@
+/* The packs of one listing, and which of them count. */
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+
+#include "origin/pack/view.h"
+#include "util/text.h"
+
+struct snapshot *snapshot_empty(struct pack_store *store, const char *top)
+{
+    struct snapshot *snapshot = NEW(struct snapshot);
+
+    *snapshot = (struct snapshot){store, must(strdup(top)), .refs = 1};
+    return snapshot;
+}
+
+void snapshot_unref(struct snapshot *snapshot)
+{
+    if (!snapshot)
+        return;
+    pthread_mutex_lock(&snapshot->store->lock);
+    unsigned refs = --snapshot->refs;
+    pthread_mutex_unlock(&snapshot->store->lock);
+    if (refs)
+        return;
+    while (snapshot->count)
+        archive_unref(snapshot->all[--snapshot->count]);
+    map_each (slot, &snapshot->ordinary)
+        free(slot->pointer);
+    map_clear(&snapshot->ordinary);
+    free(snapshot->all);
+    free(snapshot->active);
+    free(snapshot->merged);
+    free(snapshot->fault);
+    free(snapshot->top);
+    free(snapshot);
+}
+
+static bool is_open(const struct archive *archive)
+{
+    return !archive->unreadable && !archive->fault;
+}
+
+static bool replaces(const struct archive *merged, const struct archive *archive)
+{
+    return author_of(merged) == author_of(archive) &&
+           merged->footer.depth > archive->footer.depth &&
+           archive_includes(merged, archive->footer.id);
+}
+
+bool snapshot_covers(const struct snapshot *snapshot, const struct archive *archive)
+{
+    for (size_t i = 0; i < snapshot->merged_count; i++)
+        if (replaces(snapshot->merged[i], archive))
+            return true;
+    return false;
+}
+
+/* How many parts of the archive's merge may be there; 0 without the last. */
+static uint64_t count_parts(const struct snapshot *snapshot, const struct archive *archive)
+{
+    uint64_t count = 0;
+    bool complete = false;
+
+    for (size_t i = 0; i < snapshot->count; i++) {
+        const struct archive *other = snapshot->all[i];
+
+        if (author_of(other) != author_of(archive))
+            continue;
+        bool same = is_open(other) && other->footer.id == archive->footer.id;
+        count += same || !is_open(other);
+        complete |= same && !other->footer.part;
+    }
+    return complete ? count : 0;
+}
+
+static void choose_active(struct snapshot *snapshot)
+{
+    for (size_t i = 0; i < snapshot->count; i++) {
+        struct archive *archive = snapshot->all[i];
+
+        if (is_open(archive) && archive->footer.include_count && !archive->footer.part)
+            PUSH(snapshot->merged, snapshot->merged_count) = archive;
+        if (archive->fault && !snapshot->fault)
+            snapshot->fault = must(strdup(archive->fault));
+    }
+    for (size_t i = 0; i < snapshot->count; i++) {
+        struct archive *archive = snapshot->all[i];
+
+        if (!is_open(archive) || snapshot_covers(snapshot, archive))
+            continue;
+        uint64_t parts = archive->footer.parts > 1 ? count_parts(snapshot, archive) : 1;
+        if (!parts)
+            continue;
+        if (parts < archive->footer.parts && !snapshot->fault)
+            snapshot->fault = text_format("the pack %s was written with others, and one is missing",
+                                          archive->path);
+        PUSH(snapshot->active, snapshot->active_count) = archive;
+        snapshot->moved |= archive->footer.moved;
+        snapshot->depth = MAX(snapshot->depth, MIN(archive->footer.depth, INT64_MAX));
+    }
+    snapshot->merged_count = 0;
+    for (size_t i = 0; i < snapshot->active_count; i++)
+        if (snapshot->active[i]->footer.include_count && !snapshot->active[i]->footer.part)
+            PUSH(snapshot->merged, snapshot->merged_count) = snapshot->active[i];
+}
+
+struct snapshot *snapshot_of_author(const struct snapshot *whole, uint32_t author)
+{
+    struct snapshot *made = snapshot_empty(whole->store, whole->top);
+
+    for (size_t i = 0; i < whole->count; i++)
+        if (author_of(whole->all[i]) == author)
+            PUSH(made->all, made->count) = archive_ref(whole->all[i]);
+    choose_active(made);
+    return made;
+}
+
+static int open_archive(struct pack_store *store, const char *path, struct archive *old,
+                        struct archive **result)
+{
+    uint32_t reader = origin_user ? origin_user->uid : geteuid();
+    struct origin_stat st;
+
+    if (old && is_open(old) && !archive_is_suspect(old)) {
+        *result = archive_ref(old);
+        return 0;
+    }
+    int rc = store->origin->ops->stat(store->origin, path, &st);
+    if (rc < 0)
+        return rc == -ENOENT ? PACK_GONE : rc;
+    if (old && old->unreadable && !memcmp(&old->st.version, &st.version, sizeof st.version)) {
+        *result = archive_ref(old);
+        return 0;
+    }
+    struct archive *archive = archive_new(store, path, &st);
+    rc = archive_open(archive);
+    if (rc == -EACCES && st.version.uid != reader) {
+        log_warning("the pack %s is another user's and may not be read; its files are left out",
+                    path);
+        archive->unreadable = true;
+    } else if (rc == -EACCES) {
+        archive->fault = text_format("the pack %s cannot be read: %s", path, strerror(-rc));
+    } else if (rc == -EBADMSG) {
+        archive->fault = must(strdup(origin_detail()->text));
+    } else if (rc < 0) {
+        archive_unref(archive);
+        return rc;
+    }
+    if (!is_open(archive))
+        *origin_detail()->text = 0;
+    *result = archive;
+    return 0;
+}
+
+static int find_guests(struct snapshot *snapshot)
+{
+    struct origin *origin = snapshot->store->origin;
+    struct origin_stat st;
+    bool by_users = false;
+
+    for (size_t i = 0; i < snapshot->active_count; i++)
+        by_users |= author_of(snapshot->active[i]);
+    if (!by_users || !(origin->can & ORIGIN_OWNERS))
+        return 0;
+    int rc = origin->ops->stat(origin, snapshot->top, &st);
+    if (rc < 0)
+        return rc == -ENOENT ? PACK_GONE : rc;
+    snapshot->top_rights = (struct rights){st.version.mode, st.version.uid, st.version.gid};
+    for (size_t i = 0; i < snapshot->active_count; i++) {
+        uint32_t author = author_of(snapshot->active[i]);
+
+        snapshot->guests |= author && author != st.version.uid;
+    }
+    return 0;
+}
+
+int snapshot_load(const struct snapshot *old, char **names, size_t count, struct snapshot **made)
+{
+    struct snapshot *snapshot = snapshot_empty(old->store, old->top);
+    bool same = count == old->count;
+    int rc = 0;
+
+    for (size_t i = 0, at = 0; i < count && !rc; i++) {
+        auto_free char *path = path_join(old->top, names[i]);
+        struct archive *archive = NULL;
+
+        while (at < old->count && strcmp(old->all[at]->path, path) < 0)
+            at++;
+        struct archive *known =
+            at < old->count && !strcmp(old->all[at]->path, path) ? old->all[at] : NULL;
+        rc = open_archive(old->store, path, known, &archive);
+        if (archive)
+            PUSH(snapshot->all, snapshot->count) = archive;
+        same &= archive == known;
+    }
+    if (!rc && !same) {
+        choose_active(snapshot);
+        rc = find_guests(snapshot);
+    }
+    *made = rc || same ? NULL : TAKE(snapshot);
+    snapshot_unref(snapshot);
+    return rc;
+}
+
+/* A pack goes before those that may replace its records. */
+static int by_depth(const void *left, const void *right)
+{
+    const struct archive *a = *(struct archive *const *)left, *b = *(struct archive *const *)right;
+
+    if (a->footer.depth != b->footer.depth)
+        return a->footer.depth < b->footer.depth ? -1 : 1;
+    if (a->footer.part != b->footer.part)
+        return a->footer.part < b->footer.part ? -1 : 1;
+    return strcmp(strrchr(a->path, '-') ?: "", strrchr(b->path, '-') ?: "");
+}
+
+struct archive **snapshot_removal_order(const struct snapshot *snapshot)
+{
+    struct archive **order = must(calloc(snapshot->count + 1, sizeof(void *)));
+
+    for (size_t i = 0; i < snapshot->count; i++)
+        order[i] = snapshot->all[i];
+    qsort(order, snapshot->count, sizeof(void *), by_depth);
+    return order;
+}

@@ -1,0 +1,32 @@
+/* Writes one archive: its members, then its index. One thread at a time uses a writer. */
+#pragma once
+
+#include "origin/pack/format.h"
+#include "util/tar.h"
+
+/* Start with a zeroed one. */
+struct writer {
+    struct tar *tar;
+    int error; /* the first */
+    const struct record **records;
+    struct record **own; /* contents and aliases */
+    size_t count, own_count;
+};
+
+int writer_open(struct writer *writer, int fd);
+/* Adds a record to the index, with its alias. It stays the caller's, and must outlast the writer.
+ */
+void writer_index(struct writer *writer, const struct record *record);
+/* Adds the member that plain tar shows for a record. With `link`, it is a hard link to that one;
+ * otherwise a file's `bytes` become the record's content. */
+int writer_member(struct writer *writer, const char *path, const struct record *record,
+                  const void *bytes, const char *link);
+/* `footer` has the id and the part. */
+int writer_finish(struct writer *writer, struct footer footer, const uint64_t *includes,
+                  size_t include_count);
+void writer_clear(struct writer *writer);
+
+/* The record that says where a content lies, for the caller to free. */
+struct record *content_record(struct pack_ref content, uint64_t offset, uint64_t size,
+                              const struct buffer *sums);
+uint64_t content_sum(const void *bytes, size_t size);
