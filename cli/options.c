@@ -51,7 +51,7 @@ static int choose(const char *words, const char *word)
 }
 
 /* Like an argument, the result lasts as long as the process. */
-static const char *join_lines(const char *first, const char *second)
+static const char *join(const char *first, char separator, const char *second)
 {
     static struct joined {
         struct joined *next;
@@ -59,7 +59,7 @@ static const char *join_lines(const char *first, const char *second)
     } *volatile all;
     struct joined *joined = NEW(struct joined);
 
-    *joined = (struct joined){all, text_format("%s\n%s", first, second)};
+    *joined = (struct joined){all, text_format("%s%c%s", first, separator, second)};
     all = joined;
     return joined->text;
 }
@@ -78,7 +78,9 @@ static const char *store(const struct flag *flag, const char *value)
         *flag->text = value;
         return *value ? NULL : flag->argument;
     case KIND_LINES:
-        *flag->text = *flag->text ? join_lines(*flag->text, value) : value;
+    case KIND_LIST:
+        *flag->text =
+            *flag->text ? join(*flag->text, flag->kind == KIND_LIST ? ',' : '\n', value) : value;
         return *value ? NULL : flag->argument;
     case KIND_SIZE:
         return units_parse_size(value, flag->number) ? "a size such as 64M or 2G" : NULL;
@@ -134,6 +136,7 @@ struct parser {
     int count;
     struct option longs[MOST_FLAGS + 2];
     char letters[2 * MOST_FLAGS + 4];
+    bool given[MOST_FLAGS];
 };
 
 static void parser_add(struct parser *parser, const struct flag *flag)
@@ -151,11 +154,17 @@ static void parser_add(struct parser *parser, const struct flag *flag)
     }
 }
 
-static const struct flag *parser_find(const struct parser *parser, int code)
+/* The flag that the command line has just named, or NULL. */
+static const struct flag *parser_take(struct parser *parser, int code)
 {
-    for (int i = 0; i < parser->count; i++)
-        if (parser->longs[i + 1].val == code)
-            return parser->flags[i];
+    for (int i = 0; i < parser->count; i++) {
+        const struct flag *flag = parser->flags[i];
+        if (parser->longs[i + 1].val != code)
+            continue;
+        if (!TAKE_AS(parser->given[i], true) && flag->kind == KIND_LIST)
+            *flag->text = NULL;
+        return flag;
+    }
     return NULL;
 }
 
@@ -171,7 +180,7 @@ char **options_parse(const struct usage *usage, int argc, char **argv)
     optind = 0;
     for (int code, at = 1;
          (code = getopt_long(argc, argv, parser.letters, parser.longs, NULL)) >= 0; at = optind) {
-        const struct flag *flag = parser_find(&parser, code);
+        const struct flag *flag = parser_take(&parser, code);
         if (code == OPERAND && usage->command && count == usage->most) {
             optind = at;
             break;

@@ -16,6 +16,7 @@ enum flag_kind {
     KIND_SWITCH,
     KIND_TEXT,
     KIND_LINES,
+    KIND_LIST,
     KIND_SIZE,
     KIND_DURATION,
     KIND_NUMBER,
@@ -43,6 +44,8 @@ struct flag {
 #define FLAG_TEXT(n, arg, to, h)     {n, KIND_TEXT, {.text = (to)}, arg, h}
 /* May be repeated: each use adds a line to the text. */
 #define FLAG_LINES(n, arg, to, h)    {n, KIND_LINES, {.text = (to)}, arg, h}
+/* The same with commas, and the command line's list replaces the default. */
+#define FLAG_LIST(n, arg, to, h)     {n, KIND_LIST, {.text = (to)}, arg, h}
 #define FLAG_SIZE(n, to, h)          {n, KIND_SIZE, {.number = (to)}, "SIZE", h}
 #define FLAG_DURATION(n, to, h)      {n, KIND_DURATION, {.duration = (to)}, "D", h}
 #define FLAG_NUMBER(n, to, h)        {n, KIND_NUMBER, {.number = (to)}, "N", h}

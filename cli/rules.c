@@ -13,17 +13,13 @@
 #include "util/cleanup.h"
 #include "util/text.h"
 
-static int load(const char *profile, const char *file, const char *lines, struct rules **rules,
-                struct why *why)
+static int load(const char *file, const char *lines, struct rules **rules, struct why *why)
 {
-    auto_free char *source = text_format("profile %s", profile ?: ""), *loaded = NULL;
-    const char *text = NULL;
+    auto_free char *loaded = NULL;
     size_t size = 0;
     int rc = 0;
 
-    if (profile && (rc = rules_profile(profile, &text, why)) == 0)
-        rc = rules_add(rules, source, text, strlen(text), why);
-    if (rc == 0 && file && (rc = rules_read(file, &loaded, &size, why)) == 0)
+    if (file && (rc = rules_read(file, &loaded, &size, why)) == 0)
         rc = rules_add(rules, file, loaded, size, why);
     if (rc == 0 && lines)
         rc = rules_add(rules, "--rule", lines, strlen(lines), why);
@@ -115,12 +111,13 @@ static int explain(const struct rules *rules, char **paths, bool json)
 
 int command_rules(int argc, char **argv)
 {
-    const char *file = NULL, *lines = NULL, *profile = NULL, *text = NULL;
+    const char *file = NULL, *lines = NULL, *profile = NULL;
+    auto_free char *text = NULL;
     bool json = false;
     const struct flag flags[] = {
         FLAG_TEXT("rules", "FILE", &file, "Try this rules file; with no PATH, only check it"),
         FLAG_LINES("rule", "'PATTERN WORDS'", &lines, "Try this rule too; may be repeated"),
-        FLAG_TEXT("profile", "NAME", &profile, "Try this profile; alone, print it"),
+        FLAG_LIST("profile", "NAME", &profile, "Try this profile; alone, print it"),
         FLAG_SWITCH("json", &json, "Print JSON"),
         {0}};
     const struct usage usage = {
@@ -135,9 +132,9 @@ int command_rules(int argc, char **argv)
 
     if (!*paths && !file && !lines && !profile)
         usage_error(&usage, "rules needs a PATH, --rules, --rule or --profile");
-    int status =
-        load(profile, file, lines, &rules, &why) < 0 ? fail(&why) : explain(rules, paths, json);
-    if (!status && !*paths && !file && !lines && !json && rules_profile(profile, &text, &why) == 0)
+    int rc = rules_add_profiles(&rules, profile, &text, &why) ?: load(file, lines, &rules, &why);
+    int status = rc < 0 ? fail(&why) : explain(rules, paths, json);
+    if (!status && !*paths && !file && !lines && !json)
         fputs(text, stdout);
     rules_free(rules);
     return status;

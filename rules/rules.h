@@ -39,8 +39,9 @@ struct rules;
  * names the text in messages. After an error the set is as it was. */
 int rules_add(struct rules **rules, const char *source, const char *text, size_t size,
               struct why *why);
-/* The text of a built-in profile. */
-int rules_profile(const char *name, const char **text, struct why *why);
+/* Adds the built-in profiles that `names`, which may be NULL, lists with commas. `text` gets all
+ * their lines, for the caller to free. After an error the set may have the earlier ones. */
+int rules_add_profiles(struct rules **rules, const char *names, char **text, struct why *why);
 /* The text of a rules file, for the caller to free; one past the size limit is refused. */
 int rules_read(const char *path, char **text, size_t *size, struct why *why);
 void rules_free(struct rules *rules);

@@ -369,17 +369,10 @@ static int keep_rule_lines(const struct state *state, const char *lines, struct 
 int state_keep_rules(const struct state *state, const struct settings *settings,
                      struct rules **rules, struct why *why)
 {
-    auto_free char *text = NULL;
-    const char *profile = "";
+    auto_free char *text = NULL, *profile = NULL;
     size_t size = 0;
-    int rc = 0;
+    int rc = rules_add_profiles(rules, settings->profile, &profile, why);
 
-    if (settings->profile) {
-        auto_free char *source = text_format("profile %s", settings->profile);
-        rc = rules_profile(settings->profile, &profile, why);
-        if (!rc)
-            rc = rules_add(rules, source, profile, strlen(profile), why);
-    }
     if (!rc && settings->rules) {
         rc = rules_read(settings->rules, &text, &size, why);
         if (!rc)

@@ -14,5 +14,5 @@
 
 # Each mount has its own cache, so size it for one task.
 # shellcheck disable=SC2016
-exec stagefs run --grace 15s --cache-size 256M . . -- \
+exec stagefs run --profile batch --rule 'output.txt log' --grace 15s --cache-size 256M . . -- \
     sh -c 'mkdir -p "$0" && cd "$0" && exec "$@" >output.txt 2>&1' "task-$SLURM_ARRAY_TASK_ID" "$@"

@@ -6,7 +6,7 @@ stagefs-rules - say which paths of a stagefs mount are flushed, and when
 
 # SYNOPSIS
 
-*stagefs mount* [*--profile* _NAME_] [*--rules* _FILE_] [*--rule* _LINE_]... _ORIGIN_ _MOUNTPOINT_
+*stagefs mount* [*--profile* _NAME_]... [*--rules* _FILE_] [*--rule* _LINE_]... _ORIGIN_ _MOUNTPOINT_
 
 # DESCRIPTION
 
@@ -89,6 +89,12 @@ other, stop the mount, with the file and the line. A file may hold 256 KiB.
 
 A profile is a rules file that is built into the program. Copies to start from
 are in _/usr/share/stagefs/profiles_.
+
+*--profile* may be repeated, or list names with commas. Later ones win.
+
+*batch*
+	Ordinary batch jobs. Output and logs arrive while they grow, lock files
+	are *through*, and Python's caches stay on the node.
 
 *swift*
 	Swift/K on a compute node, mounted at the site's work directory.
