@@ -72,6 +72,19 @@ def test_a_change_that_keeps_size_and_mtime_is_seen(job, origin):
 
 
 @pytest.mark.once
+def test_a_file_that_changes_while_it_is_fetched_is_not_kept_as_its_old_version(job, meter, origin):
+    with meter.hold("read", "d/small") as held:
+        reader = job(origin=meter).spawn("cat d/small >/dev/null")
+        held.wait()
+        next_tick()
+        with open(origin / "d/small", "r+b") as file:
+            file.write(b"other")
+    assert reader.wait() == 0
+    second = job(origin=meter)
+    assert (second / "d/small").read_bytes() == b"other" and second.sent()["bytes_read"] == 0
+
+
+@pytest.mark.once
 def test_a_version_that_has_not_settled_is_not_kept(job, shifted, inputs):
     for _ in range(2):
         fs = job(env=shifted(3600))

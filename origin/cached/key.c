@@ -1,10 +1,10 @@
 #include "origin/cached/key.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <sys/stat.h>
 
 #include "origin/inputs/inputs.h"
+#include "origin/pack/pack.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/text.h"
@@ -12,7 +12,6 @@
 /* Times may be whole seconds, and a write moves them before it has changed the bytes. */
 #define SETTLING (2 * SECOND)
 #define ALWAYS INT64_MIN
-#define PACK_NAMES "stagefs-*-*.tar"
 
 static uint64_t groups_hash(uint32_t first, const uint32_t *groups, int count)
 {
@@ -76,7 +75,7 @@ struct key key_of(struct origin *origin, bool has_inputs, const char *path,
 
     /* With an id the stamp is the ctime, which every change of permissions moves too. */
     auto_free char *place = text_format("%s/%s", origin->name, path);
-    bool archive = !fnmatch(PACK_NAMES, path_name(path), 0);
+    bool archive = pack_is_name(path_name(path));
     bool strong = !version->id && version->stamp && !(origin->can & ORIGIN_WEAK_STAMPS);
     int64_t changed = version->id ? (int64_t)version->stamp : version->mtime;
     return (struct key){key_text(place, version, origin->can & ORIGIN_OPAQUE_ACLS),
