@@ -8,8 +8,16 @@
 static int serve_lookup(struct request *r)
 {
     struct found found;
+    int rc = op_lookup(r->stage, &r->call, r->ino, r->name, &found);
 
-    return request_found(r, op_lookup(r->stage, &r->call, r->ino, r->name, &found), &found);
+    if (rc == -ENOENT && found.name_lease) {
+        struct fuse_entry_param miss = {.entry_timeout = (double)found.name_lease / SECOND};
+        fuse_reply_entry(request_end(r), &miss);
+        return 0;
+    }
+    if (!rc && !found.lease)
+        walk_note(r, found.st.st_ino);
+    return request_found(r, rc, &found);
 }
 
 static void on_lookup(fuse_req_t req, fuse_ino_t dir, const char *name)
@@ -182,6 +190,9 @@ static int serve_opendir(struct request *r)
     r->file.fh = (uintptr_t)op_opendir(r->stage, r->ino);
     if (!r->file.fh)
         return -ESTALE;
+    bool keep;
+    r->file.cache_readdir = reader_is_cached(reader_of(r), &keep);
+    r->file.keep_cache = keep;
     if (fuse_reply_open(request_end(r), &r->file) == -ENOENT)
         op_closedir(r->stage, reader_of(r));
     return 0;

@@ -113,6 +113,7 @@ void request_run(fuse_req_t req, struct request *request)
                                   .uid = caller->uid,
                                   .gid = caller->gid,
                                   .began = clock_now()};
+    request->call.began = walk_continue(request);
     request->making.umask = caller->umask;
     atomic_fetch_add_explicit(&session->served[request->kind], 1, memory_order_relaxed);
     if (attempt(request))

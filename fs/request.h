@@ -34,6 +34,15 @@ struct server {
     _Atomic uint64_t turns; /* how often it has come back for a request */
 };
 
+#define MOST_WALKS 256
+
+/* A thread's latest request, if that was a lookup whose attributes the kernel may not keep. */
+struct walk {
+    _Atomic pid_t pid;
+    fuse_ino_t ino;
+    int64_t began, answered;
+};
+
 struct session {
     struct session_config config;
     struct stage *stage;
@@ -49,6 +58,8 @@ struct session {
     _Atomic uint64_t served[REQUEST_KIND_COUNT], numbers;
     atomic_long open_files;
     struct server servers[MOST_THREADS];
+    pthread_mutex_t walks_lock;
+    struct walk walks[MOST_WALKS]; /* by pid */
 };
 
 struct request {
@@ -86,6 +97,11 @@ struct fuse_entry_param request_entry(const struct found *found);
 /* These fill in their requests: fs/names.c and fs/files.c. */
 void serve_names(struct fuse_lowlevel_ops *ops, bool xattrs);
 void serve_files(struct fuse_lowlevel_ops *ops);
+
+/* walk.c */
+void walk_note(const struct request *lookup, fuse_ino_t ino);
+/* When the request's system call began, as far as that is known. Call it for every request. */
+int64_t walk_continue(const struct request *request);
 
 /* servers.c: the threads that read the device. */
 int servers_start(struct session *session, struct why *why);

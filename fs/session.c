@@ -41,6 +41,8 @@ static void on_init(void *data, struct fuse_conn_info *connection)
     /* That would make the kernel check modes too. */
     if (stage_shows_acls(session->stage) && !stage_config(session->stage)->checks_access)
         connection->want |= connection->capable & FUSE_CAP_POSIX_ACL;
+    if (rules_use_forever(stage_config(session->stage)->rules))
+        connection->want |= connection->capable & FUSE_CAP_CACHE_SYMLINKS;
     /* Read-ahead that waits for the origin must not hold up the release of other files. */
     connection->max_background = UINT16_MAX;
     connection->congestion_threshold = UINT16_MAX;
@@ -185,6 +187,7 @@ int session_start(const struct session_config *config, struct stage *stage, stru
 
     session->config = *config;
     session->stage = stage;
+    pthread_mutex_init(&session->walks_lock, NULL);
     session->flushes = rules_use(stage_config(stage)->rules, RULE_THROUGH);
     /* The daemon holds a descriptor for every file that any process has open. */
     if (!getrlimit(RLIMIT_NOFILE, &files))

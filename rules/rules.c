@@ -169,6 +169,14 @@ bool rules_use(const struct rules *rules, enum rule_kind kind)
     return false;
 }
 
+bool rules_use_forever(const struct rules *rules)
+{
+    for (size_t i = 0; rules && i < rules->count; i++)
+        if (rules->lines[i].parts & 1U << PART_TTL && rules->lines[i].value[PART_TTL] == FOREVER)
+            return true;
+    return false;
+}
+
 static void explain_word(json_t *words, const char *word, const struct line *line)
 {
     json_t *row = json_pack("{ss}", "word", word);

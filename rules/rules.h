@@ -54,6 +54,7 @@ struct rule rules_match(const struct rules *rules, const char *path, bool direct
 json_t *rules_explain(const struct rules *rules, const char *path, bool directory);
 /* Whether any line has this word. */
 bool rules_use(const struct rules *rules, enum rule_kind kind);
+bool rules_use_forever(const struct rules *rules);
 const char *rule_kind_name(enum rule_kind kind);
 
 /* Patterns with gitignore's meaning. A pattern never changes once compiled, so any thread may use

@@ -210,6 +210,27 @@ unsigned kernel_notices(const struct inodes *inodes);
 /* Ends the leases on all that the origin may have changed. Call it without the lock. */
 void kernel_revoke(struct inodes *inodes);
 
+/* How long the kernel may keep a miss, which may be 0. It must then be told so. */
+int64_t miss_grant(struct inodes *inodes, const struct place *place, const struct rule *rule);
+/* The kernel looks the name up, so it keeps no miss for it. */
+void miss_asked_again(struct inodes *inodes, const struct place *place);
+/* A directory has moved, and the misses in it may be under other rules now. */
+void misses_review(struct inodes *inodes);
+/* Whether the kernel may still deny a name that the directory has. */
+bool misses_in_doubt(const struct inodes *inodes, uint64_t dir);
+
+/* What a new handle of a directory does with the kernel's copy of its listing. */
+enum listing_use {
+    LISTING_UNUSED,
+    LISTING_FILLED, /* afresh */
+    LISTING_USED,
+    LISTING_LEFT /* to older handles */
+};
+
+/* For a listing with that hash; 0 for one that cannot be kept. */
+enum listing_use kernel_use_listing(struct inodes *inodes, uint64_t dir, uint64_t hash);
+bool kernel_listing_given_up(const struct inodes *inodes, uint64_t dir);
+
 /* Open files: what is kept in memory for an entry that is open or in transfer */
 
 #define NO_CURSOR UINT64_MAX

@@ -12,6 +12,15 @@ struct closes {
     struct call_list waiters;
 };
 
+#define LONGEST_LEASE (86400 * SECOND)
+
+struct misses {
+    struct map kept;     /* place_hash() -> struct miss */
+    struct map seen;     /* place_hash() of those that have come once */
+    struct map revoking; /* dir -> how many notices about its misses are on their way */
+    int64_t pruned_at;
+};
+
 struct inodes {
     struct core *core;
     struct cache *cache;
@@ -24,7 +33,9 @@ struct inodes {
     struct map leases;     /* ino -> until when the kernel trusts its attributes */
     size_t leases_pruned;
     unsigned notices;
-    struct map read; /* those of the references whose bytes it has had */
+    struct misses misses;
+    struct map listings; /* dir -> a hash of the listing that the kernel may have */
+    struct map read;     /* those of the references whose bytes it has had */
     struct closes closes;
 
     struct map files; /* ino -> struct open_file */
@@ -106,6 +117,12 @@ void fills_cancel(struct open_file *file, struct range range);
 
 /* passthrough.c: looks at open logs and mappings whose time has come. */
 int64_t passthrough_tick(struct timer *timer, int64_t now);
+
+/* kernel.c */
+void kernel_drop_miss(struct inodes *inodes, const struct place *place);
+
+/* misses.c: the name may be about to appear, by no call of the kernel's. */
+void miss_revoke(struct inodes *inodes, const struct place *place);
 
 /* fresh.c */
 void place_note_answer(struct inodes *inodes, const struct place *place, int64_t time);

@@ -1,16 +1,17 @@
-/* What the kernel holds of the namespace: references, and leases on attributes. */
+/* What the kernel holds of the namespace: references, leases on attributes, and listings. */
 #include <sys/param.h>
 
 #include "stage/inode/internal.h"
 #include "util/units.h"
 
-#define LONGEST_LEASE (86400 * SECOND)
+#define GIVEN_UP 2 /* in place of the hash of a listing, which is odd */
 
 /* Sent from a thread of its own, since the kernel may first wait for a request to be answered. */
 struct notice {
     struct job job;
     struct inodes *inodes;
     struct place place;
+    bool miss;
 };
 
 static uint32_t link_count(struct inodes *inodes, const struct entry *entry)
@@ -99,6 +100,20 @@ static int64_t lease_end(struct inodes *inodes, const struct entry *entry, const
     return ttl == FOREVER ? FOREVER - 1 : (follows ? entry->checked : now) + ttl;
 }
 
+/* Where any rule says ttl=forever, the kernel keeps the targets of all symlinks, and cuts them to
+ * their size. Those under other rules are then looked up at each use, in place of being read. */
+static void describe_symlink(struct inodes *inodes, const struct entry *entry,
+                             const struct rule *rule, struct found *found)
+{
+    size_t size;
+
+    if (!rules_use_forever(inodes->core->config.rules))
+        return;
+    auto_free char *target = blob_get(inodes->cache, BLOB_TARGET, entry->ino, &size);
+    found->st.st_size = target ? (off_t)size : found->st.st_size;
+    found->name_lease = rule->ttl == FOREVER ? found->name_lease : 0;
+}
+
 void kernel_describe(struct inodes *inodes, const struct entry *entry, const struct rule *rule,
                      struct found *found)
 {
@@ -108,6 +123,8 @@ void kernel_describe(struct inodes *inodes, const struct entry *entry, const str
     found->lease = until > now ? MIN(until - now, LONGEST_LEASE) : 0;
     /* One name of a file may go at the origin while its attributes stay good through another. */
     found->name_lease = entry->seen.nlink > 1 && !S_ISDIR(entry->mode) ? 0 : found->lease;
+    if (S_ISLNK(entry->mode))
+        describe_symlink(inodes, entry, rule, found);
     if (!found->lease || until == FOREVER || entry->ino == ROOT)
         return;
     if (inodes->leases.count > 2 * inodes->leases_pruned + 4096)
@@ -160,18 +177,49 @@ static void deliver(struct job *job)
 
     kernel->drop_name(kernel->context, notice->place.dir, notice->place.name);
     LOCKED(inodes->core);
+    if (notice->miss && !--map_put(&inodes->misses.revoking, notice->place.dir)->number)
+        map_remove(&inodes->misses.revoking, notice->place.dir);
     if (!--inodes->notices)
         core_signal_progress(inodes->core);
 }
 
-void kernel_drop_name(struct inodes *inodes, const struct place *place)
+static void notify(struct inodes *inodes, const struct place *place, bool miss)
 {
     if (!inodes->kernel.drop_name || (place->dir != ROOT && !kernel_knows(inodes, place->dir)))
         return;
     struct notice *notice = NEW(struct notice);
-    *notice = (struct notice){{deliver}, inodes, *place};
+    *notice = (struct notice){{deliver}, inodes, *place, miss};
+    if (miss)
+        map_put(&inodes->misses.revoking, place->dir)->number++;
     inodes->notices++;
     core_after_commit(inodes->core, LANE_NOTICE, &notice->job);
+}
+
+void kernel_drop_name(struct inodes *inodes, const struct place *place)
+{
+    notify(inodes, place, false);
+}
+
+void kernel_drop_miss(struct inodes *inodes, const struct place *place)
+{
+    notify(inodes, place, true);
+}
+
+/* Handles share the kernel's copy, offsets and all, so it cannot be renewed under them. A directory
+ * that changes is served by the daemon from then on. */
+enum listing_use kernel_use_listing(struct inodes *inodes, uint64_t dir, uint64_t hash)
+{
+    struct map_slot *slot = map_put(&inodes->listings, dir);
+    uint64_t before = slot->number;
+
+    hash = hash ? hash | 1 : GIVEN_UP;
+    slot->number = !before || before == hash ? hash : GIVEN_UP;
+    return slot->number == GIVEN_UP ? LISTING_LEFT : before ? LISTING_USED : LISTING_FILLED;
+}
+
+bool kernel_listing_given_up(const struct inodes *inodes, uint64_t dir)
+{
+    return map_get(&inodes->listings, dir).number == GIVEN_UP;
 }
 
 void kernel_drop_attributes(struct inodes *inodes, uint64_t ino)

@@ -10,6 +10,7 @@ void learn_unknown(struct inodes *inodes, const struct place *place)
     struct entry dir;
 
     place_forget_answer(inodes, place);
+    miss_revoke(inodes, place);
     if (entry_get(inodes->cache, place->dir, &dir)) {
         entry_dir_lacks_names(&dir);
         entry_put(inodes->cache, &dir);
@@ -195,6 +196,7 @@ void learn_all_gone(struct inodes *inodes, uint64_t ino)
 
 static void enter(struct inodes *inodes, struct entry *entry, const struct place *place)
 {
+    miss_revoke(inodes, place);
     entry_name(inodes->cache, entry, place);
     slot_set(inodes->cache, place, THERE, entry->ino);
     entry_put(inodes->cache, entry);
@@ -406,6 +408,7 @@ static void take_stat(struct inodes *inodes, const struct place *place,
     } else {
         entry = entry_new(inodes, st->version.mode, 0, 0);
         entry_born_there(&entry);
+        miss_revoke(inodes, place);
         entry_name(inodes->cache, &entry, place);
         slot_set(inodes->cache, place, THERE, entry.ino);
         confirm(inodes, &entry, st, target, time);

@@ -8,6 +8,7 @@ stage_sources += files(
   'inodes.c',
   'kernel.c',
   'learn.c',
+  'misses.c',
   'names.c',
   'open_file.c',
   'packed.c',

@@ -9,6 +9,7 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
     struct place place = place_of(dir, name);
     struct entry entry;
 
+    found->name_lease = 0;
     if (strlen(name) > NAME_MAX)
         return -ENAMETOOLONG;
     SERVING(stage, call);
@@ -16,6 +17,8 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
     int rc = access_search(stage, call, dir, &alike);
     if (rc)
         return rc;
+    if (!call->resume)
+        miss_asked_again(stage->inodes, &place);
     uint64_t ino = slot_get(stage->cache, &place).here;
     passthrough_look(stage->inodes, ino);
     bool is_dir =
@@ -24,6 +27,8 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
     rc = fetch_name(stage->fetcher, call, &place, &rule, fresh_since(stage->core, call, &rule),
                     &entry);
     fetch_ahead(stage->fetcher, call, ino, &rule, false, rc == PARKED);
+    if (rc == -ENOENT && alike)
+        found->name_lease = miss_grant(stage->inodes, &place, &rule);
     if (rc)
         return rc;
     kernel_describe(stage->inodes, &entry, &rule, found);

@@ -30,7 +30,8 @@ void call_finish(struct stage *stage, struct call *call);
 void stage_attach(struct stage *stage, const struct kernel *kernel);
 const struct stage_config *stage_config(const struct stage *stage);
 
-/* Each `found` from op_lookup, op_make and op_link is a reference, which op_forget returns. */
+/* Each `found` from op_lookup, op_make and op_link is a reference, which op_forget returns.
+ * With -ENOENT, op_lookup sets only the `name_lease`, which is that of the miss. */
 int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *name,
               struct found *found);
 void op_forget(struct stage *stage, uint64_t ino, uint64_t references);
@@ -139,6 +140,9 @@ typedef bool reader_fn(void *context, const char *name, uint64_t ino, uint32_t t
 /* Checks what the kernel does not, before op_opendir. */
 int op_may_list(struct stage *stage, struct call *call, uint64_t ino);
 struct reader *op_opendir(struct stage *stage, uint64_t ino);
+/* Whether the kernel may serve the reader from a listing of its own, and must `keep` what it has.
+ */
+bool reader_is_cached(const struct reader *reader, bool *keep);
 int op_readdir(struct stage *stage, struct call *call, struct reader *reader, off_t offset,
                reader_fn *each, void *context);
 void op_closedir(struct stage *stage, struct reader *reader);

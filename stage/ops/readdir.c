@@ -5,12 +5,18 @@
 #include <unistd.h>
 
 #include "stage/ops/internal.h"
+#include "util/text.h"
 
 #define DOTS 2
+#define DIRENT_OVERHEAD 24
+#define MOST_CACHED (30 * KIB) /* so that libc takes it from the kernel in one call */
+#define NOTICE_START (20 * MILLISECOND)
 
 struct reader {
     uint64_t ino;
     struct open_file *file;
+    enum listing_use use;
+    struct call_list pausing;
     /* The name before each offset past the dots, as its start in `names`. */
     size_t *starts;
     size_t count, most;
@@ -26,20 +32,6 @@ int op_may_list(struct stage *stage, struct call *call, uint64_t ino)
         return 0;
     SERVING(stage, call);
     return entry_get(stage->cache, ino, &dir) ? access_check(stage, call, &dir, R_OK) : -ESTALE;
-}
-
-struct reader *op_opendir(struct stage *stage, uint64_t ino)
-{
-    struct entry dir;
-
-    LOCKED(stage->core);
-    if (!entry_get(stage->cache, ino, &dir) || dir.flags & ENTRY_DETACHED)
-        return NULL;
-    struct reader *reader = NEW(struct reader);
-    reader->file = open_file_hold(stage->inodes, &dir);
-    reader->ino = ino;
-    open_file_count_opens(reader->file, 1);
-    return reader;
 }
 
 void op_closedir(struct stage *stage, struct reader *reader)
@@ -97,6 +89,57 @@ static uint64_t next_here(struct stage *stage, struct place *place)
     return 0;
 }
 
+/* The kernel may stop serving a reader at any offset, so the reader learns them all now. Returns a
+ * hash of the listing, or 0 if it is too long. */
+static uint64_t learn_offsets(struct stage *stage, struct reader *reader)
+{
+    struct place place = {ROOT};
+    off_t offset = DOTS;
+
+    link_find(stage->cache, reader->ino, HERE, &place);
+    uint64_t hash = text_hash(0, &place.dir, sizeof place.dir);
+    place = (struct place){reader->ino};
+    for (uint64_t ino; (ino = next_here(stage, &place));) {
+        if (reader->size + DIRENT_OVERHEAD * reader->count > MOST_CACHED)
+            return 0;
+        offset = offset_after(reader, offset, place.name);
+        hash = text_hash(text_hash(hash, &ino, sizeof ino), place.name, strlen(place.name));
+    }
+    return hash | 1;
+}
+
+static enum listing_use offer_listing(struct stage *stage, struct reader *reader,
+                                      const struct entry *dir)
+{
+    if (kernel_listing_given_up(stage->inodes, dir->ino))
+        return LISTING_LEFT;
+    if (!(dir->flags & ENTRY_LISTED) || !dir->names ||
+        place_rule(stage->core, &(struct place){dir->ino, "\1"}, false).ttl != FOREVER)
+        return LISTING_UNUSED;
+    return kernel_use_listing(stage->inodes, dir->ino, learn_offsets(stage, reader));
+}
+
+struct reader *op_opendir(struct stage *stage, uint64_t ino)
+{
+    struct entry dir;
+
+    LOCKED(stage->core);
+    if (!entry_get(stage->cache, ino, &dir) || dir.flags & ENTRY_DETACHED)
+        return NULL;
+    struct reader *reader = NEW(struct reader);
+    reader->file = open_file_hold(stage->inodes, &dir);
+    reader->ino = ino;
+    open_file_count_opens(reader->file, 1);
+    reader->use = offer_listing(stage, reader, &dir);
+    return reader;
+}
+
+bool reader_is_cached(const struct reader *reader, bool *keep)
+{
+    *keep = reader->use == LISTING_USED || reader->use == LISTING_LEFT;
+    return reader->use == LISTING_USED || reader->use == LISTING_FILLED;
+}
+
 /* The place of the name before `offset`. One that another reader gave out counts names. */
 static struct place seek(struct stage *stage, struct reader *reader, off_t offset)
 {
@@ -121,12 +164,20 @@ int op_readdir(struct stage *stage, struct call *call, struct reader *reader, of
     int rc = offset && reader->count ? 0 : fetch_listing(stage->fetcher, call, dir);
     if (rc)
         return rc == -ESTALE ? -ENOENT : rc;
+    /* The kernel cannot drop a miss during this request, and lets no later one overtake that. So
+     * the notice gets time to queue, and the names come in a later request. */
+    bool doubt = offset < DOTS && misses_in_doubt(stage->inodes, dir);
+    if (doubt && !call->ino) {
+        call->ino = call->resume ? dir : 0;
+        return call_park(stage->core, call, &reader->pausing, clock_now() + NOTICE_START);
+    }
     link_find(stage->cache, dir, HERE, &parent);
     /* A rewind ends all earlier offsets. */
     if (!offset)
         reader->count = reader->size = 0;
     for (; offset < DOTS; offset++)
-        if (!each(context, offset ? ".." : ".", offset ? parent.dir : dir, S_IFDIR, offset + 1))
+        if (!each(context, offset ? ".." : ".", offset ? parent.dir : dir, S_IFDIR, offset + 1) ||
+            doubt)
             return 0;
     struct place place = seek(stage, reader, offset);
     while (entry_get(stage->cache, next_here(stage, &place), &entry)) {
