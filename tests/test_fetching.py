@@ -37,8 +37,18 @@ def test_a_large_input_is_fetched_in_ranges_and_once(mount, meter, origin):
     assert 4096 <= meter.counts()["bytes_read"] <= 16 * MIB
     mounted.sh(f"cmp big {origin}/big; dd if=big iflag=nocache count=0; cmp big {origin}/big")
     assert mounted.sent()["bytes_read"] == size
-    # Each open of a meter's file drops the pages that a parallel fetch has not yet copied.
-    assert size <= meter.counts()["bytes_read"] < size * 1.75
+    assert size <= meter.counts()["bytes_read"] <= size * 1.05
+
+
+@pytest.mark.parametrize("script", ["cat big >/dev/null", "stagefs prefetch big",
+                                    "echo -n x | dd of=big conv=notrunc"])
+def test_a_large_input_is_opened_once_for_all_its_pieces(mount, meter, origin, script):
+    """Each open of a meter's file drops the pages that a parallel fetch has not yet copied."""
+    populate(origin, {"big": random_bytes(MIB) * 48})
+    mounted = mount(origin=meter, cache_size="1G", flush_delay="1h")
+    mounted.sh(script)
+    counts = meter.counts()
+    assert counts["open"] == 1 and 48 * MIB <= counts["bytes_read"] <= 48 * MIB * 1.05
 
 
 @pytest.mark.concurrent

@@ -260,6 +260,9 @@ int fetch_range(struct fetcher *fetcher, struct call *call, uint64_t ino, struct
         return missing ? fetch_await_comparison(fetcher, call, ino) : 0;
     while (piece < MOST_PIECE && 4 * piece <= ahead)
         piece *= 2;
+    /* Until the file is held each piece would open it, and an open may drop the client's pages. */
+    unsigned most =
+        held_wanted(fetcher, ino) && fetch_would_hold(fetcher, &entry) ? 1 : MOST_PIECES;
     uint64_t at = needed.start, horizon = roundup(needed.end + ahead, piece);
     if (entry.flags & ENTRY_WHOLE) {
         at = 0;
@@ -270,7 +273,7 @@ int fetch_range(struct fetcher *fetcher, struct call *call, uint64_t ino, struct
         if (!(entry.flags & ENTRY_WHOLE))
             range.end = MIN(range.end, range.start + MOST_PIECE);
         struct fill *fill = fill_covering(file, &range, &count);
-        if (!fill && count >= MOST_PIECES && (awaited || !missing))
+        if (!fill && count >= most && (awaited || !missing))
             break;
         if (!fill && !(fill = start(fetcher, call, &entry, range)))
             return missing ? -ESTALE : 0;
@@ -307,13 +310,16 @@ int fetch_whole(struct fetcher *fetcher, uint64_t ino)
     core_lock(fetcher->core);
     struct open_file *file =
         entry_load(fetcher->inodes, ino, &entry) ? open_file_hold(fetcher->inodes, &entry) : NULL;
-    if (file)
+    if (file) {
         open_file_count_keepers(file, 1);
+        fetch_count_openers(fetcher, ino, 1);
+    }
     core_unlock(fetcher->core);
     if (!file)
         return -ESTALE;
     int rc = call_blocking(attempt_whole, &(struct whole_file){fetcher, ino});
     LOCKED(fetcher->core);
+    fetch_count_openers(fetcher, ino, -1);
     open_file_count_keepers(file, -1);
     open_file_release(file);
     return rc;
