@@ -1,12 +1,14 @@
 """A cold small file costs the origin what it costs directly, and promises 5 and 11 still hold."""
 
+import errno
 import os
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import populate
+from harness import populate, wait_until
 from harness.meter import Meter
 
 pytestmark = pytest.mark.once
@@ -71,3 +73,30 @@ def test_a_file_that_changes_before_its_one_read_arrives_whole(mount, client, or
         assert reading.result() == text
         assert mounted.exec(f"stat -c %.Y '{name}'").stdout.replace(".", "").strip() == str(
             os.stat(origin / name).st_mtime_ns)
+
+
+def test_with_no_ttl_a_system_call_asks_once_about_each_name(mount, client, origin):
+    populate(origin, {"a/b/f": ""})
+    mounted = mount(origin=client, rules="** ttl=0", ttl="1h")
+    costs = []
+    for size in range(20):
+        os.truncate(origin / "a/b/f", size)
+        before = client.counts()
+        assert os.stat(mounted / "a/b/f").st_size == size
+        costs.append(client.counts(before)["total"])
+    assert min(costs) == 3
+    with open(mounted / "a/b/f") as file:
+        os.utime(origin / "a/b/f", (5, 5))
+        assert os.fstat(file.fileno()).st_mtime == 5
+
+
+def test_a_fetch_that_is_refused_to_one_user_is_tried_for_the_next(mount, meter, origin):
+    populate(origin, {"f": "text"})
+    mounted = mount(origin=meter, allow_other=True, ttl="1h")
+    with meter.hold("open", "f") as held:
+        first = mounted.spawn("cat f", user="nobody", stderr=subprocess.DEVNULL)
+        held.wait()
+        second = mounted.spawn("cat f", stdout=subprocess.PIPE)
+        wait_until(lambda: mounted.status()["absorbed"]["by_kind"]["open"] == 2, "both opens")
+        held.end(errno.EACCES)
+    assert first.wait() == 1 and second.communicate()[0] == "text"
