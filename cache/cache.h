@@ -48,6 +48,28 @@ uint64_t cache_found_format(const struct cache *cache);
 /* Never given twice in one state. */
 uint64_t cache_new_number(struct cache *cache);
 
+/* The journal: a stream of records from which another node can make this cache again. It is right
+ * only where no call changes a body any more. */
+
+struct cache_changes;
+
+struct cache_stream {
+    /* Writes, or reads, all of `size` bytes. A read returns 1 at the stream's end. */
+    int (*move)(void *context, void *bytes, size_t size);
+    void *context;
+};
+
+/* Commits, and takes what has changed since the last call; the first time, everything. */
+struct cache_changes *cache_take_changes(struct cache *cache);
+/* Writes and frees them. Call it without the lock. */
+int cache_write_changes(struct cache_changes *changes, const struct cache_stream *stream);
+/* Grows with each change that is to be taken. */
+uint64_t cache_journal_count(const struct cache *cache);
+/* Fills a new cache, which must then be closed. */
+int cache_restore(struct cache *cache, const struct cache_stream *stream);
+/* For one that was restored, and has not changed since: the stream has all that it holds. */
+void cache_resume_journal(struct cache *cache);
+
 /* Entries */
 
 bool entry_get(struct cache *cache, uint64_t ino, struct entry *entry);

@@ -167,6 +167,7 @@ void cache_close(struct cache *cache)
     cleanup_close(&cache->bodies);
     map_clear(&cache->dropped);
     map_clear(&cache->touched);
+    journal_free(cache->journal);
     removals_free(&cache->removals);
     free(cache);
 }

@@ -106,6 +106,8 @@ void store_put(struct cache *cache, enum table table, const struct key *key, con
 
     store_check(mdb_put(cache->txn, cache->tables[table], &where, &what, 0));
     cache->changes++;
+    if (cache->journal)
+        journal_note(cache, table, &where, &what);
 }
 
 void store_delete(struct cache *cache, enum table table, const struct key *key)
@@ -117,6 +119,8 @@ void store_delete(struct cache *cache, enum table table, const struct key *key)
         return;
     store_check(rc);
     cache->changes++;
+    if (cache->journal)
+        journal_note(cache, table, &where, NULL);
 }
 
 void store_close_cursors(struct cache *cache)

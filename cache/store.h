@@ -59,7 +59,8 @@ struct cache {
     struct map dropped; /* in this transaction: a body's number -> its bytes + 1 */
     struct removals removals;
     bool checked;
-    struct map touched; /* entries to check at the commit */
+    struct map touched;      /* entries to check at the commit */
+    struct journal *journal; /* NULL until one is kept */
 };
 
 struct key {
@@ -91,6 +92,10 @@ void store_close_cursors(struct cache *cache);
 void store_put_meta(struct cache *cache);
 /* Commits, and begins the next transaction. */
 void store_restart(struct cache *cache);
+
+/* `value` is NULL for a deletion. */
+void journal_note(struct cache *cache, enum table table, const MDB_val *key, const MDB_val *value);
+void journal_free(struct journal *journal);
 
 void entry_count_all(struct cache *cache);
 void entry_body_dropped(struct entry *entry);

@@ -1,12 +1,16 @@
 #include "cli/inquiry.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 
+#include "cli/directory.h"
+#include "cli/locate.h"
 #include "cli/settings.h"
 #include "daemon/control/control.h"
+#include "daemon/daemon.h"
 #include "daemon/mounts/mounts.h"
 #include "daemon/state/state.h"
 #include "util/cleanup.h"
@@ -44,28 +48,88 @@ json_t *inquiry_all(void)
     return mounts;
 }
 
-static json_t *describe_path(const char *path, struct why *why)
+/* Asks nothing of what is mounted there. */
+static bool has_door(const char *state)
 {
-    auto_free char *resolved = NULL;
+    auto_free char *door = path_join(state, LAUNCH_BIND_SOURCE);
+    auto_close int fd = open(door, O_PATH | O_CLOEXEC);
+
+    return fd >= 0;
+}
+
+/* The mounts in other namespaces, such as a run's, that hold a resolved path. */
+static void add_apart(json_t *mounts, const char *resolved)
+{
+    auto_free char **states = home_states(settings_load(NULL)->state_root);
+
+    for (size_t i = 0; states[i]; i++) {
+        auto_free char *state = states[i], *rescued = state_rescued(state);
+        json_auto_t *identity = NULL;
+        if (state_identity(state, &identity, NULL) < 0 || (rescued && state_holder(state) < 0))
+            continue;
+        auto_free char *mountpoint = message_text(identity, "mountpoint");
+        auto_free char *origin = message_text(identity, "origin");
+        const char *top = path_within(resolved, mountpoint) ? mountpoint : NULL;
+        if (!top && path_within(resolved, origin) && has_door(state))
+            top = origin;
+        if (top && *top == '/') {
+            const char *rest = resolved + strlen(top);
+            json_array_append_new(mounts, describe(mountpoint, state, rest + (*rest == '/')));
+        }
+    }
+}
+
+static json_t *mounts_at(const char *resolved)
+{
+    json_t *mounts = must(json_array());
     struct mount mount;
 
-    if (!mounts_find(path ? path : ".", &mount, why))
-        return describe(mount.mountpoint, mount.state, path ? mount.path : "");
-    if (!path || path_resolve(path, &resolved) < 0)
-        return NULL;
+    if (mounts_holding(resolved, &mount))
+        json_array_append_new(mounts, describe(mount.mountpoint, mount.state, mount.path));
+    else
+        add_apart(mounts, resolved);
+    return mounts;
+}
+
+static enum location judge(const char *resolved)
+{
+    json_auto_t *mounts = mounts_at(resolved);
+    enum location found = json_array_size(mounts) ? LOCATION_TOP : LOCATION_OUTSIDE;
+
+    for (size_t i = 0; i < json_array_size(mounts); i++)
+        if (json_string_length(json_object_get(json_array_get(mounts, i), "path")))
+            found = LOCATION_INSIDE;
+    return found;
+}
+
+int inquiry_path(const char *path, bool patient, json_t **mounts, struct why *why)
+{
+    auto_free char *resolved = NULL;
+    int rc = locate(path, judge, patient, &resolved);
+
+    if (rc < 0)
+        return why_set(why, rc, "cannot find %s: %s", path, strerror(-rc));
+    json_auto_t *found = mounts_at(resolved);
     auto_free char *lock = path_join(resolved, STATE_LOCK);
-    return access(lock, F_OK) < 0 ? NULL : describe_state(resolved);
+    if (!json_array_size(found) && !access(lock, F_OK))
+        json_array_append_new(found, describe_state(resolved));
+    if (!json_array_size(found))
+        return why_set(why, -ENODEV,
+                       "%s is not in a stagefs mount; 'stagefs list' shows the mounts", resolved);
+    *mounts = TAKE(found);
+    return 0;
 }
 
 int inquiry_mounts(const char *path, json_t **mounts, struct why *why)
 {
-    json_t *mount = describe_path(path, why);
+    auto_free char *directory = path ? NULL : directory_current();
+    struct mount mount;
 
-    if (mount)
-        *mounts = must(json_pack("[o]", mount));
-    if (mount || path)
-        return mount ? 0 : -ENODEV;
-    json_auto_t *all = inquiry_all();
+    if (path)
+        return inquiry_path(path, false, mounts, why);
+    json_auto_t *all = directory && *directory == '/' && mounts_holding(directory, &mount)
+                           ? must(json_pack("[o]", describe(mount.mountpoint, mount.state, "")))
+                           : inquiry_all();
     if (!json_array_size(all))
         return why_set(why, -ENODEV, "you have no stagefs mount on this node");
     *mounts = TAKE(all);

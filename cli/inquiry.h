@@ -8,10 +8,12 @@
 #include "util/units.h"
 
 /* The mounts that a command is about, as [{"mountpoint", "state", "path"}]; "path" is relative to
- * the mount's root. That is the mount that holds `path`, or whose state it is. For NULL it is the
- * one that holds the current directory, or else all that inquiry_all() finds; it is an error if
- * there is none. */
+ * the mount's root. That is the mount that holds `path`, or else those that hold it in other
+ * namespaces, or the one whose state it is. For NULL it is the one that holds the current
+ * directory, or else all that inquiry_all() finds; it is an error if there is none. */
 int inquiry_mounts(const char *path, json_t **mounts, struct why *why);
+/* The same for a path. `patient` is as for locate(). */
+int inquiry_path(const char *path, bool patient, json_t **mounts, struct why *why);
 
 /* The caller's mounts on this node, in any namespace, and dead ones too; for root, everyone's. */
 json_t *inquiry_all(void);

@@ -26,9 +26,8 @@
 #define DEFAULT_GRACE (15 * SECOND)
 #define FLUSH_BEFORE_RESCUE (5 * SECOND)
 /* After SIGTERM, a flush that lasts longer than this says what a kill would cost. */
-#define WARN_AFTER SECOND
+#define WARN_AFTER (2 * SECOND)
 #define PENDING_TIMEOUT (3 * SECOND)
-#define MOST_NAMES 100
 
 static struct {
     struct settings *settings;
@@ -81,37 +80,64 @@ static json_t *ask_pending(void)
     return json_incref(json_object_get(reply, "pending"));
 }
 
-static void name_files(const json_t *pending, bool open_only, const char *what)
+/* The paths of those changes that are to leave the node. */
+static json_t *choose_files(const json_t *pending, bool open_only)
 {
-    const json_t *change;
-    size_t index, count = 0;
+    json_t *chosen = must(json_array()), *change;
+    size_t index;
 
     json_array_foreach(pending, index, change)
     {
-        auto_free char *path = message_text(change, "path"), *rule = message_text(change, "rule");
-        if ((rule && !strcmp(rule, "local")) ||
-            (open_only && !json_is_true(json_object_get(change, "open"))))
-            continue;
-        if (++count <= MOST_NAMES)
-            log_warning("%s %s", path, what);
+        auto_free char *rule = message_text(change, "rule");
+        if (!(rule && !strcmp(rule, "local")) &&
+            (!open_only || json_is_true(json_object_get(change, "open"))))
+            json_array_append(chosen, change);
     }
-    if (count > MOST_NAMES)
-        log_warning("and %zu more", count - MOST_NAMES);
+    return chosen;
+}
+
+static void name_files(const json_t *files, const char *what)
+{
+    const size_t count = json_array_size(files);
+
+    for (size_t i = 0; i < count && i < MOST_NAMED; i++) {
+        auto_free char *path = message_text(json_array_get(files, i), "path");
+        log_warning("%s %s", path, what);
+    }
+    if (count > MOST_NAMED)
+        log_warning("and %zu more", count - MOST_NAMED);
+}
+
+static void name_cut_off(const json_t *pending)
+{
+    json_auto_t *files = choose_files(pending, true);
+
+    if (json_array_size(files) > MOST_NAMED)
+        log_warning("%zu files may be incomplete; check them before you use them",
+                    json_array_size(files));
+    name_files(files, "was cut off: it was open for writing when the job was killed");
+}
+
+static void warn_of_kill(void)
+{
+    json_auto_t *pending = ask_pending(), *files = choose_files(pending, false);
+
+    if (json_array_size(files))
+        log_warning("changes not flushed yet: %zu; if the job is killed now, then %s",
+                    json_array_size(files), advice_recover(run.daemon.state).text);
+    name_files(files, "is not flushed yet");
 }
 
 /* Tells the daemon that the job is being ended from outside. */
 static void announce_end(void)
 {
-    json_auto_t *reply = NULL;
-
     if (!TAKE_AS(run.announced, true))
-        control_ask(run.daemon.state, json_pack("{ss}", "request", "hurry"), &reply, NULL);
+        recover_announce(run.daemon.state);
 }
 
 /* Lets the command and its descendants save their work, for as long as the grace lasts. */
 static void terminate(void)
 {
-    static const char cut_off[] = "was cut off: it was open for writing when the job was killed";
     json_auto_t *at_signal = ask_pending();
 
     run.terminated = clock_now();
@@ -122,12 +148,12 @@ static void terminate(void)
         if (event == KEEPER_ENDED)
             keeper_signal(SIGTERM);
         if (event == KEEPER_EMPTY && WIFSIGNALED(keeper_status()))
-            name_files(at_signal, true, cut_off);
+            name_cut_off(at_signal);
         if (event == KEEPER_DEADLINE) {
             json_auto_t *at_kill = ask_pending();
             keeper_kill();
             log_warning("the command was killed at the end of its --grace");
-            name_files(at_kill, true, cut_off);
+            name_cut_off(at_kill);
         }
         if (event == KEEPER_EMPTY || event == KEEPER_DEADLINE)
             return;
@@ -143,12 +169,8 @@ static void watch_signals(void)
     }
     int64_t hurry = run.hurried ? clock_now() - run.hurried : 0;
 
-    if (hurry > WARN_AFTER && !run.warned) {
-        json_auto_t *pending = ask_pending();
-        name_files(pending, false, "is not flushed yet");
-        log_warning("if the job is killed now, then %s", advice_recover(run.daemon.state).text);
-        run.warned = true;
-    }
+    if (hurry > WARN_AFTER && !TAKE_AS(run.warned, true))
+        warn_of_kill();
     if (keeper_got(SIGINT) || (run.rescue && run.timeout == FOREVER && hurry > FLUSH_BEFORE_RESCUE))
         shutdown(run.control, SHUT_WR);
 }
@@ -170,9 +192,21 @@ static void rescue(void)
                   archive);
 }
 
+/* Goes on with the state that the daemon has left. */
+static bool recover(int64_t timeout)
+{
+    const bool hurried = run.hurried || keeper_dismissed();
+    const struct launch launch = {.persist = hurried && !run.rescue, .rescue = hurried};
+
+    run.settings->state = run.daemon.state;
+    keeper_unguard();
+    return recover_state(run.settings, launch, timeout);
+}
+
 /* Returns whether everything reached the origin. */
 static bool finish(void)
 {
+    const int64_t deadline = clock_after(clock_now(), run.timeout);
     json_auto_t *outcome = NULL;
     struct why why;
 
@@ -181,12 +215,15 @@ static bool finish(void)
     bool ok;
     if (rc == -EPIPE) {
         log_warning("the daemon has died; finishing its flush");
-        run.settings->state = run.daemon.state;
-        const struct launch launch = {.persist = keeper_dismissed() && !run.rescue};
-        keeper_unguard();
-        ok = recover_state(run.settings, launch, run.timeout);
+        ok = recover(run.timeout);
     } else {
         ok = flush_report(rc, outcome, run.daemon.state, &why);
+    }
+    if (outcome_wants_rescue(outcome)) {
+        int64_t left = deadline - clock_now();
+        if (deadline == FOREVER)
+            left = run.rescue ? FLUSH_BEFORE_RESCUE : FOREVER;
+        ok &= recover(left > 0 && !keeper_got(SIGINT) ? left : 0);
     }
     if (!ok && run.rescue && !json_is_false(json_object_get(outcome, "unflushed")))
         rescue();
@@ -211,6 +248,8 @@ static int start(struct why *why)
 
     if (rc < 0)
         return rc;
+    /* One that fails is reported, and is no reason for this job to fail. */
+    recover_dead_states(run.settings, run.timeout, &(unsigned){0});
     if (run.apart && device_probe_apart(why) < 0) {
         log_info("the mount is visible to the whole node: %s", why->text);
         run.apart = false;
@@ -224,6 +263,7 @@ static int start(struct why *why)
                            &run.daemon, why);
     if (rc < 0)
         return rc;
+    state_reserve(run.daemon.state);
     run.mount_path = path_join(run.daemon.state, LAUNCH_BIND_SOURCE);
     rc = path_resolve(run.settings->mountpoint, &run.mountpoint);
     if (rc < 0)

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "cli/archives.h"
 #include "cli/commands.h"
 #include "cli/inquiry.h"
 #include "cli/metrics.h"
@@ -38,6 +39,9 @@ static void print_identity(const json_t *status)
     printf(ROW "pid %.0f on %s\n", "daemon", reply_number(status, "pid"), host);
     printf(ROW "%s%s%s\n", "I/O", io, *reason ? ": " : "", reason);
     printf(ROW "%s, at level %s\n", "log", log, level);
+    auto_free char *archive = reply_text(status, "archive");
+    if (*archive)
+        printf(ROW "%s\n", "delivers", archive);
 }
 
 static void print_contents(const json_t *status)
@@ -135,6 +139,12 @@ static void print_status(const json_t *status, const struct view *view)
     print_troubles(status, "withheld", "withheld");
 }
 
+/* Adds the rescue archives of the origin at `path`, and returns whether all could be read. */
+static bool gather_archives(const struct view *view, json_t *statuses)
+{
+    return !view->path || view->prometheus || archives_describe(view->path, statuses);
+}
+
 /* Returns whether every daemon answered. To Prometheus, one that does not is only a metric. */
 static bool gather(const struct view *view, json_t *statuses)
 {
@@ -143,7 +153,7 @@ static bool gather(const struct view *view, json_t *statuses)
     struct why why;
 
     if (!mounts && inquiry_mounts(view->path, &mounts, &why) < 0)
-        return !fail(&why);
+        return gather_archives(view, statuses) && (json_array_size(statuses) || !fail(&why));
     for (size_t i = 0; i < json_array_size(mounts); i++) {
         json_t *mount = json_array_get(mounts, i), *status;
         if (!inquiry_ask(mount, json_pack("{ss}", "request", "status"), &status, &why)) {
@@ -155,7 +165,8 @@ static bool gather(const struct view *view, json_t *statuses)
             complete = !fail(&why);
         }
     }
-    return complete;
+    /* A live mount has delivered those that were there, and its origin may hang. */
+    return (json_array_size(statuses) || gather_archives(view, statuses)) && complete;
 }
 
 static void show(const struct view *view, const json_t *statuses)
@@ -171,7 +182,10 @@ static void show(const struct view *view, const json_t *statuses)
         }
         if (i || (view->before && !redraw))
             putchar('\n');
-        print_status(json_array_get(statuses, i), view);
+        if (json_object_get(json_array_get(statuses, i), "pid"))
+            print_status(json_array_get(statuses, i), view);
+        else
+            archives_print(json_array_get(statuses, i));
     }
 }
 
@@ -213,10 +227,11 @@ int command_status(int argc, char **argv)
         FLAG_DURATION("interval", &view.interval, "How often --watch repeats (2s)"),
         {0}};
     const struct usage usage = {
-        "status [options] [MOUNTPOINT]",
+        "status [options] [MOUNTPOINT | ORIGIN]",
         "Shows a mount's cache, what is pending, stuck or failed, and the requests that it has\n"
         "absorbed and sent. Without MOUNTPOINT it shows the mount that holds the current\n"
-        "directory, or else all of yours on this node. A state directory names its mount too.",
+        "directory, or else all of yours on this node. A state directory names its mount too.\n"
+        "Where nothing on this node has mounted ORIGIN, it shows your rescue archives there.",
         flags, 0, 1};
 
     view.path = options_parse(&usage, argc, argv)[0];

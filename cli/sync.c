@@ -2,30 +2,40 @@
 
 #include "cli/commands.h"
 #include "cli/flush.h"
+#include "cli/inquiry.h"
 #include "cli/options.h"
 #include "daemon/control/control.h"
-#include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
-#include "util/text.h"
 
-static bool sync_path(const char *path, int64_t deadline, bool persist)
+static bool sync_mount(const json_t *mount, int64_t deadline, bool persist)
 {
+    auto_free char *state = message_text(mount, "state");
     json_auto_t *outcome = NULL;
-    struct mount mount;
     struct why why;
+    auto_close int control = control_connect(state, &why);
 
-    if (mounts_find(path, &mount, &why) < 0)
-        return !fail(&why);
-    auto_close int control = control_connect(mount.state, &why);
     if (control < 0)
         return !fail(&why);
     int64_t left = deadline == FOREVER ? FOREVER : deadline - clock_now();
     json_t *request = flush_request("sync", left > 0 ? left : 0);
-    json_object_set_new(request, "path", text_json(mount.path));
+    json_object_set(request, "path", json_object_get(mount, "path"));
     json_object_set_new(request, "persist", json_boolean(persist));
     int rc = flush_await(control, request, NULL, &outcome, &why);
-    return flush_report(rc, outcome, mount.state, &why);
+    return flush_report(rc, outcome, state, &why);
+}
+
+static bool sync_path(const char *path, int64_t deadline, bool persist)
+{
+    json_auto_t *mounts = NULL;
+    struct why why;
+    bool ok = true;
+
+    if (inquiry_path(path, true, &mounts, &why) < 0)
+        return !fail(&why);
+    for (size_t i = 0; i < json_array_size(mounts); i++)
+        ok &= sync_mount(json_array_get(mounts, i), deadline, persist);
+    return ok;
 }
 
 int command_sync(int argc, char **argv)

@@ -24,7 +24,7 @@ static int detach(const struct mount *mount, bool lazy, struct why *why)
     }
 }
 
-static int umount_dead(const struct mount *mount, int64_t timeout, bool persist)
+static int umount_dead(const struct mount *mount, int64_t timeout, struct launch launch)
 {
     struct why why;
 
@@ -32,12 +32,11 @@ static int umount_dead(const struct mount *mount, int64_t timeout, bool persist)
         return fail(&why);
     struct settings *settings = settings_load(NULL);
     settings->state = mount->state;
-    return recover_state(settings, (struct launch){.persist = persist}, timeout) ? EXIT_SUCCESS
-                                                                                 : EXIT_FAILURE;
+    return recover_state(settings, launch, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 static int umount_live(const struct mount *mount, int connection, int64_t timeout, bool force,
-                       bool persist)
+                       struct launch launch)
 {
     json_auto_t *held = NULL, *flushed = NULL, *outcome = NULL;
     int64_t deadline = clock_after(clock_now(), timeout);
@@ -47,7 +46,7 @@ static int umount_live(const struct mount *mount, int connection, int64_t timeou
 
     if (!rc && !force) {
         json_t *request = flush_request("sync", timeout);
-        json_object_set_new(request, "persist", json_boolean(persist));
+        json_object_set_new(request, "persist", json_boolean(launch.persist));
         rc = flush_await(control, request, NULL, &flushed, &why);
     }
     if (!force && !flush_report(rc, flushed, mount->state, &why)) {
@@ -56,22 +55,31 @@ static int umount_live(const struct mount *mount, int connection, int64_t timeou
                   mount->mountpoint);
         return EXIT_FAILURE;
     }
+    if (!rc && launch.rescue)
+        recover_announce(mount->state);
     if (detach(mount, force, &why) < 0)
         return fail(&why);
     int64_t left = deadline == FOREVER ? FOREVER : deadline - clock_now();
     if (!rc)
         rc = flush_stop(TAKE_FD(control), left > 0 ? left : 0, NULL, &outcome, &why);
-    return flush_report(rc, outcome, mount->state, &why) ? EXIT_SUCCESS : EXIT_FAILURE;
+    bool ok = flush_report(rc, outcome, mount->state, &why);
+    left = deadline == FOREVER ? FOREVER : deadline - clock_now();
+    if (outcome_wants_rescue(outcome) && umount_dead(mount, left > 0 ? left : 0, launch))
+        return EXIT_FAILURE;
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 int command_umount(int argc, char **argv)
 {
     int64_t timeout = FOREVER;
-    bool force = false, persist = false;
+    struct launch launch = {0};
+    bool force = false;
     const struct flag flags[] = {
         FLAG_DURATION("timeout", &timeout, "Give the flush this long (for ever; 10s with --force)"),
         FLAG_SWITCH("force", &force, "Unmount even if in use, and leave the rest in the state"),
-        FLAG_SWITCH("persist", &persist, "Wait out an outage of the origin, until --timeout"),
+        FLAG_SWITCH("persist", &launch.persist,
+                    "Wait out an outage of the origin, until --timeout"),
+        FLAG_SWITCH("rescue", &launch.rescue, "As --force, but leave the rest in a rescue archive"),
         {0}};
     const struct usage usage = {
         "umount [options] MOUNTPOINT",
@@ -89,12 +97,13 @@ int command_umount(int argc, char **argv)
         log_error("%s is not a mount point; did you mean 'stagefs umount %s'?", path, quoted);
         return EXIT_FAILURE;
     }
+    force |= launch.rescue;
     if (force && timeout == FOREVER)
         timeout = FORCE_TIMEOUT;
     int control = control_connect(mount.state, &why);
     if (control >= 0)
-        return umount_live(&mount, control, timeout, force, persist);
+        return umount_live(&mount, control, timeout, force, launch);
     if (control == -ECONNREFUSED || (control == -ENOENT && mountpoint_dead(&mount)))
-        return umount_dead(&mount, timeout, persist);
+        return umount_dead(&mount, timeout, launch);
     return fail(&why);
 }

@@ -170,11 +170,17 @@ static json_t *answer_sync(struct connection *connection, const json_t *request)
     return outage_outlast(path, &(struct outage_rounds){sync_path, sync_goes_on}, &sync);
 }
 
-/* The job has been told to end. */
+/* The job has been told to end. With "rescue", the last flush may be cut short, and its outcome
+ * then has "rescue": the client must start a recovery that makes an archive. */
 static json_t *answer_hurry(struct connection *connection, const json_t *request)
 {
-    daemon_persist(connection->daemon);
-    daemon_flush_closed(connection->daemon);
+    struct daemon *daemon = connection->daemon;
+
+    pthread_mutex_lock(&daemon->lock);
+    daemon->handover.asked |= json_is_true(json_object_get(request, "rescue"));
+    pthread_mutex_unlock(&daemon->lock);
+    daemon_persist(daemon);
+    daemon_flush_closed(daemon);
     return json_object();
 }
 

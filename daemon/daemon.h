@@ -29,6 +29,12 @@ struct launch {
     bool persist;        /* from the start, the last flush is to outlast an outage */
     bool no_credentials; /* those in the environment are not for another user's state */
     bool apart; /* mount on LAUNCH_BIND_SOURCE in the state, for the launcher to bind elsewhere */
+
+    /* For ROLE_RECOVER */
+    bool rescue;         /* time is short, so it begins with a rescue archive if that helps */
+    const char *archive; /* it has no state yet, and delivers this archive of the origin's */
+    int64_t timeout;     /* how long to wait for another process that holds the archive */
+    const char *log;
 };
 
 /* The name is part of the state's format. */
@@ -42,6 +48,10 @@ struct launched {
 /* Returns once the daemon serves. -EALREADY if a state to recover held nothing. */
 int launch_background(const struct settings *settings, const struct launch *launch,
                       struct launched *launched, struct why *why);
+
+/* The same as ROLE_RECOVER, with only those settings that a state does not record. */
+int launch_recovery(const struct settings *given, struct launch launch, struct launched *launched,
+                    struct why *why);
 
 /* Becomes the daemon, and exits with its status. */
 _Noreturn void launch_foreground(const struct settings *settings, const struct launch *launch);

@@ -13,10 +13,22 @@
 #include "daemon/daemon.h"
 #include "daemon/state/state.h"
 #include "fs/fs.h"
+#include "origin/rescue/rescue.h"
 #include "stage/stage.h"
 
 /* How often a wait for a barrier reports its progress, and looks for a reason to give up. */
 #define DAEMON_TICK (200 * MILLISECOND)
+
+struct handover {
+    bool asked; /* a client has said that time is short, and will start the recovery itself */
+    int64_t next_probe; /* 0 until time is short */
+    enum {
+        PROBE_NONE,
+        PROBE_RUNNING,
+        PROBE_PASSED,
+        PROBE_FAILED
+    } probe; /* of whether an archive can be made */
+};
 
 struct daemon {
     struct settings settings; /* with absolute paths */
@@ -28,12 +40,16 @@ struct daemon {
     struct origin *origin;
     struct rules *rules;
     struct stage *stage;
-    struct session *session; /* NULL under ROLE_RECOVER */
+    struct session *session;       /* NULL under ROLE_RECOVER */
+    struct rescue_dir *rescue_dir; /* NULL where the origin can hold no archive */
+    struct rescue *rescue;         /* NULL unless a recovery has, or may get, an archive */
+    bool restored;                 /* the state was made from that archive */
+    struct traffic *early_traffic; /* for reading it, before the origin is open */
     int listener, launch_socket, stats;
     int signals; /* a signalfd */
     int wake;    /* an eventfd: the main thread should look at the fields below */
     int64_t started;
-    bool signalled, told_of_outage; /* the main thread's own */
+    bool signalled, told_of_outage, handing_over; /* the main thread's own */
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -45,6 +61,7 @@ struct daemon {
     bool closing;      /* it is over; a barrier that has not ended gives up */
     unsigned owed;     /* barriers whose outcome is not sent yet */
     int64_t deadline;  /* of the last flush */
+    struct handover handover;
     struct stage_amount left, total;
     json_t *unreported; /* an outcome: the conflicts that no client has been told of */
     json_t *outcome;    /* of the last flush, once the state is let go */
@@ -74,7 +91,40 @@ struct outage_rounds {
 /* Flushes `path` for as long as the caller wants to go on, and returns the last outcome. */
 json_t *outage_outlast(const char *path, const struct outage_rounds *rounds, void *context);
 
-/* For a state that holds nothing unflushed. */
+/* handover.c. Whether the last flush, with so much left, should give way to a rescue. It waits
+ * briefly for the origin only at the `last_chance`. */
+bool handover_due(struct daemon *daemon, struct stage_amount left, bool last_chance);
+/* Turns this process, which has let go of its state, into that recovery. Returns if it cannot. */
+void handover_exec(struct daemon *daemon);
+
+/* deliver.c. Returns once the user's archives at the origin are delivered. Call it with one thread.
+ */
+int daemon_deliver_archives(struct daemon *daemon, struct why *why);
+/* Takes an archive of `settings.origin`, and makes the daemon's state from it. */
+int daemon_restore_archive(struct daemon *daemon, const char *name, struct why *why);
+/* If an archive has taken over the changes of the daemon's state, that state is out of date. A
+ * mount gets an empty one, and a recovery one from the archive. */
+int daemon_replace_rescued(struct daemon *daemon, struct why *why);
+
+/* rescue.c, in the order of a recovery's life. The first two are for an archive that exists. */
+
+/* -EALREADY if it has been delivered. */
+int daemon_rescue_take(struct daemon *daemon, const char *name, struct why *why);
+/* Fills a new state from it. */
+int daemon_rescue_restore(struct daemon *daemon, struct why *why);
+void daemon_rescue_configure(struct daemon *daemon, struct stage_config *config);
+/* Makes the archive, if one is wanted. The stage's flushes wait for this call. */
+int daemon_rescue_start(struct daemon *daemon, struct why *why);
+/* Whether the archive can no longer be written, so that no flush will begin. */
+bool daemon_rescue_failed(struct daemon *daemon);
+/* Brings the archive up to date, or removes it if nothing is left. */
+void daemon_rescue_settle(struct daemon *daemon);
+/* That of the archive that holds the state's changes, or NULL. */
+const char *daemon_rescue_path(const struct daemon *daemon);
+/* Whether an archive would make so much safe sooner than a flush. */
+bool daemon_rescue_helps(struct stage_amount left);
+
+/* For a state that holds nothing unflushed, or whose changes an archive holds. */
 void daemon_remove_state(struct daemon *daemon);
 
 json_t *daemon_status(struct daemon *daemon);

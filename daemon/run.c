@@ -73,6 +73,8 @@ json_t *daemon_status(struct daemon *daemon)
     if (daemon->settings.remote.input_cache)
         json_object_set_new(status, "input_cache",
                             input_cache_json(daemon->settings.remote.input_cache));
+    if (daemon_rescue_path(daemon))
+        json_object_set_new(status, "archive", text_json(daemon_rescue_path(daemon)));
     return daemon_add_identity(daemon, status);
 }
 
@@ -142,8 +144,10 @@ static json_t *flush_path(void *context, const char *path)
     for (int64_t span = 0; !barrier_wait(barrier, span, &left, &total);) {
         launcher_left(daemon);
         int number = next_signal(daemon);
+        bool failed = daemon_rescue_failed(daemon);
+        daemon->handing_over |= handover_due(daemon, *path ? daemon->left : left, false);
         pthread_mutex_lock(&daemon->lock);
-        if (number == SIGINT && !has_launcher(daemon))
+        if (failed || (number == SIGINT && !has_launcher(daemon)))
             daemon->deadline = 0;
         if (!*path) {
             daemon->left = left;
@@ -151,7 +155,7 @@ static json_t *flush_path(void *context, const char *path)
         }
         span = daemon->deadline - clock_now();
         pthread_mutex_unlock(&daemon->lock);
-        if (span <= 0)
+        if (span <= 0 || daemon->handing_over)
             break;
         span = span < DAEMON_TICK ? span : DAEMON_TICK;
     }
@@ -254,7 +258,7 @@ static void tell_of_outage(const struct daemon *daemon, const json_t *outcome)
 
     log_warning("cannot flush %s yet: %s", path && *path ? path : ".", error);
     log_warning("waiting for the origin; 'kill -INT %d' gives up, and keeps the rest in %s",
-                getpid(), daemon->state->path);
+                getpid(), daemon_rescue_path(daemon) ?: daemon->state->path);
 }
 
 /* Whoever has named a deadline wants to go on too. */
@@ -263,7 +267,8 @@ static bool waits_for_origin(void *context, const json_t *outcome)
     struct daemon *daemon = context;
 
     pthread_mutex_lock(&daemon->lock);
-    bool waits = (daemon->persist || daemon->deadline != FOREVER) && clock_now() < daemon->deadline;
+    bool waits = (daemon->persist || daemon->deadline != FOREVER) &&
+                 clock_now() < daemon->deadline && !daemon->handing_over;
     pthread_mutex_unlock(&daemon->lock);
     if (waits && !has_launcher(daemon) && !TAKE_AS(daemon->told_of_outage, true))
         tell_of_outage(daemon, outcome);
@@ -331,18 +336,26 @@ int daemon_run(struct daemon *daemon)
     await_end(daemon);
     json_t *outcome = daemon_add_identity(daemon, last_flush(daemon));
     struct stage_amount kept = stage_unflushed(daemon->stage);
+    const char *archive = daemon_rescue_path(daemon);
+    bool hands_over = daemon->handing_over || handover_due(daemon, kept, true);
 
+    daemon_rescue_settle(daemon);
     save_stats(daemon);
     bool unflushed =
         stage_close(daemon->stage) || json_is_true(json_object_get(outcome, "outlived"));
     trace_close();
-    if (unflushed) {
+    json_object_set_new(outcome, "kept",
+                        outcome_amount(unflushed ? kept : (struct stage_amount){0}));
+    if (unflushed)
         json_object_set_new(outcome, "ok", json_false());
-        json_object_set_new(outcome, "kept", outcome_amount(kept));
-    } else {
-        json_object_set_new(outcome, "kept", outcome_amount((struct stage_amount){0}));
-        daemon_remove_state(daemon);
+    if (unflushed && archive) {
+        json_object_set_new(outcome, "archive", text_json(archive));
+        json_object_set_new(outcome, "origin", text_json(daemon->origin->name));
     }
+    if (!unflushed || archive)
+        daemon_remove_state(daemon);
+    if (hands_over)
+        outcome_hand_over(outcome, unflushed);
     json_object_set_new(outcome, "ended", json_true());
     json_object_set_new(outcome, "unflushed", json_boolean(unflushed));
     close(daemon->state->lock);
@@ -350,9 +363,12 @@ int daemon_run(struct daemon *daemon)
     int64_t deadline = clock_now() + WAITER_TIMEOUT;
     bool ok = outcome_ok(outcome);
     pthread_mutex_lock(&daemon->lock);
+    bool alone = !daemon->waiters || !daemon->handover.asked;
     /* A launcher shares our stderr, and reports for itself. */
     if (!has_launcher(daemon) || !daemon->waiters || daemon->settings.log)
         outcome_report(outcome);
+    if (alone && outcome_wants_rescue(outcome))
+        handover_exec(daemon);
     daemon->outcome = outcome;
     pthread_cond_broadcast(&daemon->changed);
     while (daemon->waiters && clock_now() < deadline)

@@ -137,6 +137,10 @@ static int open_origin(struct daemon *daemon, struct why *why)
                        "the mount point %s lies inside the origin, so it would hold itself; mount "
                        "on the origin itself, or outside it",
                        settings->mountpoint);
+    if (daemon->rescue_dir)
+        rescue_dir_set_traffic(daemon->rescue_dir, daemon->origin->traffic);
+    else if (*name == '/')
+        daemon->rescue_dir = rescue_dir_open(name, geteuid(), daemon->origin->traffic);
     return 0;
 }
 
@@ -201,11 +205,11 @@ static int prepare_mount(struct daemon *daemon, struct why *why)
 
     settings->remote.mountpoint = settings->mountpoint;
     if (!rc)
-        rc = open_origin(daemon, why);
+        rc = open_origin(daemon, why) ?: daemon_deliver_archives(daemon, why);
     if (!rc)
         rc = choose_state(daemon, why);
     if (!rc)
-        rc = open_state(daemon, true, why);
+        rc = open_state(daemon, true, why) ?: daemon_replace_rescued(daemon, why);
     if (!rc)
         rc = take_over(daemon, why);
     if (!rc)
@@ -251,7 +255,7 @@ static void forget_credentials(void)
         unsetenv(names[i]);
 }
 
-static int prepare_recovery(struct daemon *daemon, struct why *why)
+static int open_dead_state(struct daemon *daemon, struct why *why)
 {
     struct settings *settings = &daemon->settings;
     int64_t deadline = clock_now() + EXIT_TIMEOUT;
@@ -276,6 +280,17 @@ static int prepare_recovery(struct daemon *daemon, struct why *why)
     if (rc < 0)
         return rc;
     home_open(settings->state_root, &daemon->home, NULL);
+    return daemon_replace_rescued(daemon, why);
+}
+
+static int prepare_recovery(struct daemon *daemon, struct why *why)
+{
+    struct settings *settings = &daemon->settings;
+    int rc = daemon->launch.archive ? daemon_restore_archive(daemon, daemon->launch.archive, why)
+                                    : open_dead_state(daemon, why);
+
+    if (rc < 0)
+        return rc;
     if (!state_used(daemon->state))
         return why_set(why, -EALREADY, "the state %s holds nothing", settings->state);
     rc = take_over(daemon, why);
@@ -396,8 +411,10 @@ static int open_stage(struct daemon *daemon, struct why *why)
         .xattrs = settings->xattrs,
         .data_in_memory = storage_in_memory(state->data),
         .shared = settings->allow_other,
-        .checks_access = !kernel_checks_access(daemon)};
+        .checks_access = !kernel_checks_access(daemon),
+        .quiet_conflicts = daemon->launch.role >= ROLE_RUN && !settings->log};
 
+    daemon_rescue_configure(daemon, &config);
     umask(0);
     if (chdir("/") < 0)
         return why_set(why, -errno, "cannot enter /: %m");
@@ -479,13 +496,13 @@ static int start(struct daemon *daemon, bool *fresh, struct why *why)
         rc = account_become(settings->user, device_privileged(), why);
     if (!rc)
         rc = recovery ? prepare_recovery(daemon, why) : prepare_mount(daemon, why);
-    *fresh = daemon->state && !state_used(daemon->state);
+    *fresh = daemon->state && (!state_used(daemon->state) || daemon->restored);
     if (!rc)
         rc = open_outputs(daemon, why);
     if (!rc)
         rc = open_events(daemon, why);
     if (!rc && recovery)
-        rc = open_stage(daemon, why);
+        rc = open_stage(daemon, why) ?: daemon_rescue_start(daemon, why);
     else if (!rc)
         rc = serve(daemon, device_privileged() ? TAKE_FD(device) : -1, why);
     return rc ? rc : server_start(daemon, why);

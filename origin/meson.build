@@ -6,6 +6,7 @@ subdir('remote')
 subdir('inputs')
 subdir('cached')
 subdir('pack')
+subdir('rescue')
 subdir('kinds')
 
 origin = declare_dependency(

@@ -1,4 +1,4 @@
-stage_sources = files('control.c', 'inspect.c', 'stage.c')
+stage_sources = files('control.c', 'inspect.c', 'journal.c', 'stage.c')
 stage_deps = [cache, origin, rules]
 
 # Each of these calls only those before it.

@@ -140,6 +140,8 @@ int stage_open(const struct stage_config *config, struct stage **result, struct 
     if (rc < 0)
         return rc;
     bool used = entry_get(cache, ROOT, &root);
+    if (config->journal.resumed)
+        cache_resume_journal(cache);
     if (config->origin)
         rc = check_origin(config, why);
     if (!rc && config->origin && !used)

@@ -10,6 +10,7 @@
 
 #include <jansson.h>
 
+#include "cache/cache.h"
 #include "stage/core/core.h"
 
 struct stage;
@@ -78,6 +79,17 @@ int stage_evict(struct stage *stage, const char *path, struct stage_amount *drop
  * one per fault. LMDB trusts its file, so a damaged one may crash the caller: use a child process.
  */
 json_t *stage_verify(struct stage *stage);
+
+/* For a stage that takes no calls, and has a journal (struct stage_journal). */
+
+/* Removes the files that are never to leave the node. */
+void stage_remove_local(struct stage *stage);
+/* Writes what has changed since the last call; the first time, everything. `left` may be NULL. */
+int stage_write_changes(struct stage *stage, const struct cache_stream *stream,
+                        struct stage_amount *left);
+/* Makes a new state from all that was so written. An error of the stream's may set `why`. */
+int stage_restore(const char *state, const char *data, const struct cache_stream *stream,
+                  struct why *why);
 
 /* One unflushed name, for stage_export. */
 struct stage_file {

@@ -45,3 +45,14 @@ struct why advice_recover(const char *state)
     why_set(&advice, 0, "on %s, run: stagefs recover --state %s", advice_host(), quoted);
     return advice;
 }
+
+struct why advice_deliver(const char *origin)
+{
+    auto_free char *quoted = advice_quote(origin);
+    struct why advice;
+
+    why_set(&advice, 0,
+            "your next mount of that origin delivers them; or on any host, run: stagefs recover %s",
+            quoted);
+    return advice;
+}

@@ -48,7 +48,8 @@ int64_t message_number(const json_t *message, const char *key);
 
 /* The outcome of a barrier: barrier_finish()'s object, with "host", "state" and "mountpoint". After
  * a daemon's last flush it also has "ended", "unflushed" if the state was kept, and "outlived" if a
- * process can still write to it by passthrough, with "writers" from writers_find().
+ * process can still write to it by passthrough, with "writers" from writers_find(). If what is kept
+ * lies in a rescue archive, and the state has gone, it has "archive" and "origin".
  */
 
 bool outcome_ok(const json_t *outcome);
@@ -58,13 +59,21 @@ bool outcome_only_conflicts(const json_t *outcome);
 /* Whether it gave up on an error that may pass. */
 bool outcome_may_pass(const json_t *outcome);
 
+/* Makes the outcome of a last flush that gave way to a rescue speak only of its conflicts. What is
+ * `unflushed` is for that recovery to report. */
+void outcome_hand_over(json_t *outcome, bool unflushed);
+bool outcome_wants_rescue(const json_t *outcome);
+
 /* A success. */
 json_t *outcome_new(void);
 /* Adds those conflicts of `other` that `outcome` does not have. */
 void outcome_add_conflicts(json_t *outcome, const json_t *other);
 
-/* Logs each failure, what is kept and where, and the way out. Says nothing after a success. */
+/* Logs the failures, what is kept and where, and the way out; of many failures, only a few, and
+ * last. Says nothing after a success. */
 void outcome_report(const json_t *outcome);
+
+#define MOST_NAMED 10 /* in one report */
 
 /* {"entries", "bytes"} */
 json_t *outcome_amount(struct stage_amount amount);
@@ -94,3 +103,5 @@ char *advice_quote(const char *word);
 
 /* "on HOST, run: stagefs recover --state STATE" */
 struct why advice_recover(const char *state);
+/* "the next mount of ORIGIN goes on; or on any host, run: stagefs recover ORIGIN" */
+struct why advice_deliver(const char *origin);

@@ -1,1 +1,1 @@
-daemon_sources += files('home.c', 'inspect.c', 'state.c')
+daemon_sources += files('home.c', 'inspect.c', 'rescued.c', 'reserve.c', 'state.c')

@@ -23,15 +23,9 @@
 #define MOST_DEVICES 16
 #define DATA_PREFIX "stagefs-"
 
-static const char *const own_files[] = {"namespace.mdb",
-                                        "namespace.mdb-lock",
-                                        "bodies",
-                                        "profile",
-                                        "rules",
-                                        "rule-lines",
-                                        "control",
-                                        DRAFT,
-                                        SPENT};
+static const char *const own_files[] = {
+    "namespace.mdb", "namespace.mdb-lock", "bodies", "profile", "rules", "rule-lines",
+    "control",       STATE_RESCUED,        DRAFT,    SPENT};
 
 static bool holds(const char *directory, const char *name)
 {

@@ -51,6 +51,7 @@ struct settings {
  *     profile, rules   copies, so that a recovery follows the rules of the mount
  *     rule-lines       the same for --rule
  *     stagefs.lock     held by that process
+ *     rescued          a symlink: the name of the rescue archive that has taken its changes over
  *     control          the control socket
  *     namespace.mdb    the stage's, as is bodies/ unless --data put that elsewhere
  */
@@ -58,6 +59,7 @@ struct settings {
 #define STATE_FORMAT 1
 /* It also tells a state from a directory of somebody's files. */
 #define STATE_LOCK "stagefs.lock"
+#define STATE_RESCUED "rescued"
 
 struct state {
     char *path;
@@ -100,6 +102,19 @@ int state_rules(const struct state *state, struct rules **rules, struct why *why
 
 /* Removes a state that holds nothing unflushed. Files that are not stagefs's stay. */
 void state_remove(struct state *state);
+
+/* The name of the archive that holds the changes of the state at `path`, for the caller to free; or
+ * NULL. Such a state is flushed only by the daemon that has marked it. */
+char *state_rescued(const char *path);
+int state_set_rescued(const struct state *state, const char *archive, struct why *why);
+/* What a recovery needs besides the stage's files; and claiming a new state with that. */
+int state_describe(const struct state *state, json_t **description, struct why *why);
+int state_imitate(struct state *state, const json_t *description, const char *origin,
+                  struct why *why);
+
+/* Until the descriptor that it returns is closed, the caller will recover the state if it dies. */
+int state_reserve(const char *path);
+bool state_reserved(const char *path);
 
 /* These two take no lock, and must not be called by the lock's holder. */
 int state_identity(const char *path, json_t **identity, struct why *why);

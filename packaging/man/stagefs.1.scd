@@ -44,12 +44,15 @@ Mounts, runs the command, flushes and unmounts. Each run has its own state and,
 where the node allows it, its own mount namespace. Signals are passed on. Takes
 the MOUNT OPTIONS.
 
+It first finishes your dead states of _ORIGIN_ on this node. After SIGTERM, what
+is not flushed at once goes to a rescue archive; see RESCUE.
+
 *--grace* _D_
 	After SIGTERM, keep serving for this long while the command checkpoints
 	(*15s*). Files that were already closed are flushed first.
 
 *--rescue* _DIR_
-	Save what cannot be flushed there, as a tar archive.
+	If the origin takes nothing, save what cannot be flushed there, as a tar file.
 
 *--timeout* _D_
 	Give up on the last flush after this long. Without it, an outage of the origin
@@ -73,7 +76,7 @@ flush goes on. Takes the MOUNT OPTIONS.
 
 SIGTERM, SIGHUP or an unmount makes the daemon flush and exit. It waits out an
 outage of the origin, until it is killed or gets SIGINT. What it cannot flush
-stays in the state.
+stays in the state, or after a signal in an archive; see RESCUE.
 
 *-f*, *--foreground*
 	Stay in front.
@@ -93,6 +96,9 @@ Flushes everything, then unmounts. If either fails, the mount stays.
 
 *--force*
 	Unmount anyway, and leave the rest in the state for *recover*.
+
+*--rescue*
+	As *--force*, but leave the rest in an archive; see RESCUE.
 
 ## exec [options] -- COMMAND...
 
@@ -120,15 +126,18 @@ Flushes everything at and below each _PATH_.
 	Wait out an outage of the origin, which otherwise fails the flush after 10
 	seconds.
 
-## status [options] [MOUNTPOINT]
+## status [options] [MOUNTPOINT | ORIGIN]
 
 Shows the daemon, the I/O mode, the cache, what is pending, stuck or failed, and
 the requests absorbed and sent. Without _MOUNTPOINT_, shows the mount that holds
 the current directory, or else all of yours on this node. It asks nothing of the
 origin, and fails only if a daemon does not answer.
 
-Here, and for *pending* and *set*, a state directory stands for its mount. That
-reaches the mount of a *run* from outside its job.
+Here, and for *sync*, *pending* and *set*, the directory of a *run* reaches it
+from outside its job, and a state directory stands for its mount.
+
+For a directory that no daemon on this node serves, it shows your rescue
+archives there; for root, everyone's.
 
 *--json*
 	Print one line of JSON for each mount. In its strings, *\\xNN* stands for a
@@ -195,11 +204,14 @@ Lists the live and dead states on this node.
 *--json*
 	Print JSON.
 
-## recover [options]
+## recover [options] ORIGIN | --state DIR | --all
 
 Finishes the flush of a mount whose daemon died, without mounting. While a
 process still writes to one of its files by passthrough, it names them, keeps
 the state and fails; run it again afterwards. Root acts as the state's owner.
+
+With _ORIGIN_, it finishes your dead states of that directory, and delivers your
+rescue archives in it. That works on any host.
 
 *--state* _DIR_
 	Recover this state.
@@ -211,13 +223,19 @@ the state and fails; run it again afterwards. Root acts as the state's owner.
 *--timeout* _D_
 	Give up after this long.
 
+*--persist*
+	As for *sync*.
+
+*--rescue*
+	Time is short: begin with an archive; see RESCUE.
+
 *--trust*
 	Accept a state from before a reboot, which may have lost writes.
 
 *--state-root* _DIR_, *--ca-file* _FILE_, *--token-file* _FILE_, *--log-level* _LEVEL_
 	As in MOUNT OPTIONS.
 
-*--input-cache* _DIR_, *--input-cache-size* _SIZE_
+*--input-cache* _DIR_, *--input-cache-size* _SIZE_, *--max-ops* _N_, *--max-bandwidth* _SIZE_, *--log* _SINK_
 	Likewise.
 
 ## check [options]
@@ -429,6 +447,18 @@ are in _MOUNTPOINT/.meter_.
 
 *--trace* _FILE_
 	Record requests, fetches, flushes and barriers in the Chrome trace format.
+
+# RESCUE
+
+When a job is ended from outside with many changes unflushed, they are first
+written to one file in _ORIGIN_*/.stagefs-rescue-*_UID_, and then delivered from
+it for as long as the job lives. The origin must be a directory in which the
+user may write.
+
+The same user's next mount of that directory, on any node, delivers the rest
+before it serves. It fails, and names the archive, if that is damaged or cannot
+be delivered. *status* _ORIGIN_ shows such archives, and *recover* _ORIGIN_
+delivers them.
 
 # EXIT STATUS
 

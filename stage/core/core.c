@@ -17,6 +17,10 @@ static const struct {
     [LANE_NOTICE] = {"notice", 8},
 };
 
+/* Whether this thread's transfer has a journal to wait for, and its count at the latest lock. */
+static _Thread_local bool journaled;
+static _Thread_local uint64_t count_at_lock;
+
 struct core *core_new(const struct stage_config *config, struct cache *cache)
 {
     struct core_state *state = NEW(struct core_state);
@@ -50,6 +54,8 @@ struct core *core_lock(struct core *core)
 {
     pthread_mutex_lock(&core->state->lock);
     check_locks_held++;
+    if (journaled)
+        count_at_lock = cache_journal_count(core->cache);
     return core;
 }
 
@@ -76,7 +82,7 @@ static void release_and_start_jobs(struct core *core)
         }
 }
 
-void core_unlock(struct core *core)
+static void commit_and_release(struct core *core)
 {
     cache_commit(core->cache);
     if (TAKE_AS(core->state->has_jobs, false))
@@ -86,10 +92,19 @@ void core_unlock(struct core *core)
     cache_remove_dropped(core->cache);
 }
 
+void core_unlock(struct core *core)
+{
+    bool recorded = journaled && cache_journal_count(core->cache) != count_at_lock;
+
+    commit_and_release(core);
+    if (recorded)
+        core->config.journal.sync(core->config.journal.context);
+}
+
 void core_unlock_for(struct core *core, pthread_rwlock_t *io)
 {
     pthread_rwlock_rdlock(io);
-    core_unlock(core);
+    commit_and_release(core);
 }
 
 void core_unlock_lazily(struct core *core)
@@ -128,6 +143,7 @@ void core_after_commit(struct core *core, enum lane lane, struct job *job)
 void transfer_begin(struct core *core, struct transfer *transfer, const char *operation,
                     const char *path, uint64_t cause, const struct origin_user *user)
 {
+    transfer->core = core;
     transfer->operation = operation;
     transfer->path = path;
     transfer->cause = cause;
@@ -138,7 +154,12 @@ void transfer_begin(struct core *core, struct transfer *transfer, const char *op
 
 void transfer_enter(const struct transfer *transfer)
 {
+    const struct stage_journal *journal = &transfer->core->config.journal;
+
     CHECK_UNLOCKED("a call to the origin");
+    journaled = journal->sync;
+    if (journaled)
+        journal->sync(journal->context);
     trace_cause = transfer->cause;
     origin_user = transfer->user;
     origin_detail()->text[0] = 0;
@@ -146,6 +167,7 @@ void transfer_enter(const struct transfer *transfer)
 
 void transfer_end(struct core *core, struct transfer *transfer)
 {
+    journaled = false;
     TAILQ_REMOVE(&core->state->transfers, transfer, all);
 }
 

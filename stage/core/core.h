@@ -22,6 +22,15 @@
 #define LONG_AGO (INT64_MIN / 2 - 1)
 #define ANY_TIME INT64_MIN
 
+/* Where the state's changes are kept for another node (stage_write_changes). */
+struct stage_journal {
+    /* Returns once all that is committed is durable there. It is called with no lock held, before
+     * work at the origin begins, and whenever that work has recorded something. May be NULL. */
+    void (*sync)(void *context);
+    void *context;
+    bool resumed; /* the state was restored from it */
+};
+
 struct stage_config {
     /* Two directories that exist and that the caller has locked. The stage keeps `namespace.mdb` in
      * the first and `bodies/` in the second; they may be the same. */
@@ -34,8 +43,10 @@ struct stage_config {
     int64_t flush_delay, ttl;
     bool fsync_local, xattrs;
     bool data_in_memory;
-    bool shared;        /* other users may use the mount */
-    bool checks_access; /* the kernel leaves permissions to the stage */
+    bool shared;          /* other users may use the mount */
+    bool checks_access;   /* the kernel leaves permissions to the stage */
+    bool quiet_conflicts; /* whoever reads the log also gets the last barrier's report */
+    struct stage_journal journal;
 };
 
 struct stage_amount {
@@ -148,6 +159,7 @@ void timer_arm(struct core *core, struct timer *timer, int64_t time);
 
 struct transfer {
     struct job job;
+    struct core *core;
     const char *operation, *path;
     uint64_t cause;
     const struct origin_user *user;

@@ -1,12 +1,15 @@
 /* Which rule holds for a name or an entry. */
 #include <string.h>
 
+#include "origin/rescue/rescue.h"
 #include "stage/inode/internal.h"
 
 bool name_hidden(const char *name)
 {
     const char *const digits = "0123456789abcdef";
 
+    if (!strncmp(name, RESCUE_PREFIX, strlen(RESCUE_PREFIX)))
+        return !name[strlen(RESCUE_PREFIX) + strspn(name + strlen(RESCUE_PREFIX), "0123456789")];
     if (strncmp(name, HIDDEN_PREFIX, strlen(HIDDEN_PREFIX)))
         return false;
     name += strlen(HIDDEN_PREFIX);

@@ -1,0 +1,1 @@
+origin_sources += files('archive.c', 'claim.c', 'directory.c')
