@@ -137,10 +137,8 @@ static int open_origin(struct daemon *daemon, struct why *why)
                        "the mount point %s lies inside the origin, so it would hold itself; mount "
                        "on the origin itself, or outside it",
                        settings->mountpoint);
-    if (daemon->rescue_dir)
-        rescue_dir_set_traffic(daemon->rescue_dir, daemon->origin->traffic);
-    else if (*name == '/')
-        daemon->rescue_dir = rescue_dir_open(name, geteuid(), daemon->origin->traffic);
+    if (!daemon->rescue_dir && *name == '/')
+        daemon->rescue_dir = rescue_dir_open(name, geteuid(), NULL);
     return 0;
 }
 
@@ -420,6 +418,9 @@ static int open_stage(struct daemon *daemon, struct why *why)
         return why_set(why, -errno, "cannot enter /: %m");
     /* The janitor is forked and privileges are given up, so threads may start. */
     log_start_queue();
+    /* Traffic is logged, so not before the log has its queue. */
+    if (daemon->rescue_dir)
+        rescue_dir_set_traffic(daemon->rescue_dir, daemon->origin->traffic);
     return stage_open(&config, &daemon->stage, why);
 }
 
