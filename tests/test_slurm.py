@@ -1,100 +1,21 @@
-"""examples/slurm under a real Slurm: one node, in a network namespace that has only loopback."""
+"""examples/slurm under a real Slurm."""
 
 import os
 import re
-import shutil
-import subprocess
 
 import pytest
 
-from harness import (
-    OTHER_USER, SOURCE, USER, contents, is_mounted, need, run, sh, spawn, stagefs, wait_until,
-)
+from harness import OTHER_USER, USER, contents, is_mounted, run, sh, stagefs, wait_until
 from harness.mount import make_directory
+from harness.people import TEAM
+from slurm_site import FUSE_MAGIC, Site
 
 pytestmark = [pytest.mark.slow, pytest.mark.once, pytest.mark.unsanitized, pytest.mark.timeout(400)]
-
-# Only a barrier brings a file to the origin.
-SITE_DEFAULTS = "flush-delay = 1h\n"
-
-CONFIGURATION = """\
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmUser=root
-AuthInfo=socket={top}/munge
-StateSaveLocation={top}/controller
-SlurmdSpoolDir={top}/spool
-SlurmctldPidFile={top}/slurmctld.pid
-SlurmdPidFile={top}/slurmd.pid
-MailProg=/bin/true
-MpiDefault=none
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
-SlurmdParameters=config_overrides
-NodeName=node NodeAddr=127.0.0.1 NodeHostname={host} CPUs=8
-PartitionName=all Nodes=node Default=YES
-"""
-
-
-class Cluster:
-    def __init__(self, sandbox):
-        self.top, self.logs = make_directory(sandbox.work / "slurm"), sandbox.logs
-        self.examples = shutil.copytree(SOURCE / "examples/slurm", sandbox.work / "examples")
-        (self.top / "stagefs.conf").write_text(SITE_DEFAULTS)
-        os.environ.update(SLURM_CONF=f"{self.top}/slurm.conf",
-                          STAGEFS_CONFIG=f"{self.top}/stagefs.conf")
-        # The resolver gives no IPv4 address on a host that has none but 127.0.0.1.
-        self.holder = spawn(
-            "unshare", "--net", "sh", "-ec",
-            "ip link set lo up; ip address add 127.0.0.2/8 dev lo; echo up; exec sleep infinity",
-            stdout=subprocess.PIPE)
-        assert self.holder.stdout.readline() == "up\n"
-
-    def enter(self):
-        return ["nsenter", f"--target={self.holder.pid}", "--net"]
-
-    def serve(self, *command):
-        with open(self.logs / command[0], "w") as log:
-            spawn(*command, node=self, stdout=log, stderr=log)
-
-    def start(self, more=""):
-        top, host = self.top, os.uname().nodename.split(".")[0]
-        (top / "slurm.conf").write_text(CONFIGURATION.format(top=top, host=host) + more)
-        run("mungekey", "--create", f"--keyfile={top}/key")
-        self.serve("munged", "--foreground", "--force", f"--key-file={top}/key",
-                   f"--socket={top}/munge", f"--pid-file={top}/munged.pid",
-                   f"--seed-file={top}/seed")
-        wait_until((top / "munge").exists, "munged")
-        self.serve("slurmctld", "-D")
-        self.serve("slurmd", "-D", "-N", "node")
-        self.wait_idle()
-        return self
-
-    def ask(self, *command, **options):
-        return run(*command, node=self, **options).stdout.strip()
-
-    def wait_idle(self):
-        wait_until(lambda: self.ask("sinfo", "-h", "-o", "%T", status=None) == "idle",
-                   "an idle node")
-
-    def submit(self, *arguments, cwd, user=USER):
-        return self.ask("sbatch", "--parsable", *arguments, cwd=cwd, user=user)
-
-    def wait(self, job):
-        """The states that a job's tasks end in."""
-        wait_until(lambda: not self.ask("squeue", "-h", "-j", job), f"job {job}", timeout=240)
-        return self.ask("squeue", "-h", "-t", "all", "-j", job, "-o", "%T").split()
 
 
 @pytest.fixture
 def cluster(sandbox):
-    for program, package in [("slurmctld", None), ("slurmd", None), ("sbatch", "slurm-client"),
-                             ("munged", "munge"), ("ip", "iproute2")]:
-        need(program, package)
-    return Cluster(sandbox)
+    return Site(sandbox)
 
 
 @pytest.fixture
@@ -186,17 +107,21 @@ def scratch(origin, work):
     return work / "scratch"
 
 
-@pytest.fixture
-def site(cluster, scratch, work, build):
+def start_with_hooks(cluster, top, work, build, more=""):
     """The prolog and epilog, with syslog in a file."""
     (cluster.examples / "site.sh").write_text(f"""
-        PATH={build}:$PATH STAGE_PATH={scratch}/%u RECORDS={work}/records FLUSH_SECONDS=10
+        PATH={build}:$PATH STAGE_PATH={top}/%u RECORDS={work}/records FLUSH_SECONDS=20 {more}
         export STAGEFS_CONFIG={os.environ["STAGEFS_CONFIG"]}
         logger() {{ command logger --no-act --stderr --socket-errors=off "$@" 2>>{work}/syslog; }}
     """)
     (work / "syslog").touch()
     return cluster.start(f"Prolog={cluster.examples}/prolog.sh\nPrologFlags=Alloc\n"
-                         f"Epilog={cluster.examples}/epilog.sh\n")
+                         f"Epilog={cluster.examples}/epilog.sh\nPrologEpilogTimeout=40\n")
+
+
+@pytest.fixture
+def site(cluster, scratch, work, build):
+    return start_with_hooks(cluster, scratch, work, build, "MOUNT_SECONDS=30")
 
 
 def submit_script(site, script, user=USER):
@@ -207,12 +132,14 @@ def submit_script(site, script, user=USER):
 def test_a_users_jobs_share_one_mount_until_the_last_ends(site, scratch, origin, work):
     stage = scratch / USER
     sh("mkfifo -m 666 go")
-    first = submit_script(site, f"echo 1 >{stage}/first; touch {work}/going; cat {work}/go")
+    first = submit_script(site, f"umask 77; echo 1 >{stage}/first; touch {work}/going\n"
+                                f"cat {work}/go")
     wait_until((work / "going").exists, "the first job")
     assert is_mounted(stage) and contents(origin / USER) == {}
 
     second = submit_script(site, f"srun cp {stage}/first {stage}/second")
-    other = submit_script(site, f"echo 3 >{scratch}/{OTHER_USER}/f; ! ls {stage}", user=OTHER_USER)
+    other = submit_script(site, f"echo 3 >{scratch}/{OTHER_USER}/f; ! cat {stage}/first",
+                          user=OTHER_USER)
     assert site.wait(second) == site.wait(other) == ["COMPLETED"]
     assert (origin / USER / "second").read_text() == "1\n" and is_mounted(stage)
     assert contents(origin / OTHER_USER) == {"f": "3\n"}
@@ -251,3 +178,48 @@ def test_a_job_runs_where_the_prolog_cannot_mount(site, scratch, origin, work):
     site.wait_idle()
     assert contents(origin / USER) == {"result": "data\n"}
     assert "stagefs.conf:1" in (work / "syslog").read_text()
+
+
+WHERE = "pwd; stat --file-system --format=%t ."
+
+
+def test_jobs_start_inside_the_mount(site, scratch, origin):
+    stage = make_directory(scratch / USER, USER)
+    inside = f"{stage}\n{FUSE_MAGIC}\n"
+    job = site.submit("--wrap", f"{WHERE}; srun --output=step sh -c '{WHERE}'", cwd=stage)
+    assert site.wait(job) == ["COMPLETED"]
+    assert contents(origin / USER) == {f"slurm-{job}.out": inside, "step": inside}
+    alone = run("srun", "sh", "-c", WHERE, node=site, cwd=stage, user=USER)
+    assert (alone.stdout, alone.stderr) == (inside, "")
+
+
+def test_a_job_with_another_primary_group_uses_the_mount(site, scratch, origin):
+    stage = make_directory(scratch / "ann", "ann")
+    job = site.ask("setpriv", "--reuid=ann", "--regid=team", "--init-groups", "sbatch",
+                   "--parsable", "--output=out", "--wrap", f"({WHERE}) >result", cwd=stage)
+    assert site.wait(job) == ["COMPLETED"]
+    assert contents(origin / "ann") == {"out": "", "result": f"{stage}\n{FUSE_MAGIC}\n"}
+    assert (origin / "ann/result").stat().st_gid == TEAM
+
+
+def test_a_hung_origin_drains_no_node(cluster, meter, home, work, build):
+    site = start_with_hooks(cluster, meter.point, work, build)
+    with meter.hold("*"):
+        assert site.wait(submit_script(site, "true")) == ["COMPLETED"]
+        site.wait_idle()
+    assert "directly" in (work / "syslog").read_text()
+    assert not is_mounted(meter.point / USER)
+
+
+def test_an_origin_that_hangs_under_the_mount_drains_no_node(cluster, meter, home, work, build):
+    site = start_with_hooks(cluster, meter.point, work, build, "MOUNT_SECONDS=30")
+    make_directory(home / USER, USER)
+    sh("mkfifo -m 666 go")
+    job = submit_script(site, f"echo data >{meter}/{USER}/result; cd {work}; touch going; cat go")
+    wait_until((work / "going").exists, "the job")
+    with meter.hold("*"):
+        (work / "go").write_text("")
+        assert site.wait(job) == ["COMPLETED"]
+        site.wait_idle()
+    assert site.wait(submit_script(site, "true")) == ["COMPLETED"]
+    assert contents(home / USER) == {"result": "data\n"} and not is_mounted(meter.point / USER)

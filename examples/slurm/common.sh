@@ -8,13 +8,12 @@ export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 # To change these, set them in site.sh beside this file.
 # shellcheck disable=SC2034
 {
-    STAGE_PATH=/scratch/%u/stage # %u is the user's name
-    STAGE_OPTIONS=()             # for 'stagefs mount', after those of stagefs.conf
-    # A hook may take the sum of these: keep it below Slurm's PrologEpilogTimeout.
-    MOUNT_SECONDS=20
-    FLUSH_SECONDS=120
-    RECOVER_SECONDS=60
-    LOCK_SECONDS=200
+    STAGE_PATH=/scratch/%u/stage    # %u is the user's name
+    STAGE_OPTIONS=(--profile batch) # for 'stagefs mount', after those of stagefs.conf
+    # The most that each hook takes. Keep the first below Slurm's BatchStartTimeout and
+    # MessageTimeout, and both below its PrologEpilogTimeout.
+    MOUNT_SECONDS=5
+    FLUSH_SECONDS=60
     RECORDS=/run/stagefs-slurm
 }
 # shellcheck disable=SC1091
@@ -25,25 +24,34 @@ stage=${STAGE_PATH//%u/$user}
 # One empty file per job of this user that is on the node.
 jobs=$RECORDS/$user
 
-# Runs a function as the only hook of this user. What it prints goes to syslog. A hook that fails
-# drains the node, so this one never does.
+# run_hook SECONDS FUNCTION COMPLAINT
+# Runs the function as the only hook of this user. What it prints goes to syslog. A hook that fails
+# or hangs drains the node, so this one does neither. A call to a hung origin can outlast even
+# SIGKILL, so nothing here waits for the function's processes, or for a pipe that they hold.
 run_hook() {
-    local messages
-    messages=$({
-        mkdir -p "$jobs" && exec 9<"$jobs" || exit
-        flock -w "$LOCK_SECONDS" 9 || echo "another hook still works on $stage; going on"
-        "$1" 9<&-
-    } 2>&1)
-    [ -z "$messages" ] ||
-        logger -p daemon.warning -t "stagefs-job-${SLURM_JOB_ID:?}" <<<"$messages"
+    local messages worker ticks=$(($1 * 20))
+    messages=$(mktemp "$RECORDS/.messages-XXXXXX") || exit 0
+    set -m
+    (flock 9 && "$2" 9<&-) 9<"$jobs" >>"$messages" 2>&1 &
+    worker=$!
+    disown
+    while kill -0 "$worker" 2>/dev/null && ((ticks-- > 0)); do
+        sleep 0.05
+    done
+    if ((ticks < 0)); then
+        kill -KILL -- "-$worker"
+        echo "gave up after $1 s: $3" >>"$messages"
+    fi
+    [ ! -s "$messages" ] ||
+        logger -p daemon.warning -t "stagefs-job-${SLURM_JOB_ID:?}" <"$messages"
+    rm -f "$messages"
     exit 0
 }
 
-# as_user SECONDS COMMAND...
 as_user() {
-    timeout -k 1 "$1" setpriv --reuid "$user" --regid "$(id -g "$user")" --init-groups "${@:2}"
+    setpriv --reuid "$user" --regid "$(id -g "$user")" --init-groups "$@"
 }
 
 is_served() {
-    timeout -k 1 "$MOUNT_SECONDS" stagefs status -- "$stage" >/dev/null 2>&1
+    stagefs status -- "$stage" >/dev/null 2>&1
 }

@@ -5,16 +5,16 @@
 
 # shellcheck disable=SC2317
 job_ends() {
-    local command=umount
-    rm -f "$jobs/$SLURM_JOB_ID"
+    local command=umount left
     # What a killed daemon held: this mount's, or that of a 'stagefs run' in the job.
-    as_user $((RECOVER_SECONDS + 5)) stagefs recover --all --timeout "$RECOVER_SECONDS" >/dev/null
+    as_user stagefs recover --all --timeout "$((FLUSH_SECONDS / 2))" >/dev/null
     findmnt --noheadings --nocanonicalize --types fuse.stagefs --mountpoint "$stage" >/dev/null ||
         return
     # The mount stays for the user's other jobs, but those that depend on this one need its files.
     [ -z "$(ls -A "$jobs")" ] || command=sync
-    timeout -k 1 $((FLUSH_SECONDS + 5)) \
-        stagefs "$command" --persist --timeout "$FLUSH_SECONDS" -- "$stage" && return
+    # Early enough for its report to be logged.
+    left=$((FLUSH_SECONDS - SECONDS - 3))
+    stagefs "$command" --persist --timeout "$((left > 0 ? left : 0))" -- "$stage" && return
     if is_served; then
         echo "$stage stays mounted, and keeps what it could not flush"
     else
@@ -22,4 +22,5 @@ job_ends() {
     fi
 }
 
-run_hook job_ends
+mkdir -p "$jobs" && rm -f "$jobs/$SLURM_JOB_ID" || exit 0
+run_hook "$FLUSH_SECONDS" job_ends "what is unflushed in $stage stays on the node"

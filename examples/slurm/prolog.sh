@@ -3,16 +3,19 @@
 # shellcheck source=examples/slurm/common.sh
 . "${0%/*}/common.sh" || exit 0
 
+unmounted="no mount at $stage: the job works on the shared filesystem directly"
+
 # shellcheck disable=SC2317
 job_begins() {
-    touch "$jobs/$SLURM_JOB_ID"
     is_served && return
     # As the user, since the shared filesystem may squash root. A dead mount makes this fail, and
     # 'stagefs mount' takes that over.
-    as_user "$MOUNT_SECONDS" mkdir -p -- "$stage" 2>/dev/null
-    timeout -k 1 "$MOUNT_SECONDS" \
-        stagefs mount --user "$user" --log syslog "${STAGE_OPTIONS[@]}" -- "$stage" "$stage" ||
-        echo "no mount at $stage: the job works on the shared filesystem directly"
+    as_user mkdir -p -- "$stage" 2>/dev/null
+    # Without --allow-other the kernel admits only the user's own uid and primary group. That shuts
+    # out slurmstepd, which opens the job's output and enters its directory, and a job after newgrp.
+    stagefs mount --user "$user" --allow-other --log syslog "${STAGE_OPTIONS[@]}" -- \
+        "$stage" "$stage" || echo "$unmounted"
 }
 
-run_hook job_begins
+mkdir -p "$jobs" && touch "$jobs/$SLURM_JOB_ID" || exit 0
+run_hook "$MOUNT_SECONDS" job_begins "$unmounted"
