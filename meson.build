@@ -46,6 +46,7 @@ foreach alias : ['stagefs-bash', 'stagefs-rm']
     get_option('bindir') / alias)
 endforeach
 
+subdir('spank')
 subdir('packaging')
 subdir('tests')
 subdir('fuzz')

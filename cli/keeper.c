@@ -253,9 +253,14 @@ void keeper_unguard(void)
     sigprocmask(SIG_SETMASK, &keeper.original, NULL);
 }
 
+void keeper_exit_as(int status, bool flushed)
+{
+    if (!flushed && !status)
+        _exit(EXIT_UNFLUSHED);
+    end_like(status);
+}
+
 void keeper_exit(bool flushed)
 {
-    if (!flushed && !keeper.status)
-        _exit(EXIT_UNFLUSHED);
-    end_like(keeper.status);
+    keeper_exit_as(keeper.status, flushed);
 }

@@ -47,3 +47,5 @@ void keeper_unguard(void);
 
 /* Ends as the command did; with EXIT_UNFLUSHED if it succeeded but its files were not `flushed`. */
 _Noreturn void keeper_exit(bool flushed);
+/* The same for any wait status, in any process. */
+_Noreturn void keeper_exit_as(int status, bool flushed);

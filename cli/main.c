@@ -7,6 +7,8 @@
 
 #include "cli/commands.h"
 #include "cli/exec.h"
+#include "cli/slurm.h"
+#include "util/job_record.h"
 #include "util/log.h"
 
 #define COMMAND_ROW(name, summary) {#name, summary, command_##name},
@@ -67,6 +69,8 @@ int main(int argc, char **argv)
         return exec_alias("bash", argv);
     if (!strcmp(program_invocation_short_name, "stagefs-rm"))
         return exec_alias("rm", argv);
+    if (!strcmp(program_invocation_short_name, JOB_PROGRAM))
+        return slurm_main(argc, argv);
     int status = dispatch(argc, argv);
     if (fflush(stdout) && !status) {
         log_error("cannot write the output: %s", strerror(errno));

@@ -30,5 +30,10 @@ cli_sources = files(
   'doctor.c',
   'rules.c',
   'unpack.c',
+  'record.c',
+  'relay.c',
+  'slurm.c',
+  'slurm_node.c',
+  'slurm_task.c',
 )
 cli_deps = [daemon, bench]

@@ -265,6 +265,13 @@ static json_t *answer_end(struct connection *connection, const json_t *request)
     return outcome;
 }
 
+/* The client's task sees the origin afresh, as if it began now. */
+static json_t *answer_renew(struct connection *connection, const json_t *request)
+{
+    stage_task_renew(connection->daemon->stage, connection->pid);
+    return json_object();
+}
+
 /* "path"; the reply has "bytes". */
 static json_t *answer_prefetch(struct connection *connection, const json_t *request)
 {
@@ -296,6 +303,7 @@ static const struct {
     {"sync", answer_sync},     {"hold", answer_hold},       {"stop", answer_stop},
     {"begin", answer_begin},   {"end", answer_end},         {"prefetch", answer_prefetch},
     {"evict", answer_evict},   {"rules", answer_rules},     {"hurry", answer_hurry},
+    {"renew", answer_renew},
 };
 
 json_t *answer(struct connection *connection, const json_t *request)

@@ -29,6 +29,8 @@ struct launch {
     bool persist;        /* from the start, the last flush is to outlast an outage */
     bool no_credentials; /* those in the environment are not for another user's state */
     bool apart; /* mount on LAUNCH_BIND_SOURCE in the state, for the launcher to bind elsewhere */
+    /* With `apart`, where only the owner and root reach the mount: the kernel admits any ids. */
+    bool any_ids;
 
     /* For ROLE_RECOVER */
     bool rescue;         /* time is short, so it begins with a rescue archive if that helps */

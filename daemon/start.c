@@ -168,7 +168,8 @@ static int choose_state(struct daemon *daemon, struct why *why)
         return settings->state ? 0 : rc;
     auto_free char *path = home_path(daemon->home, daemon->origin->name, settings->mountpoint);
     enum role role = daemon->launch.role;
-    bool apart = role == ROLE_RUN || (role == ROLE_DEMAND && serves_elsewhere(path));
+    bool apart =
+        role == ROLE_RUN || daemon->launch.apart || (role == ROLE_DEMAND && serves_elsewhere(path));
     char *own = apart ? text_format("%s-XXXXXX", path) : NULL;
     settings->state = own ? own : TAKE(path);
     if (below(settings->state, settings->mountpoint))
@@ -458,7 +459,8 @@ static int serve(struct daemon *daemon, int device, struct why *why)
     if (daemon->launch.apart && mkdir(daemon->mount_path, 0700) < 0 && errno != EEXIST)
         return why_set(why, -errno, "cannot make %s: %m", daemon->mount_path);
     if (device >= 0)
-        rc = device_mount(device, state, daemon->mount_path, settings->allow_other,
+        rc = device_mount(device, state, daemon->mount_path,
+                          settings->allow_other || daemon->launch.any_ids,
                           kernel_checks_access(daemon), why);
     /* Where a dead mount hides only an empty directory it stays, so that no job writes there. */
     if (!rc && below(daemon->origin->name, daemon->mount_path))

@@ -19,7 +19,7 @@ install_subdir('../examples', install_dir: datadir / 'stagefs')
 scdoc = find_program('scdoc', required: get_option('man'))
 if scdoc.found()
   foreach page : ['stagefs.1', 'stagefs.conf.5', 'stagefs-manifest.5', 'stagefs-rules.5',
-                  'mount.stagefs.8']
+                  'mount.stagefs.8'] + (with_slurm ? ['spank_stagefs.8'] : [])
     custom_target(page, input: 'man' / page + '.scd', output: page, command: scdoc,
       feed: true, capture: true,
       install: true, install_dir: get_option('mandir') / 'man' + page.split('.')[-1])

@@ -1,9 +1,10 @@
 # For RHEL 9 and its relatives, with the CRB and EPEL repositories, and for Fedora:
 #
 #   git archive --prefix=stagefs-0.1.0/ -o stagefs-0.1.0.tar.gz HEAD
-#   rpmbuild -tb stagefs-0.1.0.tar.gz [--without remote] [--without archive]
+#   rpmbuild -tb stagefs-0.1.0.tar.gz [--without remote] [--without archive] [--without slurm]
 %bcond_without remote
 %bcond_without archive
+%bcond_without slurm
 
 Name:           stagefs
 Version:        0.1.0
@@ -32,6 +33,7 @@ Recommends:     expat libcurl openssl-libs
 BuildRequires:  pkgconfig(libarchive)
 Recommends:     libarchive
 %endif
+Recommends:     python3
 Suggests:       python3-matplotlib
 
 %description
@@ -39,19 +41,37 @@ stagefs is mounted over a job's working directory. It fetches inputs when they
 are first read, keeps scratch files in the node's memory, and flushes only what
 survives to the shared filesystem, a WebDAV server or an S3 bucket.
 
+%if %{with slurm}
+%package slurm
+Summary:        Slurm plugin that gives a job a stagefs mount on each node
+BuildRequires:  slurm-devel
+Requires:       %{name}%{?_isa} = %{version}-%{release}
+Requires:       slurm
+
+%description slurm
+This SPANK plugin adds the option --stagefs to sbatch, salloc and srun. Install
+it on login and compute nodes. It works only with the major release of Slurm
+that it was built for.
+%endif
+
 %prep
 %setup -q
 
 %build
 %{?set_build_flags}
 meson setup build --buildtype=plain --prefix=%{_prefix} --sysconfdir=%{_sysconfdir} \
-    --sbindir=%{_sbindir} -Dauto_features=enabled \
-    %{!?with_remote:-Dremote=disabled} %{!?with_archive:-Darchive=disabled}
+    --sbindir=%{_sbindir} --libdir=%{_libdir} -Dauto_features=enabled \
+    %{!?with_remote:-Dremote=disabled} %{!?with_archive:-Darchive=disabled} \
+    %{!?with_slurm:-Dslurm=disabled}
 meson compile -C build
 
 %install
 meson install -C build --destdir %{buildroot}
 install -D -m 644 packaging/stagefs.conf %{buildroot}%{_sysconfdir}/stagefs.conf
+%if %{with slurm}
+mkdir -p %{buildroot}%{_sysconfdir}/slurm/plugstack.conf.d
+mv %{buildroot}%{_datadir}/stagefs-slurm/stagefs.conf %{buildroot}%{_sysconfdir}/slurm/plugstack.conf.d
+%endif
 
 %check
 meson test -C build --print-errorlogs
@@ -65,4 +85,13 @@ meson test -C build --print-errorlogs
 %{_prefix}/lib/systemd/system/stagefs@.service
 %{_datadir}/bash-completion/completions/stagefs
 %{_datadir}/stagefs/
-%{_mandir}/man[158]/*stagefs*
+%{_mandir}/man[15]/stagefs*
+%{_mandir}/man8/mount.stagefs.8*
+
+%if %{with slurm}
+%files slurm
+%dir %{_sysconfdir}/slurm/plugstack.conf.d
+%config(noreplace) %{_sysconfdir}/slurm/plugstack.conf.d/stagefs.conf
+%{_libdir}/stagefs/
+%{_mandir}/man8/spank_stagefs.8*
+%endif

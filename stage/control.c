@@ -70,6 +70,17 @@ struct task *stage_task_begin(struct stage *stage, pid_t pid, const uint64_t *in
     return task;
 }
 
+void stage_task_renew(struct stage *stage, pid_t pid)
+{
+    struct call call = {.pid = pid, .began = clock_now()};
+
+    task_identify(stage->core, &call);
+    core_lock(stage->core);
+    task_renew(stage->core, call.task);
+    core_unlock(stage->core);
+    kernel_revoke(stage->inodes);
+}
+
 struct barrier *stage_task_end(struct task *task)
 {
     return flush_task_end(task);

@@ -67,6 +67,8 @@ json_t *barrier_finish(struct barrier *barrier);
  * for writing already. */
 struct task *stage_task_begin(struct stage *stage, pid_t pid, const uint64_t *inherited,
                               size_t count);
+/* The task of that process sees the origin afresh again. */
+void stage_task_renew(struct stage *stage, pid_t pid);
 /* Frees the task, and returns the barrier over what it changed. */
 struct barrier *stage_task_end(struct task *task);
 

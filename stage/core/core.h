@@ -227,6 +227,8 @@ int call_blocking(int (*attempt)(void *context, struct call *call), void *contex
 /* Returns the task's number, which is never 0. */
 uint64_t task_register(struct core *core, pid_t pid);
 void task_unregister(struct core *core, uint64_t number);
+/* Counts it as having begun now. Does nothing for 0, or for one that has ended. */
+void task_renew(struct core *core, uint64_t number);
 unsigned task_count(const struct core *core);
 /* When the latest task began; ANY_TIME while none runs. */
 int64_t task_latest_start(const struct core *core);

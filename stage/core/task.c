@@ -55,6 +55,17 @@ void task_unregister(struct core *core, uint64_t number)
     pthread_mutex_unlock(&tasks->lock);
 }
 
+void task_renew(struct core *core, uint64_t number)
+{
+    struct tasks *tasks = &core->state->tasks;
+
+    pthread_mutex_lock(&tasks->lock);
+    struct task_root *root = number ? map_get(&tasks->by_number, number).pointer : NULL;
+    if (root)
+        tasks->latest_start = root->began = clock_now();
+    pthread_mutex_unlock(&tasks->lock);
+}
+
 unsigned task_count(const struct core *core)
 {
     return core->state->tasks.count;
