@@ -19,7 +19,8 @@ def test_a_cold_scan_costs_little_more_than_directly(nfs):  # noqa: F811
                        for name, count in rpc_counts(nfs).items() if count > before[name]}
     print(costs)
     assert costs["staged"]["READ"] == 1
-    assert sum(costs["staged"].values()) < sum(costs["direct"].values()) + 4
+    # A slow guest outlasts the spans in which a check is needless, and then makes all four.
+    assert sum(costs["staged"].values()) < sum(costs["direct"].values()) + 4.5
 
 
 @pytest.mark.parametrize("look", ["true", "ls -l", "stat changed removed added || true"])
