@@ -312,7 +312,9 @@ static int on_fsyncdir(const char *path, int data_only, struct fuse_file_info *f
 {
     auto_close int fd = open_directory(path);
 
-    return fd < 0 ? fd : result(fsync(fd));
+    return fd < 0 ? fd
+                  : JUDGED(referee_ask(meter.config->referee, "fsyncdir", shown(path), NULL),
+                           result(fsync(fd)));
 }
 
 static int list(const char *path, void *buffer, fuse_fill_dir_t fill)

@@ -18,6 +18,7 @@ void origin_close(struct origin *origin)
 _Thread_local const struct origin_user *origin_user;
 _Thread_local const struct version *origin_just_seen;
 _Thread_local bool origin_uncached;
+_Thread_local struct origin_sync *origin_sync_later;
 
 bool origin_lasting(int error)
 {

@@ -39,7 +39,9 @@ enum origin_can {
     ORIGIN_INPUTS = 1 << 12, /* has a manifest's files, so it is asked even with ORIGIN_DISCARD */
     ORIGIN_POSIX_ACLS = 1 << 13,  /* its root can have POSIX ACLs */
     ORIGIN_OPAQUE_ACLS = 1 << 14, /* or ACLs that only it can interpret: NFSv4, GPFS */
-    ORIGIN_WEAK_STAMPS = 1 << 15  /* its stamps may follow from size and whole seconds alone */
+    ORIGIN_WEAK_STAMPS = 1 << 15, /* its stamps may follow from size and whole seconds alone */
+    ORIGIN_SUBDIRS = 1 << 24,     /* a put's temporary may lie in a subdirectory */
+    ORIGIN_TREES = 1 << 25 /* renames a directory cheaply, knows `unseen`, and has `abandon` */
 };
 
 struct origin_stat {
@@ -92,6 +94,22 @@ extern _Thread_local const struct version *origin_just_seen;
 /* This thread's reads go past the input cache. One that it answers is no news from the origin. */
 extern _Thread_local bool origin_uncached;
 
+/* Lets many changes share the sync of their directory. While a thread has set origin_sync_later, a
+ * mkdir, put, append or removal of `path` may return before its name is durable. It then fills in
+ * the rest, and one origin_sync_now() does for all that have returned in that directory. */
+struct origin_sync {
+    const char *path;
+    struct origin *origin;
+    int (*sync)(struct origin *, const char *path);
+};
+
+extern _Thread_local struct origin_sync *origin_sync_later;
+
+static inline int origin_sync_now(const struct origin_sync *sync)
+{
+    return sync->origin ? sync->sync(sync->origin, sync->path) : 0;
+}
+
 /* The time of what the origin gives none for: 1 January 2000. Zip files can hold none before 1980.
  */
 #define ORIGIN_NO_TIME INT64_C(946684800000000000)
@@ -141,6 +159,7 @@ struct origin_put {
      * it holds nothing, the put goes ahead. With nothing to replace, what has no content (all but a
      * non-empty file) is made in place, exclusively. */
     const struct version *replaces;
+    bool unseen;      /* nobody looks into its directory: it is made in place, with no temporary */
     bool keep_xattrs; /* copy those of the replaced file */
     bool keep_owner;  /* -EPERM if it would lose the owner or group that it and `attrs` have */
     /* The origin's older copy of this very file, whose ACLs it takes unless `attrs` sets them; or
@@ -166,6 +185,7 @@ struct origin_append {
      * this call any failure, lasting or not, may have left part of the batch. */
     int (*starting)(void *context, const struct version *before);
     void *context;
+    bool alone; /* no other node appends to a file that this call makes, so that needs no lock */
 };
 
 /* `st` is NULL where a listing gives less than `stat` would; `type` is S_IFREG and so on, or 0
@@ -221,9 +241,10 @@ struct origin_ops {
      * permitted. `publishing` comes before the first change; any later failure may leave part. */
     int (*rewrite)(struct origin *, const struct origin_put *put, uint64_t keep,
                    struct origin_stat *st);
-    /* -EEXIST if `to` holds anything but the file `replaces` (NULL: nothing). A file may have both
-     * names when the call is interrupted. Where moving a directory takes many steps, the caller
-     * checks `to`, and a repeated call finishes what an interrupted one began. */
+    /* -EEXIST if `to` holds anything but the file `replaces` (NULL: nothing). A rename to the same
+     * name only makes that durable. A file may have both names when the call is interrupted. Where
+     * moving a directory takes many steps, the caller checks `to`, and a repeated call finishes
+     * what an interrupted one began. */
     int (*rename)(struct origin *, const char *from, const char *to, uint32_t type,
                   const struct version *replaces, struct origin_stat *st);
     /* Optional, both or neither, for a rename or link that gave -EXDEV. `copy` copies a file or a

@@ -67,4 +67,5 @@ shared_module('shifted_ctimes', 'harness/shifted_ctimes.c', build_by_default: fa
 shared_module('plain_times', 'harness/plain_times.c', build_by_default: false)
 
 subdir('sim')
+shared_module('fs_type', 'harness/fs_type.c', build_by_default: false)
 shared_module('seconds', 'harness/seconds.c', build_by_default: false)

@@ -230,10 +230,34 @@ static bool gets_other_group(const struct dir_name *at, const struct origin_attr
            attrs->gid != (parent.version.mode & S_ISGID ? parent.version.gid : dir_user_gid());
 }
 
+/* Whether the new name gets just these ACLs from its directory, but for what its mode decides.
+ * Setting them would cost a directory its set-group-ID bit, if its group is not one of ours. */
+static bool inherits_acls(const struct dir_name *at, const struct origin_attrs *attrs)
+{
+    struct xattr access, passed = {0};
+
+    if (!has_posix(at) || at->dir->opaque_acl || !xattr_find(&attrs->acls, ACL_ACCESS, &access) ||
+        (S_ISDIR(attrs->mode) && !xattr_find(&attrs->acls, ACL_DEFAULT, &passed)))
+        return false;
+    auto_free char *given = must(malloc(XATTR_SIZE_MAX));
+    auto_free char *wanted = memcpy(must(malloc(access.size + 1)), access.value, access.size);
+    const size_t size = access.size;
+    if (dir_get_xattr(at, at->parent, ACL_DEFAULT, given) != (int)size ||
+        (passed.value && (passed.size != size || memcmp(passed.value, given, size) != 0)))
+        return false;
+    limit_posix_acl(given, size, attrs->mode);
+    limit_posix_acl(wanted, size, attrs->mode);
+    return !memcmp(given, wanted, size);
+}
+
 mode_t dir_creation_begin(const struct dir_name *at, struct origin_attrs *attrs)
 {
     const mode_t mode = attrs->mode & (ACCESSPERMS | (S_ISDIR(attrs->mode) ? S_ISVTX : 0));
 
+    if (attrs->set & ORIGIN_SET_ACLS && inherits_acls(at, attrs)) {
+        attrs->set &= ~ORIGIN_SET_ACLS;
+        attrs->umasked = 0;
+    }
     if ((attrs->set & ORIGIN_SET_ACLS && dir_has_acls(at)) || gets_other_group(at, attrs)) {
         attrs->umasked = 0;
         return mode & ~(S_IRWXG | S_IRWXO);

@@ -79,7 +79,7 @@ int dir_mkdir(struct origin *origin, const char *path, const struct origin_attrs
               struct origin_stat *st)
 {
     auto_dir_name at = NO_DIR_NAME;
-    int rc = dir_name_find(origin, path, &at);
+    int rc = dir_name_reach(origin, path, &at);
 
     if (rc < 0)
         return rc;

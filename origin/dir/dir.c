@@ -13,6 +13,8 @@
 #include "util/cleanup.h"
 
 #define LIST_BUFFER (64 << 10)
+#define LUSTRE_MAGIC 0x0bd00bd0
+#define GPFS_MAGIC 0x47504653
 #define ONE_READ (128 << 10)
 
 static int dir_stat(struct origin *origin, const char *path, struct origin_stat *st)
@@ -131,6 +133,17 @@ static int refuse(const char *location, int error, struct why *why)
                    remedy);
 }
 
+/* None of the three knows a flag for rename. */
+static void choose_sequence(struct dir *dir, long type)
+{
+    dir->nfs = type == NFS_SUPER_MAGIC;
+    dir->lustre = type == LUSTRE_MAGIC;
+    dir->tmpfile = type == GPFS_MAGIC;
+    if (dir->nfs || dir->lustre || dir->tmpfile)
+        dir->noreplace = dir->exchange = SUPPORT_LACKING;
+    dir->origin.can |= (dir->lustre ? 0 : ORIGIN_TREES) | (dir->tmpfile ? 0 : ORIGIN_SUBDIRS);
+}
+
 int dir_open(const char *location, struct traffic *traffic, struct origin **origin, struct why *why)
 {
     static const struct origin_ops ops = {.stat = dir_stat,
@@ -177,7 +190,7 @@ int dir_open(const char *location, struct traffic *traffic, struct origin **orig
                         .name = TAKE(name),
                         .traffic = traffic};
     dir->root = TAKE_FD(root);
-    dir->nfs = fs.f_type == NFS_SUPER_MAGIC;
+    choose_sequence(dir, fs.f_type);
     dir->fuse = fs.f_type == FUSE_SUPER_MAGIC;
     dir->one_read = dir->fuse ? ONE_READ : dir->nfs ? MIN(ONE_READ, fs.f_bsize) : 0;
     dir_probe_acls(dir);

@@ -1,6 +1,6 @@
 /* Between the directory origin's own files: dir.c opens and lists, read.c reads files, lookup.c
  * finds names, user.c acts as a user, attrs.c and acl.c set attributes, change.c makes directories,
- * move.c moves and removes names, write.c writes files, and copy.c copies trees.
+ * move.c moves and removes names, write.c writes files, sync.c syncs, and copy.c copies trees.
  */
 #pragma once
 
@@ -22,6 +22,10 @@ struct dir {
      * server makes every change but a write durable before it answers. */
     bool nfs;
     bool fuse;
+    /* Every rename may take one lock for the whole filesystem, and only the sync of a file is sure
+     * to make its creation durable. */
+    bool lustre;
+    atomic_bool tmpfile; /* new files are made with O_TMPFILE */
     /* The most that its client reads with one request; 0 where a stat after a read is free. */
     size_t one_read;
     _Atomic enum support birth_times;
@@ -168,6 +172,9 @@ int dir_check_target(const struct dir_name *at, const struct version *replaces);
 int dir_publish(const struct dir_name *temporary, const struct dir_name *to,
                 const struct origin_stat *made, const struct version *replaces,
                 struct origin_stat *st);
+/* Fills `st` for what has just been given the name, and was as `moved` before. */
+void dir_describe_moved(const struct dir_name *to, enum freshness freshness,
+                        const struct origin_stat *moved, struct origin_stat *st);
 int dir_unlink(const struct dir_name *at, uint32_t type);
 /* A put straight to a free name that nobody looks at. */
 int dir_create(struct origin *origin, struct origin_put *put, struct origin_stat *st);

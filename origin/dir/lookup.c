@@ -291,23 +291,3 @@ int dir_name_open(const struct dir_name *at, int flags, mode_t mode)
 
     return fd == -ELOOP || fd == -EISDIR || fd == -ENXIO ? -ESTALE : fd;
 }
-
-int dir_sync_attrs(const struct dir_name *at, int held, uint32_t type)
-{
-    if (at->dir->nfs)
-        return 0;
-    /* What cannot be opened goes to disk with its directory. */
-    bool openable = S_ISREG(type) || S_ISDIR(type);
-    auto_close int fd =
-        open(dir_fd_path(openable ? held : at->parent).text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-
-    if (fd < 0)
-        return errno == EACCES ? 0 : dir_error(errno);
-    int rc = REQUEST(at, TRAFFIC_fsync, fsync(fd));
-    return rc == -EINVAL ? 0 : rc; /* a filesystem with nothing to sync */
-}
-
-int dir_sync_names(const struct dir_name *at)
-{
-    return dir_sync_attrs(at, at->parent, S_IFDIR);
-}

@@ -8,6 +8,7 @@ origin_sources += files(
   'move.c',
   'nfs4_acl.c',
   'read.c',
+  'sync.c',
   'user.c',
   'write.c',
 )

@@ -19,7 +19,7 @@ static int rename_with(const struct dir_name *from, const struct dir_name *to, u
     struct traffic *traffic = to->dir->origin.traffic;
     int rc;
 
-    if (to->dir->nfs || *support == SUPPORT_LACKING)
+    if (*support == SUPPORT_LACKING)
         return -EOPNOTSUPP;
     if (*support == SUPPORT_PRESENT) {
         rc = REQUEST(to, TRAFFIC_rename,
@@ -94,8 +94,8 @@ static int claim(const struct dir_name *from, const struct dir_name *to,
 }
 
 /* Whatever another node has done to it since must not pass for our version. */
-static void describe_moved(const struct dir_name *to, enum freshness freshness,
-                           const struct origin_stat *moved, struct origin_stat *st)
+void dir_describe_moved(const struct dir_name *to, enum freshness freshness,
+                        const struct origin_stat *moved, struct origin_stat *st)
 {
     const struct version *was = &moved->version;
     struct origin_stat now;
@@ -169,7 +169,7 @@ int dir_publish(const struct dir_name *temporary, const struct dir_name *to,
     const bool linked = rc == LINKED;
     if (linked && (rc = dir_unlink(temporary, S_IFREG)) && rc != -ENOENT)
         return dir_unsure(rc);
-    describe_moved(to, linked && !replaces && !to->dir->nfs ? CACHED : FRESH, made, st);
+    dir_describe_moved(to, linked && !replaces && !to->dir->nfs ? CACHED : FRESH, made, st);
     return dir_unsure(dir_sync_names(to));
 }
 
@@ -199,7 +199,7 @@ int dir_rename(struct origin *origin, const char *from, const char *to, uint32_t
         return -ESTALE;
     if (!strcmp(from, to)) {
         *st = moved;
-        return 0;
+        return dir_unsure(dir_sync_names(&target));
     }
     rc = replaces ? dir_check_target(&target, replaces) : -ENOENT;
     if (rc && rc != -ENOENT)
@@ -209,7 +209,7 @@ int dir_rename(struct origin *origin, const char *from, const char *to, uint32_t
         rc = drop_old_name(&source, &target);
     if (rc)
         return rc;
-    describe_moved(&target, FRESH, &moved, st);
+    dir_describe_moved(&target, FRESH, &moved, st);
 
     size_t parent = source.name - from;
     bool beside = parent == (size_t)(target.name - to) && !strncmp(from, to, parent);

@@ -81,26 +81,38 @@ static bool loses_owner(const struct origin_put *put, const struct version *made
                                (put->attrs.gid == old->gid && made->gid != old->gid));
 }
 
+/* Whether its creation is all that has happened to it. That goes to disk with its directory. */
+static bool only_created(const struct dir_name *at, const struct origin_attrs *attrs,
+                         const struct version *created, const struct version *now)
+{
+    return !at->dir->lustre && !(attrs->set & ~(ORIGIN_SET_MODE | ORIGIN_SET_OWNER)) &&
+           created->mode == now->mode && created->uid == now->uid && created->gid == now->gid;
+}
+
 /* Fills a file that was just created. */
 static int fill(const struct dir_name *at, int created, const struct origin_put *put,
                 struct origin_stat *st)
 {
     auto_close int fd = created;
     struct origin_attrs attrs = put->attrs;
-    struct origin_stat now;
-    int rc = dir_name_fstat(at, fd, CACHED, &now);
+    int rc = dir_name_fstat(at, fd, CACHED, st);
 
+    if (rc)
+        return rc;
+    struct version now = st->version;
     if (!attrs.xattrs.size)
         attrs.set &= ~ORIGIN_SET_XATTRS; /* it has none to remove */
-    if (rc == 0)
-        rc = dir_set_owner(at, fd, &attrs, &now.version);
-    if (rc == 0 && loses_owner(put, &now.version))
+    rc = dir_set_owner(at, fd, &attrs, &now);
+    if (rc == 0 && loses_owner(put, &now))
         rc = -EPERM;
     if (rc == 0)
         rc = write_source(at, fd, &put->source, 0);
     if (rc == 0)
-        rc = dir_set_rest(at, fd, &attrs, &now.version);
-    return rc < 0 ? rc : finish(at, &fd, st);
+        rc = dir_set_rest(at, fd, &attrs, &now);
+    if (rc < 0 ||
+        (!put->source.size && !put->replaces && only_created(at, &attrs, &st->version, &now)))
+        return rc;
+    return finish(at, &fd, st);
 }
 
 static int ask_to_create(const struct dir_name *at, const struct origin_put *put,
@@ -165,10 +177,44 @@ static int put_in_place(const struct dir_name *at, struct origin_put *put,
     return rc < 0 ? dir_undo(at, S_IFREG, rc) : 0;
 }
 
+/* A file without a name takes no lock of its directory, and leaves nothing behind. */
+static int put_by_tmpfile(const struct dir_name *at, struct origin_put *put, struct origin_stat *st)
+{
+    const struct dir_name here = {at->dir, at->parent, ".", at->path};
+    struct origin_attrs *attrs = &put->attrs;
+    struct origin_stat made;
+    auto_close int fd = dir_name_open(&here, O_TMPFILE | O_WRONLY, dir_creation_begin(at, attrs));
+
+    dir_creation_end(attrs);
+    int rc = fd < 0 ? fd : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    rc = fd < 0 ? fd : rc < 0 ? -errno : fill(at, rc, put, &made) ?: announce(put, &made.version);
+    if (rc)
+        return rc;
+    rc = REQUEST(at, TRAFFIC_link,
+                 linkat(AT_FDCWD, dir_fd_path(fd).text, at->parent, at->name, AT_SYMLINK_FOLLOW));
+    if (rc)
+        return rc == -EEXIST ? -ESTALE : rc;
+    dir_describe_moved(at, FRESH, &made, st);
+    return dir_unsure(dir_sync_names(at));
+}
+
+static int find_temporary(const struct dir_name *at, const char *path, struct dir_name *subdir,
+                          struct dir_name *temporary)
+{
+    *temporary = dir_name_beside(at, path);
+    if (temporary->name - path <= at->name - at->path)
+        return 0;
+    int rc = dir_name_reach(&at->dir->origin, path, subdir);
+    *temporary = *subdir;
+    /* The recovery of another put may have removed it. */
+    return rc == -ENOENT ? -EAGAIN : rc;
+}
+
 static int put_by_rename(const struct dir_name *at, struct origin_put *put,
                          const struct dir_name *link, struct origin_stat *st)
 {
-    const struct dir_name temporary = dir_name_beside(at, put->temporary);
+    auto_dir_name subdir = NO_DIR_NAME;
+    struct dir_name temporary;
     struct origin_stat made;
     int rc = 0;
 
@@ -178,8 +224,18 @@ static int put_by_rename(const struct dir_name *at, struct origin_put *put,
     if (rc < 0 && rc != -ENOENT)
         return rc;
     put->keep_owner &= put->replaces && !rc;
+    if (!put->replaces && at->dir->tmpfile) {
+        rc = put_by_tmpfile(at, put, st);
+        if (!dir_unsupported(rc))
+            return rc;
+        at->dir->tmpfile = false;
+    }
 
+    if ((rc = find_temporary(at, put->temporary, &subdir, &temporary)))
+        return rc;
     rc = create(&temporary, put, link);
+    if (rc == -ENOENT && subdir.dir)
+        return -EAGAIN;
     if (rc == -EEXIST && dir_undo(&temporary, S_IFREG, rc) == rc)
         rc = create(&temporary, put, link);
     if (rc < 0) {
@@ -245,7 +301,8 @@ static int put_file(struct origin *origin, struct origin_put *put, bool hidden,
 {
     auto_dir_name at = NO_DIR_NAME;
     auto_dir_name link = NO_DIR_NAME;
-    int rc = dir_name_find(origin, put->path, &at);
+    /* An exclusive creation goes to the server, whatever the client remembers. */
+    int rc = (put->replaces ? dir_name_find : dir_name_reach)(origin, put->path, &at);
 
     put->litter = false;
     if (rc == 0 && put->link)
@@ -269,7 +326,7 @@ int dir_put(struct origin *origin, struct origin_put *put, struct origin_stat *s
 {
     bool content = !put->link && S_ISREG(put->attrs.mode) && put->source.size;
 
-    return put_file(origin, put, put->replaces || content, st);
+    return put_file(origin, put, put->replaces || (content && !put->unseen), st);
 }
 
 int dir_create(struct origin *origin, struct origin_put *put, struct origin_stat *st)
@@ -314,25 +371,42 @@ static int lock_for_append(const struct dir_name *at, int fd)
     return rc;
 }
 
-int dir_append(struct origin *origin, struct origin_append *append, struct origin_stat *st)
+/* -EEXIST if there is a file already. */
+static int create_log(const struct dir_name *at, struct origin_attrs *attrs, struct origin_stat *st)
+{
+    const int flags = O_WRONLY | O_APPEND | O_CREAT | O_EXCL;
+    auto_close int fd = dir_name_open(at, flags, dir_creation_begin(at, attrs));
+
+    dir_creation_end(attrs);
+    return fd < 0 ? fd : dir_name_fstat(at, fd, CACHED, st) ?: TAKE_FD(fd);
+}
+
+/* Returns a descriptor that holds the lock. */
+static int open_log(const struct dir_name *at, struct origin_attrs *attrs, struct origin_stat *st)
 {
     const int flags = O_WRONLY | O_APPEND;
+    auto_close int fd = dir_name_open(at, flags | O_CREAT, dir_creation_begin(at, attrs));
+
+    dir_creation_end(attrs);
+    if (fd == -EACCES && !(attrs->mode & S_IWUSR))
+        fd = open_read_only_file(at, flags);
+    return fd < 0 ? fd : lock_for_append(at, fd) ?: stat_regular(at, fd, st) ?: TAKE_FD(fd);
+}
+
+int dir_append(struct origin *origin, struct origin_append *append, struct origin_stat *st)
+{
     auto_dir_name at = NO_DIR_NAME;
-    struct origin_stat before;
-    int rc = dir_name_find(origin, append->path, &at);
+    struct origin_attrs attrs = append->attrs;
+    struct origin_stat before = {0};
+    int rc = (append->alone ? dir_name_reach : dir_name_find)(origin, append->path, &at);
 
     if (rc < 0)
         return rc;
-    struct origin_attrs attrs = append->attrs;
-    auto_close int fd = dir_name_open(&at, flags | O_CREAT, dir_creation_begin(&at, &attrs));
-    dir_creation_end(&attrs);
-    if (fd == -EACCES && !(append->attrs.mode & S_IWUSR))
-        fd = open_read_only_file(&at, flags);
-    rc = fd < 0 ? fd : lock_for_append(&at, fd);
-    if (rc == 0)
-        rc = stat_regular(&at, fd, &before);
-    if (rc)
-        return rc;
+    auto_close int fd = append->alone ? create_log(&at, &attrs, &before) : -EEXIST;
+    if (fd == -EEXIST)
+        fd = open_log(&at, &attrs, &before);
+    if (fd < 0)
+        return fd;
 
     /* An empty file counts as new, which spares an exclusive create and covers an earlier try that
      * got no further. It may still be another user's, whose attributes are not ours to set. */

@@ -18,9 +18,21 @@ bool path_claimed(const struct fetcher *fetcher, const char *path)
     const struct claim *claim;
 
     TAILQ_FOREACH (claim, &fetcher->claims, all)
-        if (covers(claim, path))
+        if (!claim->reserved && covers(claim, path))
             return true;
     return false;
+}
+
+bool path_was_reserved(struct fetcher *fetcher, const char *path)
+{
+    struct claim *claim;
+
+    TAILQ_FOREACH (claim, &fetcher->claims, all)
+        if (claim->reserved && covers(claim, path))
+            break;
+    if (claim)
+        claim->reserved = false;
+    return claim;
 }
 
 static bool lies_in(const char *path, const char *dir)

@@ -71,6 +71,8 @@ struct claim {
     char *from, *to;
     char *source; /* a copy that it reads: other flushes may read that, but not change it */
     bool below;   /* also all that is below `from` and `to` */
+    /* `to` is still free at the origin, and may be asked about until it is found to be taken. */
+    bool reserved;
     bool taken;
     TAILQ_ENTRY(claim) all;
 };

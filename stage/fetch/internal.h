@@ -136,5 +136,7 @@ void verify_for_query(struct fetcher *fetcher, const struct transfer *query, uin
 /* claim.c */
 
 /* Whether a flush is changing a name in that directory. */
+/* The origin has something there: ends the reservation that covers it, if any. */
+bool path_was_reserved(struct fetcher *fetcher, const char *path);
 bool path_claimed_in(const struct fetcher *fetcher, const char *dir);
 bool path_claimed(const struct fetcher *fetcher, const char *path);

@@ -284,6 +284,8 @@ static void run(struct job *job)
     /* A stat says this only of a symlink that was replaced before it could be read. */
     if (rc == -ESTALE && query->kind != QUERY_STAT)
         rc = -EIO;
+    if (!rc && query->kind == QUERY_STAT && path_was_reserved(fetcher, query->path))
+        query->outdated = true;
     rc = still_holds(fetcher, query) ? take_answer(fetcher, query, rc) : 0;
     query->running = false;
     if (query->outdated && path_claimed(fetcher, query->path))
@@ -313,6 +315,8 @@ static void outdate_path(struct query *query, const char *path, bool below)
 
 static void outdate(struct query *query, const struct claim *claim)
 {
+    if (claim->reserved && query->kind == QUERY_STAT)
+        return;
     if (claim->from)
         outdate_path(query, claim->from, claim->below);
     if (claim->to)

@@ -157,6 +157,8 @@ struct barrier *barrier_new(struct flusher *flusher, enum urgency urgency)
                                 clock_now(),
                                 trace_begin(),
                                 .failures = json_array()};
+    if (urgency == URGENT_TASK)
+        flusher->task_barrier = barrier->wait.seq;
     return barrier;
 }
 

@@ -76,12 +76,12 @@ static void judge(struct flusher *flusher, struct dirty_entry *dirty, struct flu
     }
 }
 
-static const char *explain(const struct flush_op *op, const char *detail)
+static const char *explain(const struct flush_op *op)
 {
     if (op->error == -ESTALE)
         return "the origin's copy, which has the parts that were not fetched, has changed or gone; "
                "remove the file, or save the rest with 'stagefs check'";
-    return *detail ? detail : strerror(-op->error);
+    return op->detail ? op->detail : strerror(-op->error);
 }
 
 static void complete_fetch(struct flusher *flusher, struct flush_op *op, struct entry *entry)
@@ -136,7 +136,7 @@ static void complete_step(struct flusher *flusher, struct dirty_entry *dirty, st
 }
 
 static void take_outcome(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
-                         struct entry *entry, uint64_t digest)
+                         struct entry *entry)
 {
     if (op->intent.kind == STEP_FETCH) {
         complete_fetch(flusher, op, entry);
@@ -148,8 +148,8 @@ static void take_outcome(struct flusher *flusher, struct dirty_entry *dirty, str
     claim_drop(flusher->fetcher, &op->claim);
     complete_step(flusher, dirty, op, entry);
     bool done = op->outcome <= OUTCOME_MERGED;
-    if (done && digest)
-        unsettled_note(flusher->cache, entry, digest);
+    if (done && op->digest_written)
+        unsettled_note(flusher->cache, entry, op->digest_written);
     else if (done && op->intent.bytes.end && S_ISREG(entry->mode))
         unsettled_clear(flusher->cache, entry->ino);
     times_after(op);
@@ -166,7 +166,7 @@ static void release_covered(struct flusher *flusher, const struct flush_op *op)
     }
 }
 
-void flush_complete(struct flush_op *op, const char *detail, uint64_t digest)
+void flush_complete(struct flush_op *op)
 {
     struct flusher *flusher = op->flusher;
     struct dirty_entry *dirty = dirty_find(flusher, op->ino);
@@ -178,10 +178,10 @@ void flush_complete(struct flush_op *op, const char *detail, uint64_t digest)
     if (op->pack)
         pack_complete(TAKE(op->pack), op->outcome == OUTCOME_DONE);
     else if (exists)
-        take_outcome(flusher, dirty, op, &entry, digest);
+        take_outcome(flusher, dirty, op, &entry);
     dirty_op_stopped(dirty, op->outcome != OUTCOME_UNCERTAIN);
     if (op->outcome >= OUTCOME_FAILED) {
-        dirty_fail(flusher, dirty, op->seq, op->error, explain(op, detail), false);
+        dirty_fail(flusher, dirty, op->seq, op->error, explain(op), false);
     } else {
         if (op->outcome != OUTCOME_UNDONE)
             dirty_clear_failure(dirty);

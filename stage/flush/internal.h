@@ -32,6 +32,10 @@ struct flusher {
     bool saturated;        /* the scheduler waits for an op to end */
     TAILQ_HEAD(, flush_op) running;
     unsigned running_count;
+    LIST_HEAD(, burst) bursts;
+    unsigned kept_count;     /* ops that those keep */
+    uint64_t task_barrier;   /* the `seq` of the latest barrier of a task or a call */
+    LIST_HEAD(, tree) trees; /* the open ones */
 
     struct map tasks;           /* number -> struct task */
     bool markers;               /* some rule says so */

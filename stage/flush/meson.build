@@ -1,6 +1,7 @@
 stage_sources += files(
   'apply.c',
   'barrier.c',
+  'burst.c',
   'complete.c',
   'conflict.c',
   'dirty.c',
@@ -14,6 +15,7 @@ stage_sources += files(
   'perform.c',
   'plan.c',
   'report.c',
+  'restore.c',
   'run.c',
   'schedule.c',
   'scope.c',
@@ -21,9 +23,11 @@ stage_sources += files(
   'spill.c',
   'step.c',
   'step_move.c',
+  'step_tree.c',
   'step_write.c',
   'task.c',
   'times.c',
+  'tree.c',
   'user.c',
   'wait.c',
 )

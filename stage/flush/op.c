@@ -11,7 +11,7 @@
 
 /* A leading zero marks a name that may hold the only copy of a file, which others must not take for
  * litter. */
-static struct place hidden_place(struct flusher *flusher, uint64_t dir, uint64_t number, bool keeps)
+struct place hidden_place(struct flusher *flusher, uint64_t dir, uint64_t number, bool keeps)
 {
     struct place place = {dir};
 
@@ -60,8 +60,17 @@ void op_free(struct flush_op *op)
     free(op->claim.to);
     free(op->temporary);
     free(op->covered);
+    free(op->detail);
     copied_free(op->copied);
     free(op);
+}
+
+void op_keep_detail(struct flush_op *op)
+{
+    const char *text = origin_detail()->text;
+
+    free(op->detail);
+    op->detail = *text && op->outcome >= OUTCOME_FAILED ? must(strdup(text)) : NULL;
 }
 
 void op_record(struct flush_op *op)
@@ -96,9 +105,35 @@ bool flush_intent_sound(struct cache *cache, const struct entry *entry)
     return size == (entry->flags & ENTRY_INTENT ? sizeof(struct intent) : 0);
 }
 
-/* Returns NULL if the origin no longer has a directory that the intent names. */
-static struct flush_op *op_for_intent(struct flusher *flusher, const struct entry *entry,
-                                      const struct intent *intent)
+struct flush_op *op_above(const struct flusher *flusher, const struct intent *intent)
+{
+    const struct dirty_entry *dir =
+        intent->published == PROGRESS_MEMBER ? dirty_find(flusher, intent->to.dir) : NULL;
+
+    return dir && dir->op && dir->op->member ? dir->op : NULL;
+}
+
+static void find_target(struct flusher *flusher, struct flush_op *op)
+{
+    const struct intent *intent = &op->intent;
+    const struct flush_op *above = op_above(flusher, intent);
+
+    if (above) {
+        op->claim.to = path_join(above->claim.to, intent->to.name);
+        op->temporary = path_join(above->temporary, intent->to.name);
+        return;
+    }
+    struct place hidden = hidden_place(flusher, intent->to.dir, intent->temporary, false);
+    if (intent_in_subdir(intent)) {
+        auto_free char *both = path_join(intent->from.name, hidden.name);
+        hidden = place_of(hidden.dir, both);
+    }
+    op->claim.to = place_path(flusher->cache, &intent->to, THERE);
+    op->temporary = place_path(flusher->cache, &hidden, THERE);
+}
+
+struct flush_op *op_for_intent(struct flusher *flusher, const struct entry *entry,
+                               const struct intent *intent)
 {
     enum step_kind kind = intent->kind;
     struct flush_op *op = op_new(flusher, entry->ino, kind);
@@ -109,11 +144,8 @@ static struct flush_op *op_for_intent(struct flusher *flusher, const struct entr
         op->claim.from = place_path(flusher->cache, &intent->from, THERE);
     else if (entry->ino == ROOT)
         op->claim.from = must(strdup(""));
-    if (intent->to.dir) {
-        struct place hidden = hidden_place(flusher, intent->to.dir, intent->temporary, false);
-        op->claim.to = place_path(flusher->cache, &intent->to, THERE);
-        op->temporary = place_path(flusher->cache, &hidden, THERE);
-    }
+    if (intent->to.dir)
+        find_target(flusher, op);
     op->claim.below = S_ISDIR(intent->type) && kind != STEP_OPEN_UP &&
                       (kind != STEP_SETATTR || (entry->mode & S_IRWXU) != S_IRWXU);
     if ((intent->from.dir && !op->claim.from) || (intent->to.dir && !op->claim.to)) {
@@ -196,6 +228,8 @@ static void load_attrs(struct flusher *flusher, struct flush_op *op, const struc
     op->digest = digest_at_stake(flusher, &op->intent, entry->ino);
     op->exclusive = entry->flags & ENTRY_EXCLUSIVE;
     op->removed = !entry->names;
+    op->alone =
+        kind == STEP_APPEND && !op->intent.replaced && entry_rule(flusher->core, entry).private;
     op->shared = entry->flags & ENTRY_APPENDED;
     if (S_ISLNK(entry->mode))
         op->target = blob_get(flusher->cache, BLOB_TARGET, entry->ino, NULL);
@@ -322,6 +356,7 @@ struct flush_op *op_prepare(struct flusher *flusher, struct dirty_entry *dirty,
 
     entry_load(flusher->inodes, step->ino, &entry);
     intent.type = entry.mode & S_IFMT;
+    intent.published = step->in_tree ? PROGRESS_MEMBER : PROGRESS_NONE;
     if (intent.to.dir) {
         if (!intent.to.name[0])
             intent.to =
@@ -332,7 +367,8 @@ struct flush_op *op_prepare(struct flusher *flusher, struct dirty_entry *dirty,
     struct flush_op *op = op_for_intent(flusher, &entry, &intent);
     if (op && sends_bytes(&intent))
         find_source(flusher, op, &entry);
-    const struct claim *other = op ? claim_blocker(flusher->fetcher, &op->claim) : NULL;
+    const struct claim *other =
+        op && !step->in_tree ? claim_blocker(flusher->fetcher, &op->claim) : NULL;
     int rc = !op ? -EUCLEAN : other ? 1 : 0;
     if (!rc && sends_bytes(&intent))
         rc = load_bytes(flusher, dirty, op, &entry, lines);
@@ -381,26 +417,5 @@ int op_prepare_again(struct flush_op *op, const struct dirty_entry *dirty)
         op->file = open_file_hold(flusher->inodes, &entry);
     }
     load_attrs(flusher, op, &entry, dirty->kind);
-    return 0;
-}
-
-int op_restore(struct flusher *flusher, struct dirty_entry *dirty)
-{
-    struct entry entry;
-    size_t size = 0;
-    auto_free struct intent *intent = blob_get(flusher->cache, BLOB_INTENT, dirty->ino, &size);
-
-    if (!intent || size != sizeof *intent || !intent->kind || intent->kind > STEP_OPEN_UP ||
-        !entry_get(flusher->cache, dirty->ino, &entry))
-        return -EUCLEAN;
-    struct flush_op *op = op_for_intent(flusher, &entry, intent);
-    if (!op) {
-        intent_withdraw(flusher->cache, &entry, intent);
-        return 0;
-    }
-    claim_take(flusher->fetcher, &op->claim);
-    dirty_op_began(flusher, dirty, op);
-    dirty_op_stopped(dirty, false);
-    dirty_queue(flusher, dirty);
     return 0;
 }

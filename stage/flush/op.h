@@ -5,6 +5,18 @@
 
 /* op.c */
 
+#define SHORT_OP_BYTES MIB
+
+/* Whether it takes only a few requests, so that other ops may wait for it. */
+static inline bool op_is_short(const struct flush_op *op)
+{
+    return op->intent.bytes.end - op->intent.bytes.start <= SHORT_OP_BYTES && !op->claim.source;
+}
+
+/* With `keeps`, a name for what may be the only copy of a file. */
+struct place hidden_place(struct flusher *flusher, uint64_t dir, uint64_t number, bool keeps);
+/* For the intent of a tree's member: the op that builds its directory, if that has not ended. */
+struct flush_op *op_above(const struct flusher *flusher, const struct intent *intent);
 struct flush_op *op_new(struct flusher *flusher, uint64_t ino, enum step_kind kind);
 void op_cover(struct flush_op *op, uint64_t ino);
 /* Records the step's intent, and returns its op. Returns NULL if it fails or turns out empty, or
@@ -14,10 +26,13 @@ struct flush_op *op_prepare(struct flusher *flusher, struct dirty_entry *dirty,
                             const struct step *step, bool lines, uint64_t *blocker);
 /* Makes an op whose outcome was uncertain ready for another attempt. */
 int op_prepare_again(struct flush_op *op, const struct dirty_entry *dirty);
-/* Makes such an op from the entry's stored intent. */
-int op_restore(struct flusher *flusher, struct dirty_entry *dirty);
+/* Returns NULL if the origin no longer has a directory that the intent names. */
+struct flush_op *op_for_intent(struct flusher *flusher, const struct entry *entry,
+                               const struct intent *intent);
 /* Stores the intent again. Call it without the lock. */
 void op_record(struct flush_op *op);
+/* Keeps what the origin has said of this thread's last error. */
+void op_keep_detail(struct flush_op *op);
 /* Lets go of the body; an uncertain op keeps only its claim. */
 void op_unload(struct flush_op *op);
 void op_free(struct flush_op *op);
@@ -26,12 +41,14 @@ void intent_end(struct cache *cache, struct entry *entry, uint32_t returned);
 /* The step did not happen: gives all its changes back to the entry, and puts that. */
 void intent_withdraw(struct cache *cache, struct entry *entry, const struct intent *intent);
 
+/* restore.c: makes an op whose outcome is uncertain from the entry's stored intent. */
+int op_restore(struct flusher *flusher, struct dirty_entry *dirty);
+
 /* run.c: hands the op to a thread, which starts after the commit. */
 void op_launch(struct flush_op *op);
 
-/* complete.c: takes the outcome into the cache, and frees the op unless that is uncertain.
- * `digest` is that of the bytes that it has written, if their version is unsettled. */
-void flush_complete(struct flush_op *op, const char *detail, uint64_t digest);
+/* complete.c: takes the outcome into the cache, and frees the op unless that is uncertain. */
+void flush_complete(struct flush_op *op);
 
 /* old_name.c: comes before a directory is made. Without the lock. */
 int old_name_check(const struct flush_op *op);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "stage/flush/step.h"
+#include "stage/flush/tree.h"
 
 #define DAY (SECOND * 3600 * 24)
 #define TEMPORARY_ABANDONED (7 * DAY)
@@ -148,6 +149,10 @@ void perform(struct origin *origin, struct flush_op *op)
 
     op->foreign = op->redo = false;
     copied_free(TAKE(op->copied));
-    op->outcome = op->intent.published >= PROGRESS_COPYING ? step_probe_copy(origin, op)
-                                                           : steps[op->intent.kind](origin, op);
+    if (op->member)
+        op->outcome = step_tree(origin, op);
+    else if (op->intent.published >= PROGRESS_COPYING)
+        op->outcome = step_probe_copy(origin, op);
+    else
+        op->outcome = steps[op->intent.kind](origin, op);
 }

@@ -6,10 +6,15 @@
 /* How far a step may have got. Stored. */
 enum progress {
     PROGRESS_NONE,
-    PROGRESS_PUBLISHED, /* the call that changes the name may have been made */
-    PROGRESS_IN_PLACE,  /* a put is changing the origin's own copy */
-    PROGRESS_COPYING,   /* a move or link is copying to its hidden name */
-    PROGRESS_COPIED     /* `expected` is that copy, with the time when it began as its stamp */
+    PROGRESS_PUBLISHED,  /* the call that changes the name may have been made */
+    PROGRESS_IN_PLACE,   /* a put is changing the origin's own copy */
+    PROGRESS_COPYING,    /* a move or link is copying to its hidden name */
+    PROGRESS_COPIED,     /* `expected` is that copy, with the time when it began as its stamp */
+    PROGRESS_TREE,       /* a directory is being built under its hidden name */
+    PROGRESS_TREE_NAMED, /* and that, or what is in it, may have been moved to its own */
+    /* It is being built in such a directory. Once it is, `expected` is its version, and the stamp
+     * in `replaces` the digest of its bytes if that version cannot be trusted alone. */
+    PROGRESS_MEMBER
 };
 
 /* This is the stored format of BLOB_INTENT: see CACHE_FORMAT. */
@@ -24,8 +29,18 @@ struct intent {
     struct version expected; /* once published: what a put makes, or what an append found */
     uint64_t sent;           /* the entry's, before */
     struct range bytes;
-    struct place from, to;
+    struct place from, to; /* a put's `from` may name the subdirectory that has its temporary */
 };
+
+static inline bool intent_in_subdir(const struct intent *intent)
+{
+    return !intent->from.dir && intent->from.name[0];
+}
+
+static inline bool intent_of_tree(const struct intent *intent)
+{
+    return intent->published >= PROGRESS_TREE && intent->published <= PROGRESS_MEMBER;
+}
 
 /* A put whose version cannot be trusted alone has no link count in `expected`, and the digest of
  * its bytes as the stamp. Returns that, or 0. */
@@ -81,6 +96,7 @@ struct flush_op {
     bool removed;        /* the entry has no name here */
     bool shared;         /* a log, which is ours to change whoever has appended to it */
     const char *earlier; /* the path of the entry's older copy, as origin_put has it */
+    bool alone;          /* a new log that no other node writes */
     bool exclusive;      /* the name must have been free, even of equal bytes */
     /* If not 0: the digest (util/digest.h) of what it replaces, removes or changes, whose version
      * came too early to be trusted alone. */
@@ -89,14 +105,20 @@ struct flush_op {
     struct open_file *file;
     struct snapshot *snapshot;
     struct pack *pack;
-    TAILQ_ENTRY(flush_op) running;
+    struct burst *burst;           /* while it runs in one */
+    struct subdir *subdir;         /* of that, for its temporary */
+    struct member *member;         /* of a tree, which includes the root */
+    TAILQ_ENTRY(flush_op) running; /* or kept by a burst */
 
     enum outcome outcome;
     int error;
     struct origin_stat st;
-    bool foreign;          /* `st` is not of the version that the entry has */
-    bool redo;             /* it happened, but perhaps not in full */
-    struct copied *copied; /* apply_step() takes it */
+    bool foreign;            /* `st` is not of the version that the entry has */
+    bool redo;               /* it happened, but perhaps not in full */
+    struct copied *copied;   /* apply_step() takes it */
+    struct origin_sync sync; /* that it still needs, if `origin` is set */
+    char *detail;            /* of its error */
+    uint64_t digest_written; /* of the bytes that it has written, if their version is unsettled */
 };
 
 /* perform.c: does the step and sets the outcome. Without the lock. */

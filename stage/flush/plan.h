@@ -27,6 +27,7 @@ struct step {
     enum step_kind kind;
     uint64_t ino;
     struct place from, to; /* an empty name in `to` asks for a new hidden one */
+    bool in_tree;          /* `to` is in a directory of a tree that is being built (tree.h) */
 };
 
 /* What the planner cannot read from the cache. */

@@ -1,5 +1,6 @@
 /* An op's time on its thread. */
-#include "stage/flush/op.h"
+#include "stage/flush/burst.h"
+#include "stage/flush/tree.h"
 
 static const char *const operations[] = {
     [STEP_MKDIR] = "mkdir",   [STEP_PUT] = "write",       [STEP_APPEND] = "append",
@@ -12,20 +13,25 @@ static const char *const operations[] = {
 static uint64_t work(struct flush_op *op)
 {
     struct flusher *flusher = op->flusher;
+    struct origin *origin = flusher->core->config.origin;
 
     if (op->intent.kind == STEP_FETCH || op->intent.kind == STEP_PACK) {
         op->error = op->pack ? pack_write(op->pack) : fetch_whole(flusher->fetcher, op->ino);
         op->outcome = op->error ? OUTCOME_FAILED : OUTCOME_DONE;
         return 0;
     }
-    int rc = op->intent.kind == STEP_MKDIR ? old_name_check(op) : 0;
+    bool publishes = op->member && op->member->tree->state == TREE_CLOSED;
+    int rc = op->intent.kind == STEP_MKDIR && !publishes ? old_name_check(op) : 0;
     if (rc) {
         op->error = rc;
         op->outcome = op->again ? OUTCOME_UNCERTAIN : OUTCOME_FAILED;
         return 0;
     }
+    if (!burst_enter(origin, op))
+        return 0;
     snapshot_open(op->snapshot, &op->transfer);
-    perform(flusher->core->config.origin, op);
+    perform(origin, op);
+    burst_leave(origin, op);
     bool unsettled = op->outcome == OUTCOME_DONE && !op->redo && op->snapshot &&
                      op->intent.kind != STEP_APPEND &&
                      version_unsettled(flusher->core, &op->st.version, clock_wall(), true);
@@ -43,14 +49,18 @@ static void run(struct job *job)
     int64_t span = trace_begin();
 
     transfer_enter(&op->transfer);
-    uint64_t digest = work(op);
+    op->digest_written = work(op);
+    op_keep_detail(op);
     trace_span("flush", op->transfer.operation, span, trace_cause, op->transfer.path);
     LOCKED(flusher->core);
     transfer_end(flusher->core, &op->transfer);
     TAILQ_REMOVE(&flusher->running, op, running);
     trace_count("flushing", --flusher->running_count);
     flusher->schedule_follows = true;
-    flush_complete(op, origin_detail()->text, digest);
+    if (op->member)
+        tree_op_ended(op);
+    else if (!burst_keeps(op))
+        flush_complete(op);
     schedule(flusher);
 }
 
@@ -67,7 +77,10 @@ void op_launch(struct flush_op *op)
     op->transfer.job.run = run;
     transfer_begin(flusher->core, &op->transfer, operations[op->intent.kind], path, dirty->cause,
                    op->user);
-    claim_take(flusher->fetcher, &op->claim);
+    if (!op->member)
+        burst_join(op);
+    if (!op_is_member(op))
+        claim_take(flusher->fetcher, &op->claim);
     TAILQ_INSERT_TAIL(&flusher->running, op, running);
     trace_count("flushing", ++flusher->running_count);
     core_after_commit(flusher->core, LANE_FLUSH, &op->transfer.job);

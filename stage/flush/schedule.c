@@ -4,8 +4,9 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "stage/flush/op.h"
+#include "stage/flush/burst.h"
 #include "stage/flush/order.h"
+#include "stage/flush/tree.h"
 
 /* At once: all ops, and those that no barrier of a task waits for. */
 #define MOST_OPS MOST_FLUSH_THREADS
@@ -19,6 +20,7 @@ static bool failed_since(const struct dirty_entry *dirty, const struct dirty_ent
 
 static void wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct dirty_entry *other)
 {
+    tree_hurry(other->op, dirty);
     if (!failed_since(other, dirty)) {
         if (other->state == DIRTY_RETRY)
             dirty_queue_now(flusher, other);
@@ -169,6 +171,10 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
     bool lines = actor == dirty && !dirty_urgent(dirty);
     uint64_t blocker = 0;
     struct flush_op *op = op_prepare(flusher, actor, step, lines, &blocker);
+    if (op && step->in_tree)
+        tree_join(op);
+    else if (op && step->kind == STEP_MKDIR)
+        tree_consider(op, dirty);
     if (op)
         op_launch(op);
     if (blocker) {
@@ -194,6 +200,10 @@ static void advance(struct flusher *flusher, struct dirty_entry *dirty)
     struct entry entry;
 
     dirty_idle(flusher, dirty);
+    if (dirty->op && op_is_member(dirty->op)) {
+        wait_for(flusher, dirty, dirty_find(flusher, dirty->op->member->tree->root.op->ino));
+        return;
+    }
     if (dirty->op) {
         int rc = op_prepare_again(dirty->op, dirty);
         if (rc)
@@ -224,6 +234,8 @@ static void advance(struct flusher *flusher, struct dirty_entry *dirty)
         return;
     if (!step.kind)
         step = plan(&flusher->planner, dirty->ino);
+    if (step.kind == STEP_WAIT)
+        tree_plan(flusher, dirty, &step);
     if (step.kind)
         take_step(flusher, dirty, &step);
     else
@@ -282,6 +294,10 @@ static int64_t start_due(struct flusher *flusher, int64_t now)
         moved = true;
     }
     int64_t next = flusher->saturated ? now + LONG_OP : item ? start_of(flusher, item) : FOREVER;
+    int64_t syncs = bursts_review(flusher, clock_now());
+    next = MIN(next, syncs);
+    for (struct flush_op *root; (root = tree_close_next(flusher));)
+        op_launch(root);
     if (moved && !flusher->running_count)
         space_review(flusher->space);
     item = heap_first(&flusher->retries);

@@ -315,9 +315,13 @@ enum outcome step_append(struct origin *origin, struct flush_op *op)
 {
     if (op->again)
         return probe_append(origin, op);
-    struct origin_append request = {
-        op->claim.to,           op->attrs,  snapshot_source(op->snapshot, false, 0),
-        op->intent.bytes.start, publishing, op};
+    struct origin_append request = {op->claim.to,
+                                    op->attrs,
+                                    snapshot_source(op->snapshot, false, 0),
+                                    op->intent.bytes.start,
+                                    publishing,
+                                    op,
+                                    op->alone};
     int rc = op->error = origin->ops->append(origin, &request, &op->st);
     if (!rc || op->intent.published)
         return rc ? OUTCOME_UNCERTAIN : OUTCOME_DONE;

@@ -62,9 +62,10 @@ class Meter:
     """`stagefs meter` over `directory`. Give it to mount(origin=...); look at `directory` itself
     to see the origin without being counted.
 
-    Kinds are those of counts(), and "close", separated by spaces; "*" is every kind. A pattern is
-    a shell pattern over the path below the origin. Do not touch a mapping of the mount while a
-    request is interfered with: the fault would hold the lock that the referee's thread needs.
+    Kinds are those of counts(), "close" and "fsyncdir", separated by spaces; "*" is every kind. A
+    pattern is a shell pattern over the path below the origin. Do not touch a mapping of the mount
+    while a request is interfered with: the fault would hold the lock that the referee's thread
+    needs.
     """
 
     def __init__(self, directory, point, log, user=None, **options):

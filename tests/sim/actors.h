@@ -9,6 +9,7 @@
 #define SHARED_DIR "s"
 #define RIVALS_DIR "r"
 #define INPUTS_DIR "i"
+#define CROWD_DIR "c"
 
 struct actor {
     struct client client;
@@ -35,6 +36,10 @@ void shared_loss(const char *path, const struct object *object);
 /* rival.c: one on each host, which all make the same new names */
 struct actor *rival_new(struct host *host);
 void rivals_arrival(const char *path, const struct object *object);
+
+/* crowd.c: one on each host, which all fill the same new directories */
+struct actor *crowd_new(struct host *host);
+void crowd_arrival(const char *path, const struct object *object);
 
 /* scanner.c: goes through a directory of inputs in order */
 void inputs_init(void);

@@ -4,6 +4,7 @@
 #include <sys/param.h>
 
 #include "tests/sim/model.h"
+#include "tests/sim/origin_burst.h"
 
 #define TAR_BLOCK 512
 #define TAR_SIZE_AT 124
@@ -48,6 +49,7 @@ static void watch_file(struct model *model, const char *path, const char *bytes,
         REQUIRE(!past->brief, "2 (stays)", "%s has left, though it was removed in time", path);
         if (past->vouches_for && !past->delivered)
             require_marker_in_order(model, path, past->vouches_for);
+        past->first = past->delivered || packed ? past->first : store_find(path);
         past->delivered = MAX(past->delivered, version);
         past->packed = packed ? version : past->packed;
     }
@@ -158,6 +160,7 @@ static void require_name(const struct model *model, const struct name *name, con
     if (may_withhold(model, name->inode))
         return;
     REQUIRE(object, "4 (arrives)", "%s is not at the origin after %s", name->path, cause);
+    REQUIRE(!is_unsynced(object), "4 (arrives)", "%s is not durable after %s", name->path, cause);
     const char *what = origin_differs(inode, object);
     REQUIRE(!what, "4 (arrives)", "%s has the wrong %s at the origin after %s", name->path, what,
             cause);

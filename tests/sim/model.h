@@ -31,6 +31,7 @@ struct tree {
 /* What else is known about an inode. */
 struct past {
     const struct content *versions[MOST_VERSIONS];
+    const struct object *first; /* its first copy at the origin */
     unsigned version_count;
     const struct content *torn; /* the latest write that a crash has interrupted */
     const char *last_names[16]; /* all that it has had */

@@ -1,5 +1,6 @@
 /* Promise 10: what each marker and removal must wait for, checked as it reaches the origin. */
 #include "tests/sim/model.h"
+#include "tests/sim/origin_burst.h"
 
 struct awaited {
     const struct model *model;
@@ -63,8 +64,10 @@ static const char *path_of(const struct awaited *file)
 
 static bool is_missing(const struct awaited *file)
 {
+    const struct past *past = file->model->pasts[file->inode];
+
     return is_flush_file(file->model, file->inode) &&
-           file->model->pasts[file->inode]->delivered < file->version;
+           (past->delivered < file->version || (past->first && is_unsynced(past->first)));
 }
 
 void require_marker_in_order(const struct model *model, const char *path, const struct gate *gate)

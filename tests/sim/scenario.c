@@ -4,8 +4,9 @@
 
 #include "tests/sim/actors.h"
 #include "tests/sim/model.h"
+#include "tests/sim/origin_burst.h"
 
-#define MOST_ACTORS 6
+#define MOST_ACTORS 8
 #define LONGEST_RUN (7200 * SECOND)
 #define AFTER_FAULTS (200 * SECOND) /* a few of the longest pauses between attempts */
 
@@ -25,12 +26,16 @@ void watch_arrival(const char *path, const struct object *object)
 {
     struct model *model = model_of(path);
 
+    if (is_being_built(path))
+        return;
     if (model)
         delivery_watch(model, path, object);
     else if (path_within(path, SHARED_DIR))
         shared_arrival(path, object);
     else if (path_within(path, RIVALS_DIR))
         rivals_arrival(path, object);
+    else if (path_within(path, CROWD_DIR))
+        crowd_arrival(path, object);
 }
 
 /* A file that needs the name which a removal frees does so too. */
@@ -51,7 +56,7 @@ void watch_loss(const char *path, const struct object *object, bool replaced)
 {
     struct model *model = model_of(path);
 
-    if (is_temporary(path))
+    if (is_temporary(path) || is_being_built(path))
         return;
     if (model && !replaced)
         delivery_watch_removal(model, path, object);
@@ -225,7 +230,7 @@ static void add_machine(unsigned index)
     snprintf(host->name, sizeof host->name, "n%u", index);
     host->state = path_join(sim_options.scratch, host->name);
     REQUIRE(!mkdir(host->state, 0700), "setup", "cannot make %s", host->state);
-    machine->origin = fake_origin_new();
+    machine->origin = with_bursts(fake_origin_new());
     machine->actors[machine->actor_count++] = sharer_new(host);
     for (unsigned i = index ? random_below(2) : 1 + random_below(3); i; i--) {
         auto_free char *top = text_format("w%u%u", index, i);
@@ -235,6 +240,10 @@ static void add_machine(unsigned index)
         machine->actors[i]->steps = 10 + random_below(110);
     if (setup.scanners)
         machine->actors[machine->actor_count++] = scanner_new(host);
+    if (setup.crowds) {
+        machine->actors[machine->actor_count] = crowd_new(host);
+        machine->actors[machine->actor_count++]->steps = 6;
+    }
     if (setup.rivals) {
         machine->actors[machine->actor_count] = rival_new(host);
         machine->actors[machine->actor_count++]->steps = 30;
@@ -322,6 +331,7 @@ static void direct(void *argument)
     choose_setup();
     store_link("", object_new(S_IFDIR | 0755));
     store_link(RIVALS_DIR, object_new(S_IFDIR | 0755));
+    store_link(CROWD_DIR, object_new(S_IFDIR | 0755));
     shared_init();
     if (setup.scanners)
         inputs_init();
@@ -357,5 +367,6 @@ void scenario_run(uint64_t seed)
 {
     random_seed(seed);
     setup.scanners = seed % 4 == 0;
+    setup.crowds = seed % 4 == 1;
     threads_run(direct);
 }

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "tests/sim/origin_burst.h"
+
 #define MOST_STORED 2048
 
 static struct stored table[MOST_STORED];
@@ -192,9 +194,14 @@ void store_rename(const char *from, const char *to)
 
     store_link(to, object);
     store_unlink(from);
-    for (unsigned i = 0; i < count; i++)
-        if (path_within(table[i].path, from))
-            path_move(table[i].path, from, to);
+    for (unsigned i = 0; i < count; i++) {
+        if (!path_within(table[i].path, from))
+            continue;
+        bool appears = is_being_built(table[i].path);
+        path_move(table[i].path, from, to);
+        if (appears)
+            watch_arrival(table[i].path, table[i].object);
+    }
 }
 
 struct object *store_write(const char *path, const struct content *content)

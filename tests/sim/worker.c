@@ -296,13 +296,17 @@ static const struct {
     unsigned weight;
     void (*act)(struct worker *);
 } actions[] = {
-    {22, act_open},        {14, act_use},       {4, act_close},
-    {12, act_rename},      {7, act_remove},     {6, act_make},
-    {4, act_link},         {7, act_attributes}, {3, act_log},
-    {4, act_edit},         {2, act_pack},       {2, act_marker},
-    {2, act_brief},        {5, act_rotate},     {1, act_take_name},
-    {2, act_exceed_quota}, {1, act_steady},     {3, act_stat},
-    {1, act_audit},        {3, act_sync},       {1, act_fsync_directory},
+    {22, act_open},        {14, act_use},
+    {4, act_close},        {12, act_rename},
+    {7, act_remove},       {6, act_make},
+    {4, act_link},         {7, act_attributes},
+    {3, act_log},          {4, act_edit},
+    {2, act_pack},         {2, act_marker},
+    {2, act_brief},        {5, act_rotate},
+    {1, act_take_name},    {3, act_unpack},
+    {2, act_exceed_quota}, {1, act_steady},
+    {3, act_stat},         {1, act_audit},
+    {3, act_sync},         {1, act_fsync_directory},
     {3, act_task},         {10, act_pause},
 };
 

@@ -62,6 +62,7 @@ void act_brief(struct worker *worker);
 /* worker_jobs.c */
 
 void act_rotate(struct worker *worker);
+void act_unpack(struct worker *worker);
 void act_take_name(struct worker *worker);
 void act_exceed_quota(struct worker *worker);
 void act_steady(struct worker *worker);

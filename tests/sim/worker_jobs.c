@@ -40,6 +40,30 @@ void act_rotate(struct worker *worker)
     }
 }
 
+static bool make_directory(struct worker *worker, struct path *path, const char *dir)
+{
+    *path = unique_path(worker, dir, "");
+    worker->began = sim_now;
+    model_make(worker->model, path->text, S_IFDIR | 0755, &no_content);
+    return ended(worker, sys_make(CLIENT, path->text, S_IFDIR | 0755, NULL), 0, false);
+}
+
+/* Makes a new tree of small files, which later actions may change while it is on its way. */
+void act_unpack(struct worker *worker)
+{
+    struct path dirs[2];
+
+    if (!has_room(worker, 12) || !make_directory(worker, &dirs[0], worker->model->top) ||
+        !make_directory(worker, &dirs[1], dirs[0].text))
+        return;
+    for (unsigned files = 4 + random_below(3); files; files--) {
+        struct path path = unique_path(worker, PICK(dirs).text, "");
+        worker->began = sim_now;
+        if (!write_once(worker, path.text, 16 + random_below(KIB)))
+            return;
+    }
+}
+
 /* Replaces the checkpoint by a directory, into which goes a file that is older than the removal. */
 void act_take_name(struct worker *worker)
 {
