@@ -28,6 +28,7 @@ enum {
     X(set, "change the limits or the logging of a live mount") \
     X(doctor, "say whether you can mount here, and what you would get") \
     X(rules, "say which rules apply to a path, and from which line") \
+    X(pack, "pack a tree's files into archives, and merge those") \
     X(unpack, "restore packed files to their paths") \
     /* name, summary */
 /* clang-format on */

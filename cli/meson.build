@@ -24,6 +24,7 @@ cli_sources = files(
   'report.c',
   'inquiry.c',
   'metrics.c',
+  'pack.c',
   'pending.c',
   'set.c',
   'status.c',

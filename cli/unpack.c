@@ -33,8 +33,8 @@ int command_unpack(int argc, char **argv)
         {0}};
     const struct usage usage = {
         "unpack [options] PATH...",
-        "Restores the files that the rule 'pack' gathered. PATH is a pack, or a directory to\n"
-        "search for them. A later pack wins, and a file that is newer than its packed copy stays.",
+        "Restores packed files as a mount shows them. PATH is a directory to search for packs, or\n"
+        "a pack that is alone in its directory. A file that hides its packed copy stays.",
         flags, 1, ANY_NUMBER};
     char **paths = options_parse(&usage, argc, argv);
     struct why why;

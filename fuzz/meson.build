@@ -1,4 +1,4 @@
-fuzz_targets = {'rules': rules, 'manifest': origin, 'control': daemon}
+fuzz_targets = {'rules': rules, 'manifest': origin, 'pack': origin, 'control': daemon}
 if have_remote
   fuzz_targets += {'listing': origin}
 endif

@@ -120,7 +120,7 @@ def test_a_cut_pack_leaves_no_partial_file(origin):
 
 
 @pytest.mark.parametrize("make, message", [
-    (lambda origin: pack(origin, member("f"), version="2"), "use a newer stagefs"),
+    (lambda origin: pack(origin, member("f"), version="3"), "use a newer stagefs"),
     (lambda origin: pack(origin).write_text("no archive\n" * 99), "Unrecognized archive format"),
     (lambda origin: pack(origin).write_text(""), "is empty"),
     (lambda origin: origin.rmdir(), "No such file"),

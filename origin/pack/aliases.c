@@ -1,9 +1,10 @@
 /* From an object to its names: the links of a file, and where renames have left a directory. */
 #include <string.h>
+#include <sys/param.h>
 
 #include "origin/pack/view.h"
 
-#define DEPTH_MOST (PATH_MAX / 2)
+#define SITES_MOST 1024
 
 static int by_target(const void *left, const void *right)
 {
@@ -29,7 +30,7 @@ int aliases_find(const struct walk *walk, uint64_t object, struct group *found)
             continue;
         rc = scan_key(walk->snapshot, walk->overlay, alias->offset, alias->extra, &named);
         group_settle(walk->snapshot, &named, NULL);
-        for (struct row *row = named.rows; row < named.rows + named.count; row++)
+        array_each (row, named.rows, named.count)
             if (row->live && row->record->object == object && record_alias(row->record, &unused)) {
                 PUSH(found->rows, found->count) = *row;
                 row->record = NULL;
@@ -38,56 +39,162 @@ int aliases_find(const struct walk *walk, uint64_t object, struct group *found)
     return rc;
 }
 
-/* Of the renames that its owner has made, the one that came after most others. */
-static const struct record *last_rename(const struct group *found, const uint32_t *owner)
+/* A directory, and the places that records give it, the best first. */
+struct site {
+    uint64_t id;
+    struct group places;
+    const struct record *chosen;
+    bool in_circle;
+};
+
+struct sites {
+    struct site *all;
+    size_t count;
+    struct map index; /* by id, from 1 */
+};
+
+static void sites_clear(struct sites *sites)
 {
-    const struct record *last = NULL;
-
-    for (const struct row *row = found->rows; row < found->rows + found->count; row++) {
-        const struct record *record = row->record;
-
-        if (record->kind == RECORD_DIRECTORY &&
-            (!owner || owner_of(record, row->archive) == *owner) &&
-            (!last || record->moves > last->moves ||
-             (record->moves == last->moves && ref_compare(record->self, last->self) > 0)))
-            last = record;
-    }
-    return last;
+    while (sites->count)
+        group_clear(&sites->all[--sites->count].places);
+    free(sites->all);
+    map_clear(&sites->index);
 }
 
-/* 1 if the way up from `parent` leads to `id`. */
-static int lies_below(const struct walk *walk, uint64_t parent, uint64_t id)
+static int rank_of(const struct row *row)
 {
-    for (unsigned depth = 0; depth < DEPTH_MOST && parent != TOP_ID && parent != id; depth++) {
-        auto_group found = {0};
-        int rc = aliases_find(walk, parent, &found);
+    if (row->record->kind == RECORD_DIRECTORY && row->record->moves)
+        return 2;
+    return row->record->kind == RECORD_DIRECTORY ||
+           owner_of(row->record, row->archive) == row->record->uid;
+}
 
-        if (rc < 0 || !found.count)
-            return rc;
-        parent = (last_rename(&found, NULL) ?: found.rows->record)->parent;
+/* A rename comes before an anchor, the owner's before a guest's, and then the later rename. */
+static int best_first(const void *left, const void *right)
+{
+    const struct row *a = left, *b = right;
+
+    return rank_of(b) - rank_of(a)
+               ?: (a->record->moves < b->record->moves) - (a->record->moves > b->record->moves)
+               ?: key_compare(a->record->parent, a->record->name, b->record);
+}
+
+static uint32_t claimed_owner(const struct row *row)
+{
+    return row->record->kind == RECORD_ANCHOR ? row->record->uid
+                                              : owner_of(row->record, row->archive);
+}
+
+/* With `own`, one of its records, only its owner can have renamed it. */
+static int add_site(const struct walk *walk, struct sites *sites, uint64_t id,
+                    const struct row *own)
+{
+    struct group found = {0};
+    int rc = aliases_find(walk, id, &found);
+    size_t kept = 0;
+
+    if (own)
+        PUSH(found.rows, found.count) = (struct row){record_copy(own->record), own->archive};
+    array_each (row, found.rows, found.count)
+        if (record_is_directory(row->record) && (!own || claimed_owner(row) == claimed_owner(own)))
+            found.rows[kept++] = *row;
+        else
+            free(row->record);
+    found.count = kept;
+    if (kept)
+        qsort(found.rows, kept, sizeof *found.rows, best_first);
+    PUSH(sites->all, sites->count) = (struct site){id, found};
+    map_put(&sites->index, id)->number = sites->count;
+    return rc;
+}
+
+/* NULL for the top, and for a directory that has never left its first place. */
+static struct site *site_above(const struct sites *sites, const struct record *place)
+{
+    size_t number = place->parent > TOP_ID ? map_get(&sites->index, place->parent).number : 0;
+
+    return number && sites->all[number - 1].places.count ? &sites->all[number - 1] : NULL;
+}
+
+/* The first of its best `count` places that can be reached from the top. */
+static const struct record *reachable_place(const struct sites *sites, const struct site *site,
+                                            size_t count)
+{
+    for (size_t i = 0; !site->chosen && i < MIN(count, site->places.count); i++) {
+        const struct site *above = site_above(sites, site->places.rows[i].record);
+
+        if (!above || above->chosen)
+            return site->places.rows[i].record;
     }
-    return parent == id;
+    return NULL;
+}
+
+static void find_circles(const struct sites *sites)
+{
+    array_each (site, sites->all, sites->count) {
+        const struct site *at = site->places.count ? site : NULL;
+
+        for (size_t i = 0; at && i < sites->count && !site->in_circle; i++) {
+            at = site_above(sites, at->places.rows->record);
+            site->in_circle = at == site;
+        }
+    }
+}
+
+/* Each takes its best place, unless renames on several nodes have put it below itself. Then one of
+ * that circle takes a lesser one. The choice for a directory depends only on those that may be
+ * above it, so it is the same whichever is asked for. */
+static void choose_places(const struct sites *sites)
+{
+    find_circles(sites);
+    while (!sites->all->chosen) {
+        struct site *yielding = NULL;
+        bool progress = false;
+
+        for (struct site *site = sites->all + sites->count; site-- > sites->all;) {
+            const struct record *best = reachable_place(sites, site, 1);
+
+            site->chosen = site->chosen ?: best;
+            progress |= !!best;
+            if (reachable_place(sites, site, SIZE_MAX) &&
+                (!yielding || (site->in_circle != yielding->in_circle ? site->in_circle
+                                                                      : site->id < yielding->id)))
+                yielding = site;
+        }
+        if (!progress && yielding)
+            yielding->chosen = reachable_place(sites, yielding, SIZE_MAX);
+        else if (!progress)
+            sites->all->chosen = sites->all->places.rows->record;
+    }
 }
 
 int aliases_place(const struct walk *walk, const struct row *row, struct placement *placement)
 {
+    __attribute__((cleanup(sites_clear))) struct sites sites = {0};
     const struct record *record = row->record;
-    uint32_t owner = record->kind == RECORD_ANCHOR ? record->uid : owner_of(record, row->archive);
-    auto_group found = {0};
-    bool anchored_elsewhere = false;
 
     *placement = (struct placement){0};
     if (!walk->snapshot->moved && !(walk->overlay && walk->overlay->archive.footer.moved))
         return 0;
-    int rc = aliases_find(walk, record->object, &found);
-    const struct record *last = last_rename(&found, &owner);
-    if (rc < 0 || !last)
+    int rc = add_site(walk, &sites, record->object, row);
+    const struct group places = sites.all->places;
+    array_each (other, places.rows, places.count) {
+        placement->contested |= !!key_compare(record->parent, record->name, other->record);
+        placement->named |= other->record->kind == RECORD_DIRECTORY && other->record->moves;
+        placement->moves = MAX(placement->moves, other->record->moves);
+    }
+    if (rc < 0 || !placement->contested)
         return rc;
-    for (const struct row *other = found.rows; other < found.rows + found.count; other++)
-        anchored_elsewhere |= other->record->kind == RECORD_ANCHOR &&
-                              key_compare(last->parent, last->name, other->record);
-    rc = anchored_elsewhere ? lies_below(walk, last->parent, record->object) : 0;
-    *placement =
-        (struct placement){!!key_compare(last->parent, last->name, record), rc > 0, last->moves};
-    return rc < 0 ? rc : 0;
+    for (size_t i = 0; i < sites.count; i++)
+        for (size_t j = 0; j < sites.all[i].places.count && !rc && sites.count < SITES_MOST; j++) {
+            uint64_t parent = sites.all[i].places.rows[j].record->parent;
+
+            if (parent > TOP_ID && !map_get(&sites.index, parent).key)
+                rc = add_site(walk, &sites, parent, NULL);
+        }
+    if (rc < 0)
+        return rc;
+    choose_places(&sites);
+    placement->elsewhere = key_compare(record->parent, record->name, sites.all->chosen);
+    return 0;
 }

@@ -201,7 +201,7 @@ static int set_attrs(const struct change *change, struct spot *spot)
     if (rc < 0)
         return rc;
     batch->readers &= spot_readers(batch, spot, old) | spot_readers(batch, spot, &record);
-    for (const struct row *row = links.rows; row < links.rows + links.count; row++) {
+    array_each (row, links.rows, links.count) {
         struct record link = record;
 
         link.parent = row->record->parent;
@@ -218,16 +218,17 @@ static int remove_name(const struct change *change, struct spot *spot)
 {
     if (!spot->item)
         return -ENOENT;
-    if (record_is_directory(&spot->item->record)) {
-        int rc = walk_holds_something(&spot->walk, &spot->group, spot->item);
-        if (rc)
-            return rc < 0 ? rc : -ENOTEMPTY;
-    } else if (change->expected && holds_other_than(spot, change->expected)) {
-        return -ESTALE;
-    }
-    change->batch->readers &= spot_readers(change->batch, spot, &spot->item->record);
-    spot_replace(change->batch, spot, NULL);
-    return 0;
+    const struct record *record = &spot->item->record;
+    int rc = 0;
+    if (record_is_directory(record))
+        rc = spot_remove_directory(change->batch, spot);
+    else if (change->expected && holds_other_than(spot, change->expected))
+        rc = -ESTALE;
+    else
+        spot_replace(change->batch, spot, NULL);
+    if (rc == 0)
+        change->batch->readers &= spot_readers(change->batch, spot, record);
+    return rc;
 }
 
 static int adopt(const struct change *change, struct spot *spot)
@@ -252,7 +253,6 @@ static int adopt(const struct change *change, struct spot *spot)
         record.content = batch_next_ref(batch);
         record.object = version->id ?: ref_hash(record.content);
         record.stamp = version->id ? 0 : record.object;
-        record.flags = version->nlink > 1 ? RECORD_LINKED : 0;
         record.size = change->bytes ? strlen(change->bytes) : version->size;
         record.extra = change->bytes;
         record.extra_size = change->bytes ? record.size + 1 : 0;

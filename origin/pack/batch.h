@@ -66,6 +66,7 @@ uint32_t spot_readers(const struct pack_batch *batch, const struct spot *spot,
 int spot_carry(struct pack_batch *batch, const struct archive *from, const struct spot *to,
                struct record *record);
 int spot_count_move(const struct spot *spot, const struct item *item, struct record *record);
+int spot_remove_directory(struct pack_batch *batch, struct spot *spot);
 int batch_store(struct pack_batch *batch, const char *path, struct record *record,
                 const void *bytes);
 struct record *batch_add(struct pack_batch *batch, struct record record, struct pack_ref replaces);

@@ -66,6 +66,10 @@ struct buffer {
     (*((array) = pack_grow((array), (count), sizeof(__typeof__(*(array)))), &(array)[(count)++]))
 void *pack_grow(void *array, size_t count, size_t item);
 
+/* The array may be NULL if it is empty. */
+#define array_each(item, array, count)                                                             \
+    for (__typeof__(*(array)) *(item) = (array); (item) && (item) < (array) + (count); (item)++)
+
 /* Adds zeros if `bytes` is NULL. */
 void buffer_add(struct buffer *buffer, const void *bytes, size_t size);
 void buffer_add_word(struct buffer *buffer, uint64_t word);

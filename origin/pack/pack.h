@@ -47,7 +47,8 @@ struct pack_ref {
 };
 
 /* A file, symlink or directory. It owns no memory. A rename, link, change of attributes or merge
- * keeps the id and stamp of its version. */
+ * keeps the id and stamp of its version. A file that `stagefs pack` took keeps its id, with no
+ * stamp. */
 struct pack_entry {
     struct origin_stat st;
     bool conflict; /* it lost its name to another, and is shown as NAME.conflict-packed-HEX */
@@ -126,6 +127,31 @@ int pack_batch_remove(struct pack_batch *batch, const char *path, const struct v
  * puts it in the top, under a pack_name(). Putting it twice does no harm, even after a merge. */
 int pack_batch_finish(struct pack_batch *batch, uint32_t *mode);
 void pack_batch_free(struct pack_batch *batch);
+
+/* Rewrites this thread's user's packs without what is dead, as one archive for each set of readers,
+ * which it only ever narrows. It is safe beside readers, writers and other merges. */
+int pack_merge(struct pack_view *view);
+
+/* `stagefs pack`: the same for the origin's root, with its ordinary files. Faults are logged and
+ * counted. Root acts as the directory's owner, and threads are left running, so call it once. */
+
+struct pack_tree_options {
+    const char *directory; /* its resolved path on this host; NULL for a URL */
+    bool remove;           /* the ordinary files, once they are packed and verified */
+    /* `total` is 0 while it is not known. */
+    void (*progress)(const char *doing, uint64_t done, uint64_t total);
+};
+
+struct pack_tree_counts {
+    uint64_t packed, bytes; /* files and symlinks */
+    uint64_t present;       /* packed already */
+    uint64_t left;          /* stay ordinary */
+    uint64_t removed;
+    uint64_t merged, packs; /* archives that were replaced, and that are there now */
+    uint64_t failed;
+};
+
+struct pack_tree_counts pack_tree(struct origin *origin, const struct pack_tree_options *options);
 
 /* Restores the files of packs. Nothing is written outside the target: a member's path is walked one
  * component at a time, and no symlink is followed. Faults are logged and counted, and the other

@@ -108,6 +108,10 @@ static bool agree(const struct item *item, const struct record *record,
 /* Between users, only the origin's clock can be trusted. */
 static bool is_earlier(const struct record *a, const struct archive *in_a, const struct item *b)
 {
+    if ((a->kind == RECORD_ANCHOR) != (b->record.kind == RECORD_ANCHOR))
+        return a->kind != RECORD_ANCHOR;
+    if (a->kind == RECORD_ANCHOR && a->object != b->record.object)
+        return a->object < b->record.object;
     if (author_of(in_a) != author_of(b->archive) && in_a->st.ctime != b->archive->st.ctime)
         return in_a->st.ctime < b->archive->st.ctime;
     if (record_is_directory(a) != record_is_directory(&b->record))
@@ -158,12 +162,13 @@ static int is_in_place(struct walk *walk, const struct group *group, const struc
     int rc = aliases_place(walk, row, &placement);
     if (rc < 0)
         return rc;
-    if (placement.circular) {
+    if (placement.elsewhere)
+        return 0;
+    /* A record that is made from this one must outrank those of the other places. */
+    if (placement.contested)
         item->record.moves = placement.moves + 1;
-        return placement.elsewhere;
-    }
-    if (placement.elsewhere || row->record->kind == RECORD_DIRECTORY)
-        return !placement.elsewhere;
+    if (row->record->kind == RECORD_DIRECTORY || placement.named)
+        return 1;
     return ++walk->searched > SEARCHED_MOST ? 1 : walk_holds_something(walk, group, item);
 }
 
@@ -277,7 +282,7 @@ int walk_enter(struct walk *walk, const struct group *group, const struct item *
                         {record->mode | record->granted, record->uid, record->gid}};
     int rc = here(walk)->ordinary ? heed_ordinary(walk->snapshot, &step) : 0;
 
-    for (const struct row *row = group->rows; row < group->rows + group->count; row++)
+    array_each (row, group->rows, group->count)
         step.anchored |= walk->overlay && row->archive == &walk->overlay->archive && row->live &&
                          row->record->kind == RECORD_ANCHOR && row->record->object == step.id;
     PUSH(walk->steps, walk->depth) = step;
@@ -429,7 +434,7 @@ static int count_links(const struct walk *walk, const struct item *item, uint32_
     const struct record *previous = NULL;
 
     *count = 0;
-    for (const struct row *row = found.rows; row < found.rows + found.count; row++)
+    array_each (row, found.rows, found.count)
         if (row->record->kind == RECORD_FILE && row->record->sum == item->record.sum &&
             owner_of(row->record, row->archive) == item->record.uid) {
             *count += !previous || key_compare(previous->parent, previous->name, row->record);

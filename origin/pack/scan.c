@@ -302,7 +302,7 @@ static void apply_clocks(struct group *group, const struct rights *sticky, unsig
     const struct row *latest = NULL;
 
     for (int pass = 0; pass < 2; pass++)
-        for (struct row *row = group->rows; row < group->rows + group->count; row++) {
+        array_each (row, group->rows, group->count) {
             if (!row->live || !(row->record->flags & RECORD_BY_CLOCK) || row->record->kind != kind)
                 continue;
             if (!pass && (!latest || is_later(row->record, latest->record)))

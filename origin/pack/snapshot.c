@@ -74,6 +74,22 @@ static uint64_t count_parts(const struct snapshot *snapshot, const struct archiv
     return complete ? count : 0;
 }
 
+bool snapshot_is_stray(const struct snapshot *snapshot, const struct archive *archive)
+{
+    return is_open(archive) && archive->footer.parts > 1 && !snapshot_covers(snapshot, archive) &&
+           !count_parts(snapshot, archive);
+}
+
+/* Only a person can know whether that part was never published, or is lost. */
+void snapshot_mention_strays(const struct snapshot *snapshot)
+{
+    for (size_t i = 0; i < snapshot->count; i++)
+        if (snapshot_is_stray(snapshot, snapshot->all[i]))
+            log_warning("the pack %s is left out, as the last part of its merge is missing; remove "
+                        "it if a run of 'stagefs pack' or 'unpack' was interrupted",
+                        snapshot->all[i]->path);
+}
+
 static void choose_active(struct snapshot *snapshot)
 {
     for (size_t i = 0; i < snapshot->count; i++) {

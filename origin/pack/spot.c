@@ -103,10 +103,11 @@ struct record *spot_replace(struct pack_batch *batch, const struct spot *spot,
     const int shown = spot->item ? spot->item - group->items : -1;
     struct pack_ref first = {0};
 
-    for (const struct row *row = group->rows; row < group->rows + group->count; row++) {
+    array_each (row, group->rows, group->count) {
         const struct record *old = row->record;
-        bool stays = made && old->kind == RECORD_ANCHOR && made->kind == RECORD_DIRECTORY &&
-                     old->object == made->object;
+        bool stays = old->kind == RECORD_ANCHOR &&
+                     (row->showing < 0 ||
+                      (made && made->kind == RECORD_DIRECTORY && old->object == made->object));
         bool overridden = old->flags & RECORD_BY_CLOCK && row->showing < 0;
 
         if (!(row->live || overridden) || stays || (row->showing >= 0 && row->showing != shown))
@@ -123,6 +124,36 @@ struct record *spot_replace(struct pack_batch *batch, const struct spot *spot,
     record.name = path_name(spot->path);
     anchor(batch, spot);
     return batch_add(batch, record, first);
+}
+
+static int find_live(void *context, struct group *group)
+{
+    group_settle(context, group, NULL);
+    for (size_t i = 0; i < group->count; i++)
+        if (group->rows[i].live)
+            return 1;
+    return 0;
+}
+
+int spot_remove_directory(struct pack_batch *batch, struct spot *spot)
+{
+    struct record record = spot->item->record;
+    int rc = walk_holds_something(&spot->walk, &spot->group, spot->item);
+
+    if (rc)
+        return rc < 0 ? rc : -ENOTEMPTY;
+    /* A directory that is shown elsewhere may yet fall back to a place in this one. */
+    rc = scan(batch->snapshot, &batch->overlay, (struct range){record.object, "", RANGE_PREFIX},
+              find_live, batch->snapshot);
+    if (rc < 0)
+        return rc;
+    spot_replace(batch, spot, NULL);
+    if (rc > 0) {
+        record.kind = RECORD_ANCHOR;
+        anchor(batch, spot);
+        batch_add(batch, record, (struct pack_ref){0});
+    }
+    return 0;
 }
 
 int batch_store(struct pack_batch *batch, const char *path, struct record *record,
@@ -177,7 +208,7 @@ static int separate_rivals(struct pack_batch *batch, const struct spot *spot)
     const struct group *group = &spot->group;
     int separated = 0;
 
-    for (const struct item *item = group->items; item < group->items + group->item_count; item++) {
+    array_each (item, group->items, group->item_count) {
         struct record record = item->record;
         auto_free char *path = text_format("%.*s%s", (int)(path_name(spot->path) - spot->path),
                                            spot->path, item->name);
@@ -190,7 +221,7 @@ static int separate_rivals(struct pack_batch *batch, const struct spot *spot)
         if (rc < 0)
             return rc;
         batch->readers &= spot_readers(batch, spot, &record);
-        for (const struct row *row = group->rows; row < group->rows + group->count; row++)
+        array_each (row, group->rows, group->count)
             if (row->showing == item - group->items)
                 add_removal(batch, row->record);
         rival.group.count = 0;

@@ -1,30 +1,24 @@
+/* Finds the packs. A directory that has only those of format 1 is read archive by archive, so that
+ * a damaged one still gives what it can. restore.c takes the others.
+ */
 #include "origin/pack/pack.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
 #include <fts.h>
 #include <libgen.h>
 #include <search.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/random.h>
 
+#include "origin/pack/format.h"
 #include "origin/pack/owner.h"
+#include "origin/pack/restore.h"
 #include "rules/rules.h"
 #include "util/cleanup.h"
 #include "util/file.h"
 #include "util/tar.h"
 #include "util/text.h"
-
-#define PACK_NAMES "stagefs-*-*.tar"
-
-struct pack {
-    char *path;
-    char *target; /* the directory that the user named */
-    char *below;  /* the pack's directory, relative to that */
-    struct stat st;
-};
 
 struct job {
     const struct unpack_options *options;
@@ -36,6 +30,7 @@ struct job {
     const struct pack *pack; /* the one being read */
     char *parent;            /* of the last member, relative to the pack's target */
     int target_fd, parent_fd;
+    bool indexed; /* the directory that is being looked at */
 };
 
 /* Packs are read latest first, and a name belongs to the first that holds it. */
@@ -80,8 +75,7 @@ static void find_packs(struct job *job, const char *path)
             refuse(job, found->fts_path, strerror(found->fts_errno));
         else if (found->fts_info == FTS_DEFAULT && !found->fts_level)
             refuse(job, path, "it is neither a file nor a directory");
-        else if (found->fts_info == FTS_F &&
-                 (!found->fts_level || !fnmatch(PACK_NAMES, found->fts_name, 0)))
+        else if (found->fts_info == FTS_F && (!found->fts_level || pack_is_name(found->fts_name)))
             add_pack(job, found, top);
     }
     fts_close(tree);
@@ -91,7 +85,10 @@ static void find_packs(struct job *job, const char *path)
 static int latest_first(const void *left, const void *right)
 {
     const char *a = ((const struct pack *)left)->path, *b = ((const struct pack *)right)->path;
+    size_t ours = ((const struct pack *)left)->turn, theirs = ((const struct pack *)right)->turn;
 
+    if (ours != theirs)
+        return ours > theirs ? -1 : 1;
     return strcmp(strrchr(path_name(b), '-') ?: "", strrchr(path_name(a), '-') ?: "")
                ?: strcmp(b, a);
 }
@@ -123,17 +120,6 @@ static char *member_path(const struct pack *pack, const char *stored)
     return *stored == '/' ? NULL : path_clean(path);
 }
 
-/* Only root's own packs are read as root, and give files away. Others keep the group where they
- * may. */
-static int give_owner(int fd, const char *name, const struct stat *owner)
-{
-    uid_t uid = geteuid() == 0 ? owner->st_uid : (uid_t)-1;
-
-    if (fchownat(fd, name, uid, owner->st_gid, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) == 0)
-        return 0;
-    return errno == EPERM || errno == EINVAL ? 0 : -errno;
-}
-
 static int open_directory(const struct pack *pack, int at, const char *name)
 {
     const int flags = O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
@@ -144,7 +130,7 @@ static int open_directory(const struct pack *pack, int at, const char *name)
     if (mkdirat(at, name, 0777) < 0 && errno != EEXIST)
         return -errno;
     fd = openat(at, name, flags);
-    int rc = fd < 0 ? -errno : give_owner(fd, "", &pack->st);
+    int rc = fd < 0 ? -errno : restore_owner(fd, "", &pack->st);
     return rc < 0 ? rc : TAKE_FD(fd);
 }
 
@@ -190,7 +176,7 @@ static int write_file(struct job *job, struct tar *tar, const struct stat *st, c
         if (rc < 0)
             return rc;
     }
-    int rc = give_owner(fd, "", st);
+    int rc = restore_owner(fd, "", st);
     if (rc < 0)
         return rc;
     if (fchmod(fd, st->st_mode & 0777) < 0 || futimens(fd, times) < 0 ||
@@ -206,18 +192,17 @@ static int write_symlink(struct job *job, const struct tar_member *member, const
     if (symlinkat(member->target, job->parent_fd, name) < 0 ||
         utimensat(job->parent_fd, name, times, AT_SYMLINK_NOFOLLOW) < 0)
         return -errno;
-    return give_owner(job->parent_fd, name, &member->st);
+    return restore_owner(job->parent_fd, name, &member->st);
 }
 
 /* A file appears under its name whole or not at all. */
 static int write_member(struct job *job, struct tar *tar, const struct tar_member *member,
                         const char *name)
 {
-    unsigned long long number = 0;
+    auto_free char *temporary = restore_temporary();
 
-    if (getrandom(&number, sizeof number, 0) < 0)
+    if (!temporary)
         return -errno;
-    auto_free char *temporary = text_format(".stagefs-unpack-%016llx", number);
     int rc = S_ISLNK(member->st.st_mode) ? write_symlink(job, member, temporary)
                                          : write_file(job, tar, &member->st, temporary);
     if (rc == 0 && renameat(job->parent_fd, temporary, job->parent_fd, name) < 0)
@@ -243,7 +228,7 @@ static int restore_directory(struct job *job, const struct stat *st, const char 
         return 0;
     if (fchmodat(job->parent_fd, ".", mode | (there.st_mode & S_ISGID), 0) < 0)
         return -errno;
-    return give_owner(job->parent_fd, "", st);
+    return restore_owner(job->parent_fd, "", st);
 }
 
 /* Above 0 if `there` is newer than the member. A filesystem may have dropped the nanoseconds. */
@@ -331,23 +316,10 @@ static int take_member(void *context, struct tar *tar, const struct tar_member *
     return 0;
 }
 
-/* Opens the directory that the first `length` bytes of a resolved path name. A symlink in it has
- * been put there since, and is not followed. */
-static int open_resolved(const char *path, size_t length)
-{
-    auto_free char *copy = must(strndup(path, length));
-    auto_close int fd = open("/", O_PATH | O_CLOEXEC);
-
-    for (char *rest = copy, *name; fd >= 0 && (name = strsep(&rest, "/"));) {
-        auto_close int above = TAKE_FD(fd);
-        fd = openat(above, *name ? name : ".", O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    }
-    return fd < 0 ? -errno : TAKE_FD(fd);
-}
-
+/* A symlink in a resolved path has been put there since, and is not followed. */
 static int open_home(const struct pack *pack)
 {
-    return open_resolved(pack->path, path_name(pack->path) - pack->path);
+    return restore_open_below(AT_FDCWD, pack->path, path_name(pack->path) - pack->path);
 }
 
 static int open_pack(const struct job *job, const struct pack *pack, struct why *why)
@@ -374,7 +346,8 @@ static int open_target(const struct job *job, const struct pack *pack, struct wh
 {
     const int flags = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
     const char *into = job->options->into;
-    auto_close int at = into ? AT_FDCWD : open_resolved(pack->target, strlen(pack->target));
+    auto_close int at =
+        into ? AT_FDCWD : restore_open_below(AT_FDCWD, pack->target, strlen(pack->target));
 
     if (!into && at < 0)
         return why_set(why, at, "its target %s: %s", pack->target, strerror(-at));
@@ -424,6 +397,69 @@ static void as_owner(struct job *job, const struct pack *pack, const char *verb,
         log_error("root has only the rights of that pack's owner, uid %u", pack->st.st_uid);
 }
 
+static size_t home_length(const struct pack *pack)
+{
+    return path_name(pack->path) - pack->path;
+}
+
+/* The deepest first: a mount shows their files in place of those of packs further up. */
+static int by_home(const void *left, const void *right)
+{
+    const struct pack *a = left, *b = right;
+    size_t ours = home_length(a), theirs = home_length(b);
+
+    return ours != theirs ? (ours > theirs ? -1 : 1) : memcmp(a->path, b->path, ours);
+}
+
+/* Either end may be damaged. What cannot be read is reported later. */
+static int look_for_index(struct job *job, const struct pack *pack, struct why *why)
+{
+    auto_close int fd = open_pack(job, pack, NULL);
+    char head[TAR_STAMP_SIZE] = "", end[FOOTER_SIZE] = "";
+
+    if (fd < 0)
+        return 0;
+    file_read_at(fd, head, sizeof head, 0);
+    if ((size_t)pack->st.st_size > sizeof end + TAR_END)
+        file_read_at(fd, end, sizeof end, pack->st.st_size - sizeof end - TAR_END);
+    job->indexed |= tar_format(head) == PACK_FORMAT ||
+                    footer_decode(end, pack->st.st_size, &(struct footer){0}) != -ENOENT;
+    return 0;
+}
+
+static int enter_target(struct job *job, const struct pack *pack, struct why *why)
+{
+    auto_close int target = open_target(job, pack, why);
+
+    if (target < 0)
+        return target;
+    job->pack = pack;
+    job->target_fd = target;
+    int rc = enter_parent(job, pack->below, strlen(pack->below));
+    return rc < 0 ? why_set(why, rc, "its target %s: %s", pack->below, strerror(-rc)) : 0;
+}
+
+static void read_indexed(struct job *job)
+{
+    struct pack *const last = job->packs + job->counts.packs;
+
+    qsort(job->packs, job->counts.packs, sizeof *job->packs, by_home);
+    for (struct pack *first = job->packs, *end; first < last; first = end) {
+        job->indexed = false;
+        for (end = first; end < last && !by_home(first, end); end++)
+            if (!job->indexed)
+                as_owner(job, end, "unpack", look_for_index);
+        if (!job->indexed)
+            continue;
+        for (struct pack *pack = first; pack < end; pack++)
+            pack->indexed = true;
+        as_owner(job, first, "unpack", enter_target);
+        if (job->parent)
+            restore_view(first, end - first, job->parent_fd, job->options, &job->counts);
+        leave_parent(job);
+    }
+}
+
 struct unpack_counts unpack(char **paths, const struct unpack_options *options)
 {
     struct job job = {.options = options, .by_root = !geteuid()};
@@ -432,13 +468,16 @@ struct unpack_counts unpack(char **paths, const struct unpack_options *options)
         find_packs(&job, *paths);
     if (!job.packs)
         return job.counts;
+    read_indexed(&job);
     qsort(job.packs, job.counts.packs, sizeof *job.packs, latest_first);
     for (size_t i = 0; i < job.counts.packs; i++)
-        as_owner(&job, &job.packs[i], "unpack", read_pack);
+        if (!job.packs[i].indexed)
+            as_owner(&job, &job.packs[i], "unpack", read_pack);
     /* Earliest first, so that no pack outlasts one that overrides it. */
     if (options->remove && !job.counts.newer)
         for (size_t i = job.counts.packs; i-- && !job.counts.failed;)
-            as_owner(&job, &job.packs[i], "remove", remove_pack);
+            if (!job.packs[i].stays)
+                as_owner(&job, &job.packs[i], "remove", remove_pack);
 
     for (size_t i = 0; i < job.counts.packs; i++) {
         free(job.packs[i].path);

@@ -139,8 +139,9 @@ uint32_t owner_of(const struct record *record, const struct archive *archive);
 int aliases_find(const struct walk *walk, uint64_t object, struct group *found);
 
 struct placement {
-    bool elsewhere; /* a rename has given the directory another name */
-    bool circular;  /* renames have put it below itself, so only its anchors show it */
+    bool contested; /* records give the directory several places */
+    bool elsewhere; /* and this is not the one where it is shown */
+    bool named;     /* it has not been removed, though an anchor may be what shows it */
     uint32_t moves; /* the most that any of its records has */
 };
 
@@ -175,6 +176,9 @@ struct snapshot *snapshot_of_author(const struct snapshot *whole, uint32_t autho
 void snapshot_unref(struct snapshot *snapshot);
 /* Whether a merge that is in the snapshot replaces that pack. */
 bool snapshot_covers(const struct snapshot *snapshot, const struct archive *archive);
+/* Whether it is a part of a merge whose last part is not there. */
+bool snapshot_is_stray(const struct snapshot *snapshot, const struct archive *archive);
+void snapshot_mention_strays(const struct snapshot *snapshot);
 /* The packs in the order in which to remove them all, for the caller to free. */
 struct archive **snapshot_removal_order(const struct snapshot *snapshot);
 

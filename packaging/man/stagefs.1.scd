@@ -264,11 +264,34 @@ Says which rules apply to each path, and from which line. See
 *--json*
 	Print JSON.
 
+## pack [options] DIR
+
+Packs the files below _DIR_, a directory at the origin or a URL, and merges the
+packs in it, without what has been removed or replaced. A mount shows the files
+under the rule *pack*. Files of more than 64 MiB, special files, other users'
+files, and those with an ACL or extended attributes stay as they are. It is safe
+beside running mounts, and may be interrupted and run again. Root acts as the
+owner of _DIR_.
+
+*--remove*
+	Remove the files once their pack is durable and has been read back. Otherwise
+	they stay, and hide their packed copies.
+
+*--quiet*
+	Show no progress.
+
+*--max-ops* _N_
+	The most requests a second to the origin.
+
+*--ca-file* _FILE_, *--token-file* _FILE_
+	For a URL, as in the MOUNT OPTIONS.
+
 ## unpack [options] PATH...
 
-Restores the files that the rule *pack* gathered into archives. _PATH_ is an
-archive, or a directory to search for them. Root reads, restores and removes each
-archive with its owner's ids and groups.
+Restores packed files as a mount shows them, with both versions of a conflict.
+_PATH_ is a directory to search for archives, or an archive that is alone in its
+directory. A file that hides its packed copy stays. Root restores each file and
+removes each archive with the ids and groups of the archive's owner.
 
 *--into* _DIR_
 	Restore below this directory, and not beside the archives.

@@ -33,7 +33,7 @@ static void node_free(struct node *node)
 
 int packs_setup(void **state)
 {
-    rig_top = text_format("%s/packs-XXXXXX", getenv("TMPDIR") ?: "/tmp");
+    rig_top = must(strdup("/dev/shm/packs-XXXXXX"));
     assert_non_null(mkdtemp(rig_top));
     assert_int_equal(origin_open(rig_top, &(struct origin_options){0}, &rig_origin, NULL), 0);
     for (size_t i = 0; i < NODES; i++)
@@ -183,7 +183,7 @@ static int by_text(const void *a, const void *b)
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
-static void sort_words(char *text)
+void sort_words(char *text)
 {
     auto_free char *copy = must(strdup(text));
     auto_free char **words = must(calloc(strlen(text) + 1, sizeof(char *)));

@@ -43,3 +43,4 @@ const char *node_commit(struct node *node, const char *changes);
  * It lasts until the next call. */
 const char *shown(void);
 char *node_read(struct node *node, const struct pack_entry *entry);
+void sort_words(char *text);

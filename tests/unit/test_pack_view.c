@@ -86,7 +86,7 @@ static void races_lose_nothing(void **state)
         {"put x 0", "put d a", "mkdir d, put d/b b", "d!=a d/ d/b=b x=0"},
         {"mkdir d, mkdir d/e", "rm d/e, rm d", "put d/e/f b", "d/ d/e/ d/e/f=b"},
         {"mkdir d", "mv d e", "put d/f b, chmod d 750", "e/ e/f=b"},
-        {"mkdir a, mkdir b, put a/f 0", "mv a b/a", "mv b a/b", "a/ a/f=0 b/"},
+        {"mkdir a, mkdir b, put a/f 0", "mv a b/a", "mv b a/b", "a/ a/b/ a/f=0"},
         {"mkdir a, mkdir b, put a/f 0, put b/f 1", "mv a c", "mv b c", "c!/ c!/f=1 c/ c/f=0"},
     };
 
@@ -185,7 +185,9 @@ static void no_damage_goes_unseen(void **state)
     size_t size, noticed = 0;
 
     assert_int_equal(file_load(pack, 1 << 20, &whole, &size), 0);
-    for (size_t at = 0; at < size; at += whole[at] ? 1 : 61) {
+    for (size_t at = 0; at < size; at++) {
+        if (!whole[at] && at % 61)
+            continue;
         file_write_at(fd, &(char){whole[at] ^ 0x10}, 1, at);
         if (strcmp(shown(), "d/ d/g=more f=new")) {
             assert_fault_names(pack);

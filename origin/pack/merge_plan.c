@@ -1,0 +1,295 @@
+/* What a merge keeps, who may read each record, and in which order the members lie. It looks at one
+ * user's records alone, key by key, so it keeps even what no view shows at present.
+ */
+#include <string.h>
+
+#include "origin/pack/merge.h"
+#include "util/text.h"
+
+struct directory {
+    const struct record *record;
+    uint32_t mode; /* what all of its records allow */
+    bool holds_something;
+    bool visiting;
+    /* Once it has been visited. */
+    char *path;
+    struct audience audience; /* of its names */
+    bool certain;             /* its mode is known, and so is that of each above it */
+};
+
+static int by_number(const void *left, const void *right)
+{
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+
+    return (a > b) - (a < b);
+}
+
+static void gather_includes(struct merge *merge)
+{
+    size_t kept = 0;
+
+    for (size_t i = 0; i < merge->own->active_count; i++) {
+        const struct archive *archive = merge->own->active[i];
+
+        PUSH(merge->includes, merge->include_count) = archive->footer.id;
+        for (size_t j = 0; j < archive->footer.include_count; j++)
+            PUSH(merge->includes, merge->include_count) = archive->includes[j];
+        merge->needed |= archive->footer.id != merge->own->active[0]->footer.id ||
+                         archive->footer.format != PACK_FORMAT;
+    }
+    for (size_t i = 0; i < merge->own->count; i++)
+        merge->needed |= snapshot_covers(merge->own, merge->own->all[i]);
+    if (merge->include_count)
+        qsort(merge->includes, merge->include_count, sizeof *merge->includes, by_number);
+    for (size_t i = 0; i < merge->include_count; i++)
+        if (!kept || merge->includes[kept - 1] != merge->includes[i])
+            merge->includes[kept++] = merge->includes[i];
+    merge->include_count = kept;
+}
+
+/* Whether a record replaces one that the merge will not take away. */
+static bool reaches_outside(const struct merge *merge, const struct record *record)
+{
+    const uint64_t pack = record->replaces.pack;
+
+    return pack && pack != merge->batch->overlay.archive.footer.id &&
+           !(merge->include_count &&
+             bsearch(&pack, merge->includes, merge->include_count, sizeof pack, by_number));
+}
+
+static struct directory *directory_with(struct merge *merge, uint64_t id)
+{
+    struct map_slot *slot = map_put(&merge->directories, id ?: UINT64_MAX);
+
+    return slot->pointer = slot->pointer ?: NEW(struct directory);
+}
+
+static void note_directory(struct merge *merge, const struct record *record)
+{
+    struct directory *directory = directory_with(merge, record->object);
+    const struct record *known = directory->record;
+
+    if (known && known->kind == record->kind)
+        directory->mode &= record->mode;
+    else if (!known || record->kind == RECORD_DIRECTORY)
+        directory->mode = record->mode;
+    if (!known || (known->kind == record->kind ? record->moves > known->moves
+                                               : record->kind == RECORD_DIRECTORY))
+        directory->record = record;
+}
+
+/* One anchor stands for all of a directory's. It gets a new number, since a removal that is still
+ * on its way may have seen only some of them. */
+static bool is_spare_anchor(const struct group *group, const struct row *row)
+{
+    for (const struct row *other = row + 1; other < group->rows + group->count; other++)
+        if (other->live && other->record->kind == RECORD_ANCHOR &&
+            other->record->object == row->record->object) {
+            other->record->mode &= row->record->mode;
+            return true;
+        }
+    return false;
+}
+
+/* For now, a record's audience is that of the archive that it comes from. */
+static int keep_group(void *context, struct group *group)
+{
+    struct merge *merge = context;
+    struct pack_batch *batch = merge->batch;
+    struct pack_ref previous = {0};
+    size_t first = merge->count;
+    uint32_t readers = ALL_READERS;
+
+    if (*group->rows->record->name == '/')
+        return 0;
+    group_settle(merge->own, group, NULL);
+    array_each (row, group->rows, group->count) {
+        const struct version *source = &row->archive->st.version;
+        const struct record *record = row->record;
+        bool is_copy = !ref_compare(record->self, TAKE_AS(previous, record->self));
+        bool is_new = row->archive == &batch->overlay.archive;
+
+        merge->needed |= is_new || (!row->live && !reaches_outside(merge, record));
+        if (row->live ? record->kind == RECORD_ANCHOR && is_spare_anchor(group, row)
+                      : is_copy || !reaches_outside(merge, record))
+            continue;
+        if (!row->live) {
+            merge->needed |= record->kind != RECORD_REMOVAL;
+            *row->record = (struct record){record->parent, record->name, .kind = RECORD_REMOVAL,
+                                           .self = record->self, .replaces = record->replaces};
+        } else if (record->kind == RECORD_ANCHOR) {
+            row->record->self = batch_next_ref(batch);
+        }
+        if (record_is_directory(record))
+            note_directory(merge, record);
+        if (record->kind <= RECORD_DIRECTORY)
+            directory_with(merge, record->parent)->holds_something = true;
+        if (S_ISREG(record->mode))
+            readers &= record->mode;
+        PUSH(merge->kept, merge->count) = (struct kept){
+            TAKE(row->record), NULL, {source->mode & ALL_READERS, source->gid}, is_new};
+    }
+    /* Records that are shown as one file have the permissions that all of them allow. */
+    for (size_t i = first; i < merge->count && merge->count - first > 1; i++)
+        if (S_ISREG(merge->kept[i].record->mode)) {
+            merge->kept[i].audience.readers &= readers;
+            merge->kept[i].is_bound = true;
+        }
+    return 0;
+}
+
+static void drop_idle_anchors(struct merge *merge)
+{
+    size_t kept = 0;
+
+    for (bool changed = true; TAKE_AS(changed, false);)
+        for (size_t i = 0; i < merge->count; i++) {
+            const struct record *record = merge->kept[i].record;
+
+            if (record->kind == RECORD_ANCHOR &&
+                directory_with(merge, record->object)->holds_something)
+                changed |= !TAKE_AS(directory_with(merge, record->parent)->holds_something, true);
+        }
+    for (size_t i = 0; i < merge->count; i++) {
+        struct record *record = merge->kept[i].record;
+        struct directory *directory =
+            record->kind == RECORD_ANCHOR ? directory_with(merge, record->object) : NULL;
+
+        if (!directory || directory->holds_something) {
+            merge->kept[kept++] = merge->kept[i];
+            continue;
+        }
+        directory->record = directory->record == record ? NULL : directory->record;
+        free(record);
+    }
+    merge->count = kept;
+}
+
+static struct audience common(struct audience a, struct audience b)
+{
+    if (a.readers == ALL_READERS || b.readers == ALL_READERS)
+        return a.readers == ALL_READERS ? b : a;
+    return (struct audience){a.gid == b.gid ? a.readers & b.readers & S_IRGRP : 0, a.gid};
+}
+
+static struct audience audience_of(uint32_t mode, uint32_t gid)
+{
+    return (struct audience){readers_of(mode, gid, gid), gid};
+}
+
+static const struct directory *visit(struct merge *merge, uint64_t id, unsigned depth)
+{
+    static const struct directory top = {.path = (char *)"", {ALL_READERS}, true};
+    static const struct directory unknown = {.path = (char *)"lost+found", {ALL_READERS}, false};
+    struct directory *directory = map_get(&merge->directories, id).pointer;
+
+    if (id == TOP_ID)
+        return &top;
+    if (directory && directory->path)
+        return directory;
+    if (!directory || !directory->record || directory->visiting || depth > PATH_MAX)
+        return &unknown;
+    directory->visiting = true;
+    const struct record *record = directory->record;
+    const struct directory *parent = visit(merge, record->parent, depth + 1);
+    directory->path = path_join(parent->path, record->name);
+    directory->audience = common(parent->audience, audience_of(directory->mode, record->gid));
+    directory->certain =
+        parent->certain && record->kind == RECORD_DIRECTORY && !(record->flags & RECORD_IMPLIED);
+    return directory;
+}
+
+static void place(struct merge *merge, struct kept *kept, bool shared)
+{
+    const struct record *record = kept->record;
+    const struct directory *parent = visit(merge, record->parent, 0);
+    const struct audience source = kept->audience;
+    struct audience audience = parent->audience;
+
+    kept->directory = parent->path;
+    if (record->kind == RECORD_DIRECTORY && visit(merge, record->object, 0)->record == record) {
+        kept->directory = visit(merge, record->object, 0)->path;
+        kept->leads = true;
+    }
+    if (S_ISREG(record->mode))
+        audience = common(audience, audience_of(record->mode, record->gid));
+    if (!merge->may_widen || !parent->certain || kept->is_bound || record->kind == RECORD_REMOVAL ||
+        record->flags & RECORD_BY_CLOCK)
+        audience = common(audience, audience_of(source.readers, source.gid));
+    /* In another user's directory, the archive's group is what gives the right to write. */
+    if (audience.readers != S_IRGRP)
+        audience.gid = shared ? source.gid : own(merge->batch)->gid;
+    if (!(merge->own->store->origin->can & ORIGIN_MODES))
+        audience = (struct audience){source.readers, own(merge->batch)->gid};
+    else if (record->kind != RECORD_ANCHOR)
+        merge->needed |= audience.readers != source.readers;
+    kept->audience = audience;
+}
+
+/* A directory comes directly before all that is below it. */
+static int compare_paths(const char *a, const char *b)
+{
+    if (a == b)
+        return 0;
+    for (; *a && *a == *b; a++)
+        b++;
+    return (*a == '/' ? 1
+            : *a      ? (unsigned char)*a + 1
+                      : 0) -
+           (*b == '/' ? 1
+            : *b      ? (unsigned char)*b + 1
+                      : 0);
+}
+
+static int by_place(const void *left, const void *right)
+{
+    const struct kept *a = left, *b = right;
+
+    if (a->audience.readers != b->audience.readers)
+        return a->audience.readers > b->audience.readers ? -1 : 1;
+    if (a->audience.gid != b->audience.gid)
+        return a->audience.gid < b->audience.gid ? -1 : 1;
+    /* Of rivals, plain tar leaves the last, which should be the one that keeps the name. */
+    return compare_paths(a->directory, b->directory)
+               ?: b->leads - a->leads
+               ?: strcmp(a->record->name, b->record->name)
+               ?: (a->record->written < b->record->written) -
+                      (a->record->written > b->record->written);
+}
+
+int merge_plan(struct merge *merge)
+{
+    const struct snapshot *whole = merge->batch->snapshot;
+
+    if (whole->fault)
+        return why_set(origin_detail(), -EIO, "%s", whole->fault);
+    merge->own = snapshot_of_author(whole, own(merge->batch)->uid);
+    gather_includes(merge);
+    int rc = scan(merge->own, &merge->batch->overlay, (struct range){0, "", RANGE_ALL}, keep_group,
+                  merge);
+    if (rc < 0)
+        return rc;
+    drop_idle_anchors(merge);
+    bool shared = whole->guests || merge->own->count < whole->count;
+    merge->may_widen &= merge->own->count == whole->count;
+    for (size_t i = 0; i < merge->count; i++)
+        place(merge, &merge->kept[i], shared);
+    if (merge->count)
+        qsort(merge->kept, merge->count, sizeof *merge->kept, by_place);
+    return 0;
+}
+
+void merge_clear(struct merge *merge)
+{
+    map_each (slot, &merge->directories) {
+        free(((struct directory *)slot->pointer)->path);
+        free(slot->pointer);
+    }
+    map_clear(&merge->directories);
+    while (merge->count)
+        free(merge->kept[--merge->count].record);
+    free(TAKE(merge->kept));
+    free(TAKE(merge->includes));
+    merge->include_count = 0;
+    snapshot_unref(TAKE(merge->own));
+}
