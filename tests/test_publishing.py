@@ -6,7 +6,7 @@ import os
 import pytest
 
 from harness import (
-    SOURCE, USER, assert_same_tree, contents, need, populate, run, sh, spawn, wait_until,
+    SOURCE, USER, Meter, assert_same_tree, contents, need, populate, run, sh, spawn, wait_until,
 )
 from harness.faults import AtCalls, preload, published
 
@@ -224,3 +224,17 @@ def test_on_gpfs_a_new_file_has_no_temporary_name(posing, origin):
     m.sh("echo again >out/1")
     m.sync()
     assert (origin / "out/1").read_text() == "again\n"
+
+
+def test_a_call_is_counted_with_all_that_it_implies_before_it_is_made(mount, origin, sandbox):
+    meter = Meter(origin, sandbox.work / "meter", sandbox.logs / "meter", cache="1h")
+    m = mount(origin=meter, flush_delay="1h")
+    m.sh("echo data >first; sync first; echo data >f")
+    before, earlier = m.sent()["total"], meter.counts()
+    with meter.hold("create") as held:
+        sync = spawn("stagefs", "sync", m.point)
+        held.wait()
+        assert m.sent()["total"] - before == 3, "the lookup, the creation, and its attributes"
+    assert sync.wait() == 0
+    assert meter.counts(earlier)["total"] == 11
+    assert m.sent()["total"] - before == 12, "the meter does not count the directory's sync"

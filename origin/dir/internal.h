@@ -83,17 +83,14 @@ static inline bool dir_unsupported(int rc)
 /* Counts and paces the look-up that the kernel sends on its own, ahead of a call. */
 void dir_name_count_lookup(const struct dir_name *at);
 
-static inline bool dir_makes_name(enum traffic_kind kind)
-{
-    return kind == TRAFFIC_mkdir || kind == TRAFFIC_create || kind == TRAFFIC_symlink ||
-           kind == TRAFFIC_link || kind == TRAFFIC_rename;
-}
+/* The same for all that a call of that kind implies. It comes first, or the threads together would
+ * be ahead of --max-ops. */
+void dir_count_implied(const struct dir_name *at, enum traffic_kind kind);
 
 /* Makes a system call as one request to the origin. Gives its result, or a negative errno. */
 #define REQUEST(at, kind, call)                                                                    \
     ({                                                                                             \
-        if (dir_makes_name(kind))                                                                  \
-            dir_name_count_lookup(at);                                                             \
+        dir_count_implied(at, kind);                                                               \
         struct traffic *traffic_ = (at)->dir->origin.traffic;                                      \
         int64_t began_ = traffic_begin(traffic_, kind);                                            \
         long result_ = TEMP_FAILURE_RETRY(call);                                                   \

@@ -48,6 +48,24 @@ void dir_name_count_lookup(const struct dir_name *at)
     traffic_end(traffic, TRAFFIC_getattr, traffic_begin(traffic, TRAFFIC_getattr), at->path);
 }
 
+/* This thread has counted the attributes that its latest change was answered with. */
+static _Thread_local bool answer_counted;
+
+/* A FUSE origin's daemon asks its own server for the attributes that it answers with. */
+void dir_count_implied(const struct dir_name *at, enum traffic_kind kind)
+{
+    const bool makes = kind == TRAFFIC_mkdir || kind == TRAFFIC_create || kind == TRAFFIC_symlink ||
+                       kind == TRAFFIC_link;
+
+    if (makes || kind == TRAFFIC_rename)
+        dir_name_count_lookup(at);
+    if (kind == TRAFFIC_fsync || kind == TRAFFIC_unlink)
+        return;
+    answer_counted = at->dir->fuse && (makes || kind == TRAFFIC_setattr);
+    if (answer_counted)
+        dir_name_count_lookup(at);
+}
+
 static int64_t nanoseconds(struct statx_timestamp t)
 {
     return clock_from_timespec((struct timespec){.tv_sec = t.tv_sec, .tv_nsec = t.tv_nsec});
@@ -91,7 +109,7 @@ static int examine(const struct dir_name *at, int fd, const char *name, enum fre
     int rc;
 
     /* Only an NFS client is known to have the attributes from its last answer. */
-    if (freshness == FRESH || (freshness == CACHED && !at->dir->nfs))
+    if (freshness == FRESH || (freshness == CACHED && !at->dir->nfs && !answer_counted))
         rc = REQUEST(at, TRAFFIC_getattr, statx(fd, name, STAT_FLAGS | sync, STAT_MASK, &sx));
     else
         rc = statx(fd, name, STAT_FLAGS | sync, STAT_MASK, &sx) < 0 ? dir_error(errno) : 0;

@@ -26,6 +26,7 @@ static int rename_with(const struct dir_name *from, const struct dir_name *to, u
                      renameat2(from->parent, from->name, to->parent, to->name, flag));
         return rc == -EINVAL ? -EOPNOTSUPP : rc;
     }
+    dir_name_count_lookup(to);
     rc = renameat2(from->parent, from->name, to->parent, to->name, flag) ? dir_error(errno) : 0;
     if (rc == -EINVAL || dir_unsupported(rc)) {
         *support = SUPPORT_LACKING;
@@ -33,7 +34,6 @@ static int rename_with(const struct dir_name *from, const struct dir_name *to, u
     }
     if (!rc)
         *support = SUPPORT_PRESENT;
-    dir_name_count_lookup(to);
     traffic_end(traffic, TRAFFIC_rename, traffic_begin(traffic, TRAFFIC_rename), to->path);
     return rc;
 }
