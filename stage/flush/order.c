@@ -280,22 +280,26 @@ static struct order *scan_next(struct scan *scan, struct order *file)
     return NULL;
 }
 
+static bool scan_passes(struct scan *scan, struct dirty_entry *asker, struct dirty_entry **blocker)
+{
+    const struct order *file = scan_next(scan, NULL);
+
+    *blocker = file ? file->dirty : NULL;
+    return !file && (!scan->doubtful ||
+                     dirty_knows_closes(scan->flusher, asker, position(scan->gate).closes_mark));
+}
+
 bool order_gate_open(struct flusher *flusher, struct dirty_entry *gate, struct dirty_entry *asker,
                      struct dirty_entry **blocker)
 {
-    struct order *order = gate->order;
-
     *blocker = NULL;
-    if (!order || !order->gate)
+    if (!gate->order || !gate->order->gate)
         return true;
     struct scan scan = scan_for(flusher, gate);
-    struct order *file = scan_next(&scan, NULL);
-    if (file) {
-        *blocker = file->dirty;
-        order->blocker = asker == gate ? file->dirty->ino : order->blocker;
-        return false;
-    }
-    return !scan.doubtful || dirty_knows_closes(flusher, asker, position(order).closes_mark);
+    bool open = scan_passes(&scan, asker, blocker);
+    if (*blocker && asker == gate)
+        gate->order->blocker = (*blocker)->ino;
+    return open;
 }
 
 static void come_to_gate(struct dirty_entry *file, uint64_t seq)
@@ -323,10 +327,7 @@ bool order_may_replace(struct flusher *flusher, struct dirty_entry *gate, struct
     come_to_gate(asker, order->seq);
     struct scan scan = scan_for(flusher, gate);
     scan.replacing = true;
-    const struct order *first = scan_next(&scan, NULL);
-    *blocker = first ? first->dirty : NULL;
-    return !first &&
-           (!scan.doubtful || dirty_knows_closes(flusher, asker, position(order).closes_mark));
+    return scan_passes(&scan, asker, blocker);
 }
 
 uint64_t order_first_awaited(struct flusher *flusher, const struct dirty_entry *gate)

@@ -71,14 +71,23 @@ bool is_through(const struct worker *worker, const char *path)
            (inode && worker->model->pasts[inode]->kinds & KIND(RULE_THROUGH));
 }
 
+/* A removal waits for the files of other processes, so a barrier over it hears of their conflicts.
+ */
+static bool heard_of_conflict(const struct worker *worker, int rc)
+{
+    return rc == -EIO && worker->model->has_freed_name &&
+           worker->model->host->conflicts_logged > worker->conflicts;
+}
+
 bool ended(struct worker *worker, int rc, int expected, bool through)
 {
     struct model *model = worker->model;
 
     if (rc != expected) {
         NOTE(call_failed);
-        REQUIRE(error_excused(model->host, rc, worker->began), "1 (POSIX)",
-                "a call in %s gives '%s' instead of '%s'", model->top, strerror(-rc),
+        REQUIRE((through && heard_of_conflict(worker, rc)) ||
+                    error_excused(model->host, rc, worker->began),
+                "1 (POSIX)", "a call in %s gives '%s' instead of '%s'", model->top, strerror(-rc),
                 strerror(-expected));
     }
     if (model->in_doubt && rc != expected && through)
@@ -260,11 +269,8 @@ static void act_fsync_directory(struct worker *worker)
 
     close_all(worker);
     bool writing = worker->model->host->releases;
-    unsigned conflicts = worker->model->host->conflicts_logged;
     int rc = sys_fsync_path(CLIENT, dir);
-    /* A removal waits for the files of other processes, and so hears of their conflicts. */
-    if (rc == -EIO && worker->model->has_freed_name &&
-        worker->model->host->conflicts_logged > conflicts)
+    if (heard_of_conflict(worker, rc))
         return;
     if (ended(worker, rc, 0, false) && !writing)
         require_names_in(worker->model, dir, "fsync of its directory");
@@ -322,6 +328,7 @@ static void step(struct actor *actor)
     for (uint64_t at = random_below(total); at >= actions[i].weight; i++)
         at -= actions[i].weight;
     worker->began = sim_now;
+    worker->conflicts = worker->model->host->conflicts_logged;
     actions[i].act(worker);
 }
 

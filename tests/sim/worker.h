@@ -21,7 +21,8 @@ struct worker {
     struct descriptor open[3];
     struct path checkpoint;
     unsigned serial;
-    int64_t began; /* the action */
+    int64_t began;      /* the action */
+    unsigned conflicts; /* that its host had logged by then */
 };
 
 #define CLIENT (&worker->actor.client)
