@@ -52,7 +52,7 @@ endif
 
 if cmocka.found() and archive.found()
   packs_rig = static_library('packs_rig', 'unit/packs_rig.c', dependencies: [origin, cmocka])
-  foreach name : ['pack_view']
+  foreach name : ['pack_merge', 'pack_view']
     test(name, executable('test_' + name, 'unit/test_' + name + '.c', dependencies: [origin, cmocka],
       link_with: packs_rig), timeout: 120)
   endforeach

@@ -130,3 +130,10 @@ def test_unpack_restores_the_packs(work, where):
     assert len(list(PACKS.glob("out/stagefs-*.tar"))) == 2
     stagefs("unpack", *["--remove"] if where == "beside" else ["--into", work / "into"], PACKS)
     assert_same_tree(PACKS if where == "beside" else work / "into", UNPACKED)
+
+
+@pytest.mark.once
+def test_the_packs_can_be_merged():
+    assert "packs merged: 2," in stagefs("pack", "--remove", PACKS / "out").stdout
+    stagefs("unpack", "--remove", PACKS)
+    assert_same_tree(PACKS, UNPACKED)

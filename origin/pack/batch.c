@@ -130,6 +130,22 @@ static int make_link(const struct change *change, struct spot *to)
     return 0;
 }
 
+static bool has_guests(const struct snapshot *snapshot, uint32_t owner)
+{
+    for (size_t i = 0; i < snapshot->count; i++)
+        if (author_of(snapshot->all[i]) && author_of(snapshot->all[i]) != owner)
+            return true;
+    return false;
+}
+
+static bool others_reach(const struct walk *walk)
+{
+    for (size_t i = 1; i < walk->depth; i++)
+        if (!(walk->steps[i].rights.mode & (S_IXGRP | S_IXOTH)))
+            return false;
+    return true;
+}
+
 static int move(const struct change *change, struct spot *to)
 {
     struct pack_batch *batch = change->batch;
@@ -147,27 +163,49 @@ static int move(const struct change *change, struct spot *to)
         rc = spot_carry(batch, from.item->archive, to, &record);
     if (rc < 0)
         return rc;
+    if (record_is_directory(&record) && has_guests(batch->snapshot, record.uid) &&
+        others_reach(&from.walk))
+        record.flags |= RECORD_REACHED;
     batch->readers &= spot_readers(batch, to, &record) & spot_readers(batch, &from, &record);
     spot_replace(batch, &from, NULL);
     spot_replace(batch, to, &record);
     return 0;
 }
 
-static bool has_guests(const struct snapshot *snapshot, uint32_t owner)
+static int find_guest(void *context, struct group *group)
 {
-    for (size_t i = 0; i < snapshot->count; i++)
-        if (author_of(snapshot->all[i]) && author_of(snapshot->all[i]) != owner)
-            return true;
-    return false;
+    array_each (row, group->rows, group->count)
+        if (author_of(row->archive) && author_of(row->archive) != *(uint32_t *)context)
+            return 1;
+    return 0;
 }
 
-static void apply_attrs(const struct pack_batch *batch, const struct origin_attrs *attrs,
-                        struct record *record)
+/* What others have put in a directory must not vanish when it is closed to them. */
+static int keep_grants(const struct pack_batch *batch, uint32_t new_mode, struct record *record)
 {
+    const struct snapshot *snapshot = batch->snapshot;
+    const uint32_t taken = record->mode & ~new_mode;
+    int rc = 0;
+
+    if (!has_guests(snapshot, record->uid))
+        return 0;
+    for (size_t i = 0; i < snapshot->count; i++)
+        rc |= snapshot->all[i]->unreadable;
+    if (!rc && taken & (S_IWGRP | S_IWOTH))
+        rc = scan(snapshot, NULL, (struct range){record->object, "", RANGE_PREFIX}, find_guest,
+                  &record->uid);
+    record->granted |= taken & (S_IXGRP | S_IXOTH | (rc > 0 ? S_IWGRP | S_IWOTH : 0));
+    return rc < 0 ? rc : 0;
+}
+
+static int apply_attrs(const struct pack_batch *batch, const struct origin_attrs *attrs,
+                       struct record *record)
+{
+    int rc = 0;
+
     if (record_is_directory(record)) {
         record->kind = RECORD_DIRECTORY;
-        if (has_guests(batch->snapshot, record->uid))
-            record->granted |= record->mode & (S_IRWXG | S_IRWXO);
+        rc = attrs->set & ORIGIN_SET_MODE ? keep_grants(batch, attrs->mode, record) : 0;
     }
     if (attrs->set & ORIGIN_SET_MODE && !S_ISLNK(record->mode))
         record->mode = (record->mode & S_IFMT) | (attrs->mode & ALLPERMS);
@@ -177,6 +215,7 @@ static void apply_attrs(const struct pack_batch *batch, const struct origin_attr
         record->uid = own(batch)->uid ?: attrs->uid;
         record->gid = attrs->gid;
     }
+    return rc;
 }
 
 static int set_attrs(const struct change *change, struct spot *spot)
@@ -190,13 +229,14 @@ static int set_attrs(const struct change *change, struct spot *spot)
     struct record record = *old;
     if (!batch_owns(batch, old))
         return record_is_directory(old) && change->attrs->set == ORIGIN_SET_MTIME ? 0 : -EPERM;
-    apply_attrs(batch, change->attrs, &record);
+    int rc = apply_attrs(batch, change->attrs, &record);
     /* Its records would no longer count, as they are in packs of the former owner's. */
     if (record_is_directory(old) && record.uid != old->uid && old->uid &&
         has_guests(batch->snapshot, 0))
         return why_set(origin_detail(), -EPERM,
                        "a directory in a user's pack cannot be given away");
-    int rc = old->flags & RECORD_LINKED ? aliases_find(&spot->walk, old->object, &links) : 0;
+    if (rc == 0 && old->flags & RECORD_LINKED)
+        rc = aliases_find(&spot->walk, old->object, &links);
     rc = rc ?: spot_carry(batch, spot->item->archive, spot, &record);
     if (rc < 0)
         return rc;
@@ -246,7 +286,7 @@ static int adopt(const struct change *change, struct spot *spot)
         record = spot->item->record;
         if (!batch_owns(batch, &record) && !(record.flags & RECORD_IMPLIED))
             return -EPERM;
-        apply_attrs(batch, &attrs, &record);
+        rc = apply_attrs(batch, &attrs, &record);
     } else if (S_ISDIR(version->mode)) {
         rc = choose_directory_id(spot, &record.object);
     } else {
@@ -286,6 +326,7 @@ static int attempt_anew(void *context, struct snapshot *snapshot)
 
     snapshot_unref(batch->snapshot);
     batch->snapshot = view_snapshot(batch->view);
+    steps_forget(&batch->overlay.steps);
     return attempt(change);
 }
 

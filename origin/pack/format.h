@@ -35,6 +35,7 @@ enum record_flag {
     RECORD_LINKED = 1 << 0,   /* the file may have other names */
     RECORD_BY_CLOCK = 1 << 1, /* from a pack of format 1 */
     RECORD_IMPLIED = 1 << 2,
+    RECORD_REACHED = 1 << 3, /* the directory has come from where other users could get to it */
 };
 
 #define ALIAS_NAME "/a"

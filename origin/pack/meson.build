@@ -15,6 +15,7 @@ origin_sources += files(
   'scanned.c',
   'snapshot.c',
   'spot.c',
+  'steps.c',
   'store.c',
   'tree.c',
   'tree_files.c',

@@ -31,9 +31,12 @@ bool walk_allows(const struct walk *walk, const struct archive *archive)
 {
     if (walk->depth == 1 || !author_of(archive) || author_of(archive) == here(walk)->rights.uid)
         return true;
-    for (size_t i = 1; i < walk->depth; i++)
+    for (size_t i = walk->depth; --i;) {
         if (!grants(&walk->steps[i].rights, archive, S_IXOTH))
             return false;
+        if (walk->steps[i].record->flags & RECORD_REACHED)
+            break;
+    }
     return grants(&here(walk)->rights, archive, S_IWOTH);
 }
 
@@ -269,6 +272,8 @@ static int heed_ordinary(struct snapshot *snapshot, struct step *step)
     step->ordinary = known->mode;
     if (step->ordinary)
         step->rights = *known;
+    if (step->ordinary && known->uid == step->record->uid)
+        step->rights.mode |= step->record->granted;
     return 0;
 }
 
@@ -410,11 +415,16 @@ int walk_to(struct walk *walk, const char *path, size_t length)
     for (char *rest = copy; !rc && rest && *rest;) {
         auto_group group = {0};
         const struct item *item;
+        const char *name = strsep(&rest, "/");
 
-        rc = walk_find(walk, strsep(&rest, "/"), &group, &item);
+        if (steps_recall(walk, name))
+            continue;
+        rc = walk_find(walk, name, &group, &item);
         if (rc == 0)
             rc = item && record_is_directory(&item->record) ? walk_enter(walk, &group, item)
                                                             : -ENOENT;
+        if (rc == 0)
+            steps_remember(walk);
     }
     return rc;
 }

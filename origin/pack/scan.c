@@ -60,6 +60,7 @@ void overlay_clear(struct overlay *overlay)
         free(shelf);
     }
     map_clear(&overlay->directories);
+    steps_forget(&overlay->steps);
 }
 
 /* An index, or the overlay's records of the range. */

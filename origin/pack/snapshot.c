@@ -28,6 +28,7 @@ void snapshot_unref(struct snapshot *snapshot)
     map_each (slot, &snapshot->ordinary)
         free(slot->pointer);
     map_clear(&snapshot->ordinary);
+    steps_forget(&snapshot->steps);
     free(snapshot->all);
     free(snapshot->active);
     free(snapshot->merged);

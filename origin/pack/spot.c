@@ -71,8 +71,11 @@ struct record *batch_add(struct pack_batch *batch, struct record record, struct 
 {
     record.self = batch_next_ref(batch);
     record.replaces = replaces;
-    record.flags &= record.kind == RECORD_ANCHOR ? RECORD_IMPLIED : RECORD_LINKED;
+    record.flags &=
+        (record.kind == RECORD_ANCHOR ? RECORD_IMPLIED : RECORD_LINKED) | RECORD_REACHED;
     record.written = clock_wall();
+    if (record_is_directory(&record))
+        steps_forget(&batch->overlay.steps);
     struct record *added = overlay_add(&batch->overlay, &record);
     if (batch->writer.tar)
         writer_index(&batch->writer, added);
@@ -81,6 +84,8 @@ struct record *batch_add(struct pack_batch *batch, struct record record, struct 
 
 static void add_removal(struct pack_batch *batch, const struct record *old)
 {
+    if (record_is_directory(old))
+        steps_forget(&batch->overlay.steps);
     batch_add(batch, (struct record){old->parent, old->name, .kind = RECORD_REMOVAL}, old->self);
 }
 
@@ -112,7 +117,7 @@ struct record *spot_replace(struct pack_batch *batch, const struct spot *spot,
 
         if (!(row->live || overridden) || stays || (row->showing >= 0 && row->showing != shown))
             continue;
-        if (made && !first.pack)
+        if (made && !first.pack && record_is_directory(old) == record_is_directory(made))
             first = old->self;
         else
             add_removal(batch, old);

@@ -31,6 +31,7 @@ struct snapshot {
     /* Under the lock. */
     unsigned refs;
     struct map ordinary; /* with guests: the rights of the ordinary directories, by id */
+    struct map steps;    /* see steps.c */
 };
 
 struct pack_view {
@@ -44,6 +45,7 @@ struct pack_view {
 struct overlay {
     struct archive archive; /* only its owner and id */
     struct map directories; /* of struct shelf, by parent */
+    struct map steps;       /* in place of the snapshot's */
 };
 
 struct shelf {
@@ -146,6 +148,15 @@ struct placement {
 };
 
 int aliases_place(const struct walk *walk, const struct row *row, struct placement *placement);
+
+/* steps.c: the directories that walks have been through. Each pack that puts something in a
+ * directory has a record of it, so finding one again would take a look at them all. */
+
+/* Takes the step to that name if it is known. */
+bool steps_recall(struct walk *walk, const char *name);
+/* The walk's last. */
+void steps_remember(const struct walk *walk);
+void steps_forget(struct map *steps);
 
 /* resolve.c */
 

@@ -151,6 +151,7 @@ static void users_cannot_forge(void **state)
     A->uid = 1001;
     B->uid = 1002;
     node_commit(A, "mkdir d, put d/f mine, put g mine, mkdir open, chmod open 777");
+    node_commit(A, "mkdir closed, chmod closed 700");
     node_begin(B);
     assert_int_equal(node_try(B, "put d/f theirs"), -EACCES);
     assert_int_equal(node_try(B, "rm g"), -EPERM);
@@ -162,12 +163,21 @@ static void users_cannot_forge(void **state)
                                           "put h x, chmod h 4755"),
                            1002, -1),
                      0);
-    assert_string_equal(shown(), "d/ d/f=mine g=mine h=x loot/ loot/f=forged loot/new=forged open/ "
-                                 "open/f=guest");
+    assert_string_equal(shown(),
+                        "closed/ d/ d/f=mine g=mine h=x loot/ loot/f=forged loot/new=forged open/ "
+                        "open/f=guest");
     assert_int_equal(version_of("h").uid, 1002);
     assert_int_equal(version_of("h").mode, S_IFREG | 0755);
     node_commit(A, "chmod open 755");
-    assert_int_equal(version_of("open/f").uid, 1002);
+    node_commit(A, "mv open closed/open");
+    assert_int_equal(version_of("closed/open/f").uid, 1002);
+
+    node_commit(A, "mkdir brief, chmod brief 777, mkdir closed/inner, chmod closed/inner 777");
+    node_commit(A, "chmod brief 755");
+    B->uid = 1002;
+    node_begin(B);
+    assert_int_equal(node_try(B, "put brief/f x"), -EACCES);
+    assert_int_equal(node_try(B, "put closed/inner/f x"), -EACCES);
 }
 
 static void assert_fault_names(const char *pack)
