@@ -91,6 +91,14 @@ extern _Thread_local const struct origin_user *origin_user;
  * taken without a second look. At worst they are the whole of a version that came meanwhile. */
 extern _Thread_local const struct version *origin_just_seen;
 
+/* If set, this thread's stat of `path` may rely on what was learned from `since` on. It then lowers
+ * `as_of` to the time that its answer is good for. Both are by clock_now(). */
+struct origin_leeway {
+    const char *path;
+    int64_t since, as_of;
+};
+extern _Thread_local struct origin_leeway *origin_leeway;
+
 /* This thread's reads go past the input cache. One that it answers is no news from the origin. */
 extern _Thread_local bool origin_uncached;
 

@@ -1,8 +1,10 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/openat2.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -211,13 +213,15 @@ static int find_cached(int parent, const char *name)
     return fd < 0 ? -errno : 0;
 }
 
-/* Whether the client must ask about the name itself, and not merely about its directory. */
-static bool is_new_to_client(const struct dir_name *at)
+/* As find_cached(), but -EAGAIN only if the client must ask about the name itself, and not merely
+ * about its directory. Any other error leaves the question open. */
+static int client_has(const struct dir_name *at)
 {
     struct origin_stat parent;
+    bool tells =
+        at->dir->fuse || (at->dir->nfs && !dir_name_fstat(at, at->parent, CACHED, &parent));
 
-    return (at->dir->fuse || (at->dir->nfs && !dir_name_fstat(at, at->parent, CACHED, &parent))) &&
-           !find_cached(at->parent, ".") && find_cached(at->parent, at->name) == -EAGAIN;
+    return tells && !find_cached(at->parent, ".") ? find_cached(at->parent, at->name) : -EOPNOTSUPP;
 }
 
 static long context_switches(void)
@@ -239,13 +243,63 @@ static int look_up(const struct dir_name *at, struct statx *sx, bool *asked)
     return rc;
 }
 
+/* When an NFS client was last made to ask about a directory, and so to check the names in it. */
+struct refresh {
+    uint64_t key;
+    int64_t began;
+};
+
+static struct refresh refreshes[256];
+static pthread_mutex_t refreshes_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static uint64_t refresh_key(const struct dir *dir, const char *path, size_t length, uint64_t id)
+{
+    return text_hash(text_hash((uintptr_t)dir, &id, sizeof id), path, length) | 1;
+}
+
+/* Returns the time of the latest, with the one that `began` then; INT64_MIN stands for none. */
+static int64_t refresh_note(uint64_t key, int64_t began)
+{
+    struct refresh *slot = &refreshes[key / 2 % COUNT(refreshes)];
+
+    pthread_mutex_lock(&refreshes_lock);
+    if (slot->key == key)
+        began = MAX(began, slot->began);
+    *slot = (struct refresh){key, began};
+    pthread_mutex_unlock(&refreshes_lock);
+    return began;
+}
+
+/* A task has just asked about each directory on its way, and a scan about one for its last name. */
+static int refresh_unless_recent(const struct dir_name *at)
+{
+    struct origin_leeway *leeway = origin_leeway;
+    struct origin_stat parent;
+
+    if (!at->dir->nfs || !leeway || strcmp(leeway->path, at->path) ||
+        dir_name_fstat(at, at->parent, REMEMBERED, &parent))
+        return dir_name_refresh(at);
+    size_t length = at->name == at->path ? 0 : at->name - at->path - 1;
+    uint64_t key = refresh_key(at->dir, at->path, length, parent.version.id);
+    int64_t latest = refresh_note(key, INT64_MIN), now = clock_now();
+    if (latest != INT64_MIN && latest >= leeway->since) {
+        leeway->as_of = MIN(leeway->as_of, latest);
+        return 0;
+    }
+    int rc = dir_name_refresh(at);
+    if (!rc)
+        refresh_note(key, now);
+    return rc;
+}
+
 /* The answer to a look-up carries the attributes, so a name that is new to the client needs no
  * second question. That does not hold if it shares a look-up that began earlier. */
 static int stat_found(const struct dir_name *at, bool alone, struct origin_stat *st)
 {
-    bool counted = alone && is_new_to_client(at), asked = false;
+    int cached = alone ? client_has(at) : -EBUSY;
+    bool asked = false;
     struct statx sx;
-    int rc = counted ? REQUEST(at, TRAFFIC_getattr, look_up(at, &sx, &asked)) : 0;
+    int rc = cached == -EAGAIN ? REQUEST(at, TRAFFIC_getattr, look_up(at, &sx, &asked)) : 0;
 
     if (rc && (asked || rc != -ENOENT))
         return rc;
@@ -253,12 +307,15 @@ static int stat_found(const struct dir_name *at, bool alone, struct origin_stat 
         *st = stat_of(&sx);
         return 0;
     }
-    rc = dir_name_refresh(at);
+    rc = refresh_unless_recent(at);
     if (rc)
         return rc == -ENOENT ? DIR_BAD_HANDLE : rc;
+    int64_t now = clock_now();
     rc = dir_name_stat(at, FRESH, st);
+    if (!rc && at->dir->nfs && S_ISDIR(st->version.mode))
+        refresh_note(refresh_key(at->dir, at->path, strlen(at->path), st->version.id), now);
     /* Where nothing tells, a name that exists is taken to be looked up, and then asked about. */
-    if (!rc && !at->dir->fuse && !at->dir->nfs)
+    if (!rc && cached && cached != -EAGAIN)
         dir_name_count_lookup(at);
     return rc;
 }
