@@ -13,6 +13,7 @@
 #include "origin/remote/remote.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
+#include "util/site.h"
 #include "util/tar.h"
 #include "util/units.h"
 
@@ -67,6 +68,8 @@ int command_pack(int argc, char **argv)
                   mount.mountpoint);
         return EXIT_FAILURE;
     }
+    site_lower(CEILING_OPS, "--max-ops", &access.max_ops);
+    site_lower(CEILING_BANDWIDTH, NULL, &access.max_bandwidth);
     if (tar_available(&why) < 0 || origin_open(directory ?: location, &access, &origin, &why) < 0)
         return fail(&why);
     if (!(origin->can & ORIGIN_WRITE)) {

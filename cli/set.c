@@ -21,6 +21,23 @@ static int add_sink(json_t *request, const char *sink, struct why *why)
     return json_object_set_new(request, "log", text_json(resolved ? resolved : sink));
 }
 
+static bool lowered(const json_t *request, const json_t *reply, const char *key)
+{
+    return json_object_get(request, key) && reply_number(request, key) != reply_number(reply, key);
+}
+
+static void tell_of_ceilings(const json_t *mount, const json_t *request, const json_t *reply)
+{
+    auto_free char *mountpoint = reply_text(mount, "mountpoint");
+
+    if (lowered(request, reply, "max_ops"))
+        log_warning("%s: --max-ops is lowered to the site's ceiling, %.0f", mountpoint,
+                    reply_number(reply, "max_ops"));
+    if (lowered(request, reply, "max_bandwidth"))
+        log_warning("%s: --max-bandwidth is lowered to the site's ceiling, %s", mountpoint,
+                    reply_size(reply, "max_bandwidth").text);
+}
+
 static int send_to_each(const json_t *mounts, json_t *request)
 {
     int status = EXIT_SUCCESS;
@@ -30,6 +47,8 @@ static int send_to_each(const json_t *mounts, json_t *request)
         json_auto_t *reply = NULL;
         if (inquiry_ask(json_array_get(mounts, i), json_incref(request), &reply, &why) < 0)
             status = fail(&why);
+        else
+            tell_of_ceilings(json_array_get(mounts, i), request, reply);
     }
     return status;
 }

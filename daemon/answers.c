@@ -13,6 +13,7 @@
 #include "origin/origin.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
+#include "util/site.h"
 #include "util/text.h"
 
 static json_t *refuse(const char *text)
@@ -112,7 +113,8 @@ static int set_logging(const struct daemon *daemon, const json_t *request, struc
     return rc;
 }
 
-/* Any of "max_ops", "max_bandwidth", "log_level" and "log". The reply has all four. */
+/* Any of "max_ops", "max_bandwidth", "log_level" and "log". The reply has all four, and a
+ * limit there may be lower, by the site's ceiling. */
 static json_t *answer_set(struct connection *connection, const json_t *request)
 {
     struct daemon *daemon = connection->daemon;
@@ -124,11 +126,15 @@ static json_t *answer_set(struct connection *connection, const json_t *request)
     if (set_logging(daemon, request, &why) < 0)
         return refuse(why.text);
     auto_free char *sink = log_get_sink();
+    uint64_t ops = message_number(request, "max_ops");
+    uint64_t bandwidth = message_number(request, "max_bandwidth");
+    site_lower(CEILING_OPS, NULL, &ops);
+    site_lower(CEILING_BANDWIDTH, NULL, &bandwidth);
     pthread_mutex_lock(&daemon->lock);
     if (json_object_get(request, "max_ops"))
-        limits->max_ops = message_number(request, "max_ops");
+        limits->max_ops = ops;
     if (json_object_get(request, "max_bandwidth"))
-        limits->max_bandwidth = message_number(request, "max_bandwidth");
+        limits->max_bandwidth = bandwidth;
     traffic_limit(daemon->origin->traffic, limits->max_ops, limits->max_bandwidth);
     json_t *reply = json_pack("{sIsIssso}", "max_ops", (json_int_t)limits->max_ops, "max_bandwidth",
                               (json_int_t)limits->max_bandwidth, "log_level",

@@ -10,6 +10,7 @@
 
 #include "daemon/control/control.h"
 #include "daemon/internal.h"
+#include "daemon/node.h"
 #include "util/cleanup.h"
 #include "util/descriptors.h"
 #include "util/map.h"
@@ -47,6 +48,7 @@ void launch_foreground(const struct settings *settings, const struct launch *lau
     struct why why;
 
     daemon = (struct daemon){.settings = *settings, .launch = *launch, .launch_socket = -1};
+    node_admit(&daemon.settings);
     if (daemon_start(&daemon, &why) < 0) {
         log_set_sink("stderr", NULL);
         log_fatal("%s", why.text);
@@ -75,6 +77,7 @@ static _Noreturn void be_daemon(const struct settings *settings, const struct la
     map_remove(&inherited, launch_socket);
     daemon =
         (struct daemon){.settings = *settings, .launch = *launch, .launch_socket = launch_socket};
+    node_admit(&daemon.settings);
     int rc = daemon_start(&daemon, &why);
     /* The launcher shares our stderr until here, and goes on once it has our message. */
     log_drain();

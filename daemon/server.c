@@ -5,6 +5,7 @@
 
 #include "daemon/control/control.h"
 #include "daemon/internal.h"
+#include "daemon/node.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
 
@@ -73,5 +74,7 @@ int server_start(struct daemon *daemon, struct why *why)
     if (rc < 0)
         return why_set(why, rc, "cannot start a thread: %s; raise 'ulimit -u'", strerror(-rc));
     pthread_detach(thread);
+    if (daemon->session)
+        node_share_room(daemon->stage, daemon->state->data);
     return 0;
 }

@@ -114,3 +114,9 @@ int stage_evict(struct stage *stage, const char *path, struct stage_amount *drop
     *dropped = space_evict_path(stage->space, path);
     return 0;
 }
+
+void stage_shrink(struct stage *stage, uint64_t bytes)
+{
+    LOCKED(stage->core);
+    space_shrink(stage->space, bytes);
+}

@@ -76,6 +76,8 @@ struct barrier *stage_task_end(struct task *task);
 int stage_prefetch(struct stage *stage, const char *path, uint64_t *bytes, struct why *why);
 /* Drops the clean bodies at and below `path`, but for pinned and open ones. */
 int stage_evict(struct stage *stage, const char *path, struct stage_amount *dropped);
+/* Drops about so many bytes of the clean ones, least recently used first. */
+void stage_shrink(struct stage *stage, uint64_t bytes);
 
 /* Checks that the namespace agrees with itself and with the bodies. Returns an array of strings,
  * one per fault. LMDB trusts its file, so a damaged one may crash the caller: use a child process.

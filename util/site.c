@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <inttypes.h>
 #include <stdbool.h>
 #include <string.h>
 
@@ -13,12 +14,25 @@
 #define BLANKS " \t"
 #define NO_BREAK_SPACE "\xc2\xa0"
 #define BOM "\xef\xbb\xbf"
+#define SYSTEM_FILE STAGEFS_SYSCONFDIR "/stagefs.conf"
+
+static const char *const ceiling_names[CEILING_COUNT] = {"cache-size-ceiling", "max-ops-ceiling",
+                                                         "max-bandwidth-ceiling"};
+
+/* Those of site_read(); 0 is none. */
+static uint64_t configured[CEILING_COUNT];
+
+struct reader {
+    site_option_fn *each; /* NULL to take only the ceilings, and to pass over bad lines */
+    void *context;
+    uint64_t *ceilings;
+};
 
 const char *site_path(void)
 {
     const char *path = getenv("STAGEFS_CONFIG");
 
-    return !path ? STAGEFS_SYSCONFDIR "/stagefs.conf" : *path ? path : NULL;
+    return !path ? SYSTEM_FILE : *path ? path : NULL;
 }
 
 static bool at_end(const char *s)
@@ -45,7 +59,25 @@ static int trim_value(char **value, struct why *why)
     return 0;
 }
 
-static int read_line(char *line, site_option_fn *each, void *context, struct why *why)
+static int take_option(const struct reader *reader, const char *name, const char *value,
+                       struct why *why)
+{
+    for (size_t i = 0; i < CEILING_COUNT; i++) {
+        uint64_t number = 0, *ceiling = &reader->ceilings[i];
+        if (strcmp(name, ceiling_names[i]) != 0)
+            continue;
+        if (!value || units_parse_size(value, &number) || !number ||
+            (i == CEILING_OPS && value[strspn(value, "0123456789")]))
+            return why_set(why, -EINVAL, "%s takes %s; for no ceiling, remove the line", name,
+                           i == CEILING_OPS ? "a whole number above 0" : "a size such as 64M");
+        if (!*ceiling || number < *ceiling)
+            *ceiling = number;
+        return 0;
+    }
+    return reader->each ? reader->each(reader->context, name, value, why) : 0;
+}
+
+static int read_line(char *line, const struct reader *reader, struct why *why)
 {
     if (at_end(line))
         return 0;
@@ -65,7 +97,26 @@ static int read_line(char *line, site_option_fn *each, void *context, struct why
     if (assigned && !value)
         return why_set(why, -EINVAL, "%s has no value: give one, or remove the line", name);
     int rc = value ? trim_value(&value, why) : 0;
-    return rc < 0 ? rc : each(context, name, value, why);
+    return rc < 0 ? rc : take_option(reader, name, value, why);
+}
+
+static int read_text(const char *path, char *text, const struct reader *reader, struct why *why)
+{
+    char *line = text + (strncmp(text, BOM, strlen(BOM)) ? 0 : strlen(BOM));
+    for (unsigned number = 1; *line; number++) {
+        char *end = line + strcspn(line, "\r\n");
+        char *next = end + (!strncmp(end, "\r\n", 2) ? 2 : *end != 0);
+        struct why cause = {""};
+
+        *end = 0;
+        int rc = strstr(line, NO_BREAK_SPACE) && !at_end(line)
+                     ? why_set(&cause, -EINVAL, "it has a no-break space; type a plain one")
+                     : read_line(line, reader, &cause);
+        if (rc < 0 && reader->each)
+            return why_set(why, rc, "%s:%u: %s", path, number, cause.text);
+        line = next;
+    }
+    return 0;
 }
 
 int site_read(site_option_fn *each, void *context, struct why *why)
@@ -85,20 +136,33 @@ int site_read(site_option_fn *each, void *context, struct why *why)
                        path, rc == -EFBIG ? "It is larger than 64 KiB" : strerror(-rc));
     if (strlen(text) != size)
         return why_set(why, -EINVAL, "%s holds NUL bytes, as UTF-16 does: save it as UTF-8", path);
+    return read_text(path, text, &(struct reader){each, context, configured}, why);
+}
 
-    char *line = text + (strncmp(text, BOM, strlen(BOM)) ? 0 : strlen(BOM));
-    for (unsigned number = 1; *line; number++) {
-        char *end = line + strcspn(line, "\r\n");
-        char *next = end + (!strncmp(end, "\r\n", 2) ? 2 : *end != 0);
-        struct why cause = {""};
+uint64_t site_ceiling(enum ceiling ceiling)
+{
+    /* A user's own install has another sysconfdir. */
+    static const char *const paths[] = {"/etc/stagefs.conf", SYSTEM_FILE};
+    uint64_t ceilings[CEILING_COUNT];
 
-        *end = 0;
-        rc = strstr(line, NO_BREAK_SPACE) && !at_end(line)
-                 ? why_set(&cause, -EINVAL, "it has a no-break space; type a plain one")
-                 : read_line(line, each, context, &cause);
-        if (rc < 0)
-            return why_set(why, rc, "%s:%u: %s", path, number, cause.text);
-        line = next;
+    memcpy(ceilings, configured, sizeof ceilings);
+    for (size_t i = 0; i < COUNT(paths); i++) {
+        auto_free char *text = NULL;
+        if (!file_load(paths[i], SITE_LIMIT, &text, NULL))
+            read_text(paths[i], text, &(struct reader){.ceilings = ceilings}, NULL);
     }
-    return 0;
+    return ceilings[ceiling] ?: UINT64_MAX;
+}
+
+void site_lower(enum ceiling ceiling, const char *option, uint64_t *limit)
+{
+    uint64_t most = site_ceiling(ceiling);
+
+    if (most == UINT64_MAX || (*limit && *limit <= most))
+        return;
+    if (option && *limit && ceiling == CEILING_OPS)
+        log_warning("%s is lowered to the site's ceiling, %" PRIu64, option, most);
+    else if (option && *limit)
+        log_warning("%s is lowered to the site's ceiling, %s", option, units_size(most).text);
+    *limit = most;
 }

@@ -46,6 +46,13 @@ char *message_text(const json_t *message, const char *key);
 /* A message's number; 0 if it has none. */
 int64_t message_number(const json_t *message, const char *key);
 
+/* Public sockets, which every user in the network namespace can reach, and anybody can imitate. */
+
+int public_listen(const char *topic);
+/* Connects to all that listen on `topic`, without waiting for any, and returns their number. The
+ * sockets do not block. The caller closes them, and frees the array. */
+size_t public_connect(const char *topic, int **sockets);
+
 /* The outcome of a barrier: barrier_finish()'s object, with "host", "state" and "mountpoint". After
  * a daemon's last flush it also has "ended", "unflushed" if the state was kept, and "outlived" if a
  * process can still write to it by passthrough, with "writers" from writers_find(). If what is kept

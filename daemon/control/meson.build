@@ -1,1 +1,1 @@
-daemon_sources += files('advice.c', 'control.c', 'outcome.c', 'writers.c')
+daemon_sources += files('advice.c', 'control.c', 'outcome.c', 'public.c', 'writers.c')

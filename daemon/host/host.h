@@ -28,8 +28,17 @@ int account_drop_admin(struct why *why);
 #define STORAGE_FALLBACK_ROOT "/dev/shm"
 
 /* The directory for a user's states, which may not exist yet: stagefs-UID in `root`. For NULL that
- * is /run/stagefs if the site has made it writable, and otherwise /dev/shm. The caller frees it. */
+ * is /run/stagefs if the site has made it writable, and otherwise /dev/shm. Where another user has
+ * taken the name, it is stagefs-UID.N. The caller frees it. */
 char *storage_home(const char *root, uid_t uid);
+
+/* Whether `path` is a directory of that user's, and no symlink. */
+bool storage_owned(const char *path, uid_t uid);
+
+/* Of the filesystem of `path`, which need not exist yet: its device, and how many bytes it lacks of
+ * the room that a mount should find at its start. */
+dev_t storage_device(const char *path);
+uint64_t storage_shortfall(const char *path);
 
 /* Whether a reboot empties `path`, or the nearest directory above it that exists. */
 bool storage_in_memory(const char *path);
@@ -37,5 +46,6 @@ bool storage_in_memory(const char *path);
 /* The tightest memory limit of the caller's cgroup and those above it, or UINT64_MAX. */
 uint64_t storage_memory_limit(void);
 
-/* The default --cache-size for bodies in `data`, which need not exist yet. */
+/* The default --cache-size for bodies in `data`, which need not exist yet. It keeps to the site's
+ * ceiling. */
 uint64_t storage_cache_size(const char *data);

@@ -12,19 +12,33 @@
 #include "util/cleanup.h"
 #include "util/text.h"
 
+#define MOST_TRIES 100
+
 int home_open(const char *root, char **opened, struct why *why)
 {
-    auto_free char *home = storage_home(root, geteuid());
+    auto_free char *home = NULL;
     struct stat st;
 
-    if ((mkdir(home, 0700) < 0 && errno != EEXIST) || lstat(home, &st) < 0)
-        return why_set(why, -errno, "cannot make %s: %m; choose another place with --state-root",
-                       home);
-    if (!S_ISDIR(st.st_mode) || st.st_uid != geteuid() ||
-        (st.st_mode & 077 && chmod(home, 0700) < 0))
-        return why_set(why, -EACCES,
-                       "%s is not a directory of your own; choose another place with --state-root",
-                       home);
+    /* Another user may take the name between the choice and the mkdir. */
+    for (int tries = 0; !home || !storage_owned(home, geteuid()); tries++) {
+        if (tries == MOST_TRIES)
+            return why_set(why, -EACCES,
+                           "%s is not a directory of your own; choose another place with "
+                           "--state-root",
+                           home);
+        free(home);
+        home = storage_home(root, geteuid());
+        bool made = !mkdir(home, 0700);
+        if (!made && errno != EEXIST)
+            return why_set(why, -errno,
+                           "cannot make %s: %m; choose another place with --state-root", home);
+        /* A filesystem that maps owners would get one directory for each try. */
+        if (made && !storage_owned(home, geteuid()))
+            rmdir(home);
+    }
+    if (lstat(home, &st) < 0 || (st.st_mode & 077 && chmod(home, 0700) < 0))
+        return why_set(why, -errno,
+                       "cannot make %s private: %m; choose another place with --state-root", home);
     return path_resolve(home, opened);
 }
 
@@ -99,19 +113,33 @@ static int by_name(const void *a, const void *b)
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
+/* Root looks into everyone's homes; others do not look into what has merely taken the name. */
+static void add_homes(struct list *list, const char *pattern)
+{
+    glob_t homes = {0};
+
+    glob(pattern, 0, NULL, &homes);
+    for (size_t i = 0; i < homes.gl_pathc; i++) {
+        auto_free char *inside = path_join(homes.gl_pathv[i], "*");
+        glob_t found = {0};
+        if (!geteuid() || storage_owned(homes.gl_pathv[i], geteuid()))
+            glob(inside, 0, NULL, &found);
+        for (size_t k = 0; k < found.gl_pathc; k++)
+            add(list, found.gl_pathv[k]);
+        globfree(&found);
+    }
+    globfree(&homes);
+}
+
 char **home_states(const char *root)
 {
     const char *roots[] = {root, STORAGE_SITE_ROOT, STORAGE_FALLBACK_ROOT};
     struct list list = {NEW(char *), 0};
 
     for (size_t i = !root; i < COUNT(roots); i++) {
-        auto_free char *pattern = geteuid() ? text_format("%s/stagefs-%u/*", roots[i], geteuid())
-                                            : text_format("%s/stagefs-[0-9]*/*", roots[i]);
-        glob_t found = {0};
-        glob(pattern, 0, NULL, &found);
-        for (size_t k = 0; k < found.gl_pathc; k++)
-            add(&list, found.gl_pathv[k]);
-        globfree(&found);
+        auto_free char *pattern = geteuid() ? text_format("%s/stagefs-%u*", roots[i], geteuid())
+                                            : text_format("%s/stagefs-[0-9]*", roots[i]);
+        add_homes(&list, pattern);
     }
     mounts_each(add_mounted, &list);
     qsort(list.paths, list.count, sizeof *list.paths, by_name);

@@ -2,7 +2,7 @@ stagefs.conf(5)
 
 # NAME
 
-stagefs.conf - a site's defaults for the mount options of stagefs
+stagefs.conf - a site's defaults and ceilings for the mount options of stagefs
 
 # SYNOPSIS
 
@@ -23,8 +23,24 @@ xattrs
 
 The file is read whenever a mount starts: by *mount*, *run*, a mount on demand,
 *mount.stagefs*(8) and the systemd unit. Later lines win, and the command line
-wins over them all, so these are defaults and not policy. To change a mount that
-is running, use *stagefs set*.
+wins over them all. To change a mount that is running, use *stagefs set*.
+
+# CEILINGS
+
+*cache-size-ceiling* = _SIZE_
+	The most for *--cache-size*, and for *--input-cache-size*.
+
+*max-ops-ceiling* = _N_, *max-bandwidth-ceiling* = _SIZE_
+	The most for *--max-ops* and *--max-bandwidth*, and what a mount gets that
+	would have no limit. They also hold for *recover* and *pack*.
+
+A higher value in an option or in *stagefs set* is lowered, with a warning. Each
+ceiling holds for one mount, root's too. The lowest wins, of those in
+_/etc/stagefs.conf_, in the install's own file and in *STAGEFS_CONFIG*. The first
+two are read again at each *stagefs set*, and must be readable by all.
+
+Ceilings guard against mistakes. They do not bind a user who changes the program,
+or who works at the origin without it.
 
 # SYNTAX
 
@@ -45,7 +61,8 @@ Do not set *state* here, since two mounts cannot share one. Set *state-root*.
 # ENVIRONMENT
 
 *STAGEFS_CONFIG*
-	Names another file, which must exist. If it is empty, no file is read.
+	Names another file, which must exist. If it is empty, no defaults are read.
+	It lifts no ceiling.
 
 # SEE ALSO
 

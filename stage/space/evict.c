@@ -97,6 +97,15 @@ void evict_open(struct space *space, uint64_t target)
     open_files_each(space->inodes, evict_far_parts, &(struct eviction){space, target});
 }
 
+void space_shrink(struct space *space, uint64_t bytes)
+{
+    open_files_measure(space->inodes);
+    uint64_t used = space_occupied(space), target = used - MIN(bytes, used);
+
+    evict_closed(space, target);
+    evict_open(space, target);
+}
+
 struct stage_amount space_evict_path(struct space *space, const char *path)
 {
     struct stage_amount dropped = {0};

@@ -48,6 +48,8 @@ void space_review(struct space *space);
 void space_freed(struct space *space);
 /* Drops the clean bodies at and below `path`, but for pinned and open ones. */
 struct stage_amount space_evict_path(struct space *space, const char *path);
+/* Evicts so many bytes, if it has them, for others on the bodies' filesystem. */
+void space_shrink(struct space *space, uint64_t bytes);
 
 void space_entry_added(struct space *space);
 /* The entries of a directory were spared while its `names` were being read. */
