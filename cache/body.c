@@ -92,6 +92,7 @@ void body_drop(struct cache *cache, struct entry *entry)
     if (!(entry->flags & ENTRY_BODY))
         return;
     gap_remove(cache, entry->ino, (struct range){0, UINT64_MAX});
+    gap_remove(cache, CHANGED(entry->ino), (struct range){0, UINT64_MAX});
     map_put(&cache->dropped, entry->ino)->number = entry->stored + 1;
     entry_body_dropped(entry);
 }

@@ -141,6 +141,11 @@ enum blob {
     BLOB_UNSETTLED,  /* its version came too early to be trusted */
     BLOB_TRUNCATION, /* the size to which a body with gaps is about to be cut */
     BLOB_OLD_NAME,   /* the path that a directory had before its first flush, still to be checked */
+    BLOB_PROGRESS,   /* how far a put has got in the origin's own file */
+    BLOB_REDO,       /* what a put that may be unfinished leaves to the next */
+    BLOB_PREFIX,     /* it was flushed while the kernel could overwrite it: what was sent */
+    BLOB_BASE,       /* another version at the origin has its gaps */
+    BLOB_SPARSE,     /* how much of the origin's copy takes no space there */
     BLOB_KINDS
 };
 
@@ -164,6 +169,19 @@ void gap_remove(struct cache *cache, uint64_t ino, struct range range);
 
 /* Whether none of a file's bytes are missing here. */
 bool entry_complete(struct cache *cache, const struct entry *entry);
+
+/* Changes: where a file with ENTRY_REWRITTEN has been overwritten. Unless they are listed, that may
+ * be anywhere. */
+
+bool changes_listed(struct cache *cache, const struct entry *entry);
+/* Before the range changes, and only if no earlier change is unlisted. */
+void changes_add(struct cache *cache, const struct entry *entry, struct range range);
+void changes_unlist(struct cache *cache, uint64_t ino);
+/* A step takes them over, less the gaps. With `all`, unlisted ones count as one range. */
+void changes_take(struct cache *cache, const struct entry *entry, bool all);
+bool changes_next_taken(struct cache *cache, uint64_t ino, uint64_t offset, struct range *range);
+/* Before the entry's flags say that the step has ended. */
+void changes_end(struct cache *cache, const struct entry *entry, bool returned);
 
 /* Bodies: one sparse file per entry. These return a descriptor or a negative errno. */
 

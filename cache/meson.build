@@ -1,5 +1,6 @@
 cache_sources = files(
   'body.c',
+  'changes.c',
   'commit.c',
   'entry.c',
   'invariant.c',

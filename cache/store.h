@@ -27,6 +27,10 @@ enum table {
     TABLE_COUNT
 };
 
+/* Changes are stored as gaps are, under numbers that no entry has. */
+#define CHANGED(ino) ((ino) | UINT64_C(1) << 63)
+#define TAKEN(ino) ((ino) | UINT64_C(1) << 62)
+
 struct meta {
     uint64_t format, identity;
     uint64_t numbers; /* none at or above this has been given out */

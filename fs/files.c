@@ -196,11 +196,12 @@ static void on_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset,
 
 static int serve_lseek(struct request *r)
 {
-    off_t found = op_seek(r->stage, handle_of(r), r->offset, r->flags);
+    uint64_t found = 0;
+    int rc = op_seek(r->stage, &r->call, handle_of(r), r->offset, r->flags, &found);
 
-    if (found < 0)
-        return (int)found;
-    fuse_reply_lseek(request_end(r), found);
+    if (rc)
+        return rc;
+    fuse_reply_lseek(request_end(r), (off_t)found);
     return 0;
 }
 

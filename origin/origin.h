@@ -48,6 +48,7 @@ struct origin_stat {
     struct version version; /* an origin without owners gives the daemon's own ids */
     int64_t ctime;
     uint64_t rdev;
+    uint64_t unallocated; /* how much less than its size it occupies, as with holes */
     bool fixed; /* an input, or a directory on the way to one: cannot be moved or removed */
     bool whole; /* read in one call, and good only if that succeeds: a checksum, or no ranges */
 };
@@ -103,8 +104,9 @@ extern _Thread_local struct origin_leeway *origin_leeway;
 extern _Thread_local bool origin_uncached;
 
 /* Lets many changes share the sync of their directory. While a thread has set origin_sync_later, a
- * mkdir, put, append or removal of `path` may return before its name is durable. It then fills in
- * the rest, and one origin_sync_now() does for all that have returned in that directory. */
+ * mkdir, put, edit, append or removal of `path` may return before its name is durable. It then
+ * fills in the rest, and one origin_sync_now() does for all that have returned in that directory.
+ */
 struct origin_sync {
     const char *path;
     struct origin *origin;
@@ -203,6 +205,38 @@ typedef int origin_name_fn(void *context, const char *name, uint32_t type,
 /* Takes fetched bytes. May be given a range again after a retry. */
 typedef int origin_sink_fn(void *context, const void *bytes, size_t size, uint64_t offset);
 
+#define EDIT_PAGE UINT64_C(4096)
+
+/* Writes the source's stretches of data into the file at `path` itself, and gives it the source's
+ * size and `attrs`. An existing file is changed under a lock that all nodes respect. The source is
+ * read once and in order, each piece just before it is written; a piece that ends inside a stretch
+ * ends at a multiple of EDIT_PAGE. */
+struct origin_edit {
+    const char *path;
+    const struct version *version; /* that it must have, or -ESTALE; NULL: the name must be free */
+    struct origin_attrs attrs;
+    struct origin_source source;
+    uint64_t keep;  /* a longer file is first cut to this size */
+    bool sync_name; /* as if it were new */
+    /* Is first given the bytes that will be overwritten, if they may be read. */
+    origin_sink_fn *old_bytes;
+    /* Called before the first change to the file, which by then exists. An error ends it. After
+     * this call any failure, lasting or not, may have left part of the bytes. */
+    int (*starting)(void *context, const struct version *before);
+    void *context;
+};
+
+/* Whether a new file gets all its bytes in one request. Nobody then sees a part of them, so it
+ * needs no lock; in return, no node edits a file that may have just been created and is still
+ * empty. */
+static inline bool origin_edit_is_brief(const struct origin_edit *edit)
+{
+    uint64_t start, end, size = edit->source.size;
+
+    return size <= 8 * EDIT_PAGE && edit->source.data(edit->source.context, 0, &start, &end) &&
+           !start && end >= size;
+}
+
 struct origin;
 struct origin_file;
 
@@ -249,6 +283,8 @@ struct origin_ops {
      * permitted. `publishing` comes before the first change; any later failure may leave part. */
     int (*rewrite)(struct origin *, const struct origin_put *put, uint64_t keep,
                    struct origin_stat *st);
+    /* Optional. -EOPNOTSUPP, before any change, where a put has to do instead. */
+    int (*edit)(struct origin *, struct origin_edit *edit, struct origin_stat *st);
     /* -EEXIST if `to` holds anything but the file `replaces` (NULL: nothing). A rename to the same
      * name only makes that durable. A file may have both names when the call is interrupted. Where
      * moving a directory takes many steps, the caller checks `to`, and a repeated call finishes

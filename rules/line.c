@@ -10,7 +10,8 @@
 
 #define VALID_WORDS                                                                                \
     "a line takes one of flush, hold, local, log, marker, pack and through, and any of private, "  \
-    "pin and ttl=DURATION or ttl=forever (-private, -pin and -ttl take those back)"
+    "pin, inplace and ttl=DURATION or ttl=forever (-private, -pin, -inplace and -ttl take those "  \
+    "back)"
 
 /* The kinds come first, in their enum's order. */
 static const struct word {
@@ -29,6 +30,8 @@ static const struct word {
     {"-private", PART_PRIVATE, false},
     {"pin", PART_PIN, true},
     {"-pin", PART_PIN, false},
+    {"inplace", PART_INPLACE, true},
+    {"-inplace", PART_INPLACE, false},
     {"ttl=forever", PART_TTL, FOREVER},
     {"-ttl", PART_TTL, RULE_NO_TTL},
 };

@@ -8,6 +8,7 @@ enum rule_part {
     PART_KIND,
     PART_PRIVATE,
     PART_PIN,
+    PART_INPLACE,
     PART_TTL,
     PART_COUNT
 };
@@ -15,7 +16,7 @@ enum rule_part {
 struct line {
     struct pattern *pattern;
     unsigned parts;            /* a bit for each part that it speaks of */
-    int64_t value[PART_COUNT]; /* a rule_kind, two truth values and a duration */
+    int64_t value[PART_COUNT]; /* a rule_kind, three truth values and a duration */
     char *source, *text;
     unsigned number;
 };

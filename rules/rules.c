@@ -149,6 +149,7 @@ static struct rule decide(const struct rules *rules, const char *path, bool dire
         .kind = (enum rule_kind)value[PART_KIND],
         .private = value[PART_PRIVATE],
         .pin = value[PART_PIN],
+        .inplace = value[PART_INPLACE],
         .ttl = value[PART_TTL],
         .top = value[PART_KIND] == RULE_PACK ? pattern_top(by[PART_KIND]->pattern, path) : 0,
     };
@@ -198,6 +199,8 @@ json_t *rules_explain(const struct rules *rules, const char *path, bool director
         explain_word(words, rule.private ? "private" : "-private", by[PART_PRIVATE]);
     if (by[PART_PIN])
         explain_word(words, rule.pin ? "pin" : "-pin", by[PART_PIN]);
+    if (by[PART_INPLACE])
+        explain_word(words, rule.inplace ? "inplace" : "-inplace", by[PART_INPLACE]);
     if (by[PART_TTL]) {
         auto_free char *seconds = text_format("ttl=%.10gs", (double)rule.ttl / SECOND);
         const char *word = rule.ttl == FOREVER ? "ttl=forever" : seconds;

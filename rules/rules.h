@@ -26,7 +26,7 @@ enum rule_kind {
 
 struct rule {
     enum rule_kind kind;
-    bool private, pin;
+    bool private, pin, inplace;
     int64_t ttl; /* RULE_NO_TTL, a duration or FOREVER */
     /* Under `pack`: the length of the path's prefix that is the pattern's top directory, without a
      * final slash; 0 is the root. */

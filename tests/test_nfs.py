@@ -136,6 +136,21 @@ def test_a_conflict_keeps_both(nfs, before):
     assert nfs.sh(f"cd /export/{name}; cat f f.conflict-*; ls -A | wc -l") == "one\ntwo\n2\n"
 
 
+def test_files_are_extended_and_changed_in_place(nfs):
+    mount_both(nfs, "squashed/grown", "--rule '*.db inplace'")
+    task(nfs, "a", "head -c 300000 /dev/zero | tr -c y x | tee f >t.db; echo 1 >small.db")
+    inodes = nfs.sh("stat -c %i /export/squashed/grown/*")
+    for node in "ba":
+        task(nfs, node, f"echo {node} >>f; echo {node} >small.db; "
+                        f"echo {node} | dd of=t.db bs=1 seek={ord(node) * 1000} conv=notrunc")
+    assert nfs.sh("stat -c %i /export/squashed/grown/*") == inodes
+    task(nfs, "b", "stat f")
+    nfs.sh("echo one >>/a/f; echo two >>/b/f; stagefs sync /a")
+    assert "f.conflict-" in nfs.sh("stagefs sync /b", status=1)
+    assert nfs.sh("cd /export/squashed/grown; cat f f.conflict-* t.db small.db | tr -s x"
+                  ).split() == "xb a one xb a two xa xb xa".split()
+
+
 def test_a_file_that_is_replaced_in_mid_read_gives_one_version(nfs):
     mount_both(nfs, "replaced")
     task(nfs, "a", "head -c 40000000 /dev/zero >f")

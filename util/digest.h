@@ -19,3 +19,7 @@ struct digest {
  * already are ignored. It always returns 0, so that it can serve as a sink. */
 int digest_add(void *context, const void *bytes, size_t size, uint64_t offset);
 uint64_t digest_end(struct digest *digest);
+
+/* A sum over bytes at `offset`, for the same purpose. Zeros add nothing, and the sums of a range's
+ * parts add up to its own, however it is cut. */
+uint64_t digest_sum(const void *bytes, size_t size, uint64_t offset);

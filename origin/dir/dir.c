@@ -163,6 +163,7 @@ int dir_open(const char *location, struct traffic *traffic, struct origin **orig
                                           .append = dir_append,
                                           .patch = dir_patch,
                                           .rewrite = dir_rewrite,
+                                          .edit = dir_edit,
                                           .rename = dir_rename,
                                           .copy = dir_copy,
                                           .remove_copied = dir_remove_copied,

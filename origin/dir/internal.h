@@ -200,6 +200,7 @@ int dir_patch(struct origin *origin, const char *path, uint64_t keep,
               struct origin_stat *st);
 int dir_rewrite(struct origin *origin, const struct origin_put *put, uint64_t keep,
                 struct origin_stat *st);
+int dir_edit(struct origin *origin, struct origin_edit *edit, struct origin_stat *st);
 int dir_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
                const struct version *replaces, struct origin_stat *st);
 int dir_copy(struct origin *origin, const char *from, const char *temporary, int64_t *began,

@@ -89,6 +89,8 @@ static enum support birth_time_in(const struct statx *sx)
 
 static struct origin_stat stat_of(const struct statx *sx)
 {
+    const uint64_t occupied = MIN(512 * sx->stx_blocks, sx->stx_size);
+
     return (struct origin_stat){.version = {.id = identity(sx),
                                             .size = sx->stx_size,
                                             .mtime = nanoseconds(sx->stx_mtime),
@@ -98,6 +100,7 @@ static struct origin_stat stat_of(const struct statx *sx)
                                             .uid = sx->stx_uid,
                                             .gid = sx->stx_gid},
                                 .ctime = nanoseconds(sx->stx_ctime),
+                                .unallocated = sx->stx_size - occupied,
                                 .rdev = makedev(sx->stx_rdev_major, sx->stx_rdev_minor)};
 }
 

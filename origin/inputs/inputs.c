@@ -300,6 +300,17 @@ static int inputs_rewrite(struct origin *origin, const struct origin_put *put, u
     return inputs->inner->ops->rewrite(inputs->inner, put, keep, st);
 }
 
+static int inputs_edit(struct origin *origin, struct origin_edit *edit, struct origin_stat *st)
+{
+    struct inputs *inputs = (struct inputs *)origin;
+    int rc = locate(inputs, edit->path, NULL) == PLACE_INNER
+                 ? inputs->inner->ops->edit(inputs->inner, edit, st)
+                 : -EOPNOTSUPP;
+
+    /* A put makes the directories that only the manifest has. */
+    return rc == -ENOENT && !edit->version ? -EOPNOTSUPP : rc;
+}
+
 /* These two follow a rename or a link, which has checked the paths. */
 static int inputs_copy(struct origin *origin, const char *from, const char *temporary,
                        int64_t *began, struct origin_stat *st)
@@ -405,6 +416,7 @@ int inputs_open(struct origin *inner, const struct origin_options *options, stru
     inputs->ops.access = inner->ops->access ? inputs_access : NULL;
     inputs->ops.hold = inner->ops->hold ? inputs_hold : NULL;
     inputs->ops.rewrite = inner->ops->rewrite ? inputs_rewrite : NULL;
+    inputs->ops.edit = inner->ops->edit ? inputs_edit : NULL;
     inputs->ops.copy = inner->ops->copy ? inputs_copy : NULL;
     inputs->ops.remove_copied = inner->ops->copy ? inputs_remove_copied : NULL;
     inputs->ops.read_held = inner->ops->read_held;

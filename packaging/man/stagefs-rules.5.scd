@@ -68,13 +68,18 @@ A path has one of these:
 	work as locks between nodes.
 
 It may also have any of these. A later line takes one back with *-private*,
-*-pin* or *-ttl*.
+*-pin*, *-inplace* or *-ttl*.
 
 *private*
 	No other host makes names here, so a missing name costs the origin no lookup.
 
 *pin*
 	Once fetched, the file is never evicted.
+
+*inplace*
+	The file is created at the origin under its own name, and later only its
+	changed ranges are sent. A reader there may see it half written. Use it for
+	files that a *marker* guards, and for large files with small changes.
 
 *ttl=*_D_, *ttl=forever*
 	Replaces *--ttl*. *forever* holds even under *stagefs exec*.

@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "stage/flush/in_place.h"
+
 #define MOST_KEPT 512 /* in all bursts, as each still has its claim */
 #define MOST_WAIT SECOND
 #define MOST_TASK_WAIT (20 * MILLISECOND)
@@ -158,7 +160,7 @@ void burst_join(struct flush_op *op)
     const struct heap_item *next = heap_first(&flusher->queue);
     if (burst->running++ || burst->kept_count || (next && next->due <= clock_now()))
         op->sync.path = kind == STEP_REMOVE ? op->claim.from : op->claim.to;
-    if (kind == STEP_PUT && intent->bytes.end && !intent->replaced &&
+    if (kind == STEP_PUT && intent->bytes.end && !intent->replaced && !op->in_place->kind &&
         origin_can(flusher->core, ORIGIN_SUBDIRS))
         give_subdir(burst, op);
 }

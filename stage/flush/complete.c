@@ -1,7 +1,7 @@
 /* The end of an op: what its outcome means for the cache, and for those who wait. */
 #include <string.h>
 
-#include "stage/flush/op.h"
+#include "stage/flush/in_place.h"
 
 #define LEFT_OPEN (10 * MILLISECOND)
 
@@ -155,6 +155,7 @@ static void take_outcome(struct flusher *flusher, struct dirty_entry *dirty, str
     times_after(op);
     if (done && all_flushed(flusher, dirty, op))
         dirty_flushed(flusher, dirty, op->seq, op->transfer.began);
+    in_place_complete(op, entry);
 }
 
 static void release_covered(struct flusher *flusher, const struct flush_op *op)

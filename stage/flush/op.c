@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "stage/flush/op.h"
+#include "stage/flush/in_place.h"
 
 /* A leading zero marks a name that may hold the only copy of a file, which others must not take for
  * litter. */
@@ -62,6 +62,7 @@ void op_free(struct flush_op *op)
     free(op->covered);
     free(op->detail);
     copied_free(op->copied);
+    in_place_free(op->in_place);
     free(op);
 }
 
@@ -81,6 +82,10 @@ void op_record(struct flush_op *op)
 
 void intent_end(struct cache *cache, struct entry *entry, uint32_t returned)
 {
+    if (S_ISREG(entry->mode)) {
+        changes_end(cache, entry, returned & ENTRY_REWRITTEN);
+        blob_delete(cache, BLOB_PROGRESS, entry->ino);
+    }
     entry_intent_ended(entry, returned);
     blob_delete(cache, BLOB_INTENT, entry->ino);
 }
@@ -162,7 +167,8 @@ static bool passes_acls_on(struct cache *cache, uint64_t ino)
     struct acls acls = entry_get(cache, ino, &dir) ? acls_of(cache, &dir) : (struct acls){0};
 
     free(acls.posix.bytes);
-    return acls.inherited || !acls.stored;
+    /* The origin may still have a default ACL that was removed here. */
+    return acls.inherited || !acls.stored || dir.flags & (ENTRY_NEW_ACLS | ENTRY_INTENT);
 }
 
 static void load_acls(struct flusher *flusher, struct flush_op *op, const struct entry *entry)
@@ -384,6 +390,8 @@ struct flush_op *op_prepare(struct flusher *flusher, struct dirty_entry *dirty,
         *blocker = other ? other->ino : 0;
         return NULL;
     }
+    if (sends_bytes(&intent))
+        in_place_prepare(op, &entry);
     if (step->kind != STEP_FETCH)
         commit_intent(flusher, op, &entry);
     load_attrs(flusher, op, &entry, dirty->kind);
@@ -417,5 +425,5 @@ int op_prepare_again(struct flush_op *op, const struct dirty_entry *dirty)
         op->file = open_file_hold(flusher->inodes, &entry);
     }
     load_attrs(flusher, op, &entry, dirty->kind);
-    return 0;
+    return in_place_restore(op, &entry);
 }

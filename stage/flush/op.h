@@ -80,6 +80,14 @@ void snapshot_close(struct snapshot *snapshot);
 /* With `patch`, the source's data is only what the origin's copy lacks, given that it has the
  * first `keep` bytes. */
 struct origin_source snapshot_source(struct snapshot *snapshot, bool patch, uint64_t keep);
+/* The first gap that ends after `offset`; without one, an empty one at the end. */
+struct range snapshot_gap(const struct snapshot *snapshot, uint64_t offset);
+/* The version that its gaps are read from; NULL if it has none, or that is no ordinary file. */
+const struct version *snapshot_base(const struct snapshot *snapshot);
+/* From then on, the tally is the digest_sum() of what the latest source has given, or 0 if that was
+ * not read in order. */
+void snapshot_keep_tally(struct snapshot *snapshot);
+uint64_t snapshot_tally(const struct snapshot *snapshot);
 /* The digest of its bytes; 0 if it lacks some. */
 uint64_t snapshot_digest(struct snapshot *snapshot);
 /* The error that a read gave, or 0; -ECANCELED if the body was overwritten. */

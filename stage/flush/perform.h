@@ -104,6 +104,7 @@ struct flush_op {
     const struct origin_user *user;
     struct open_file *file;
     struct snapshot *snapshot;
+    struct in_place *in_place;
     struct pack *pack;
     struct burst *burst;           /* while it runs in one */
     struct subdir *subdir;         /* of that, for its temporary */

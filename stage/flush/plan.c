@@ -418,8 +418,8 @@ struct step plan_spill(const struct planner *planner, uint64_t ino, uint64_t las
     if (entry_rule(planner->core, &entry).kind == RULE_LOG && !(entry.flags & ENTRY_REWRITTEN))
         return none;
     /* The rename of a hidden copy would take a colleague's file from them. */
-    if (!active(&walk, ino, ACTIVE_FOREIGN) || !entry.names ||
-        slot_get(walk.cache, &place).there != ino)
+    if (!entry.names || slot_get(walk.cache, &place).there != ino ||
+        !(active(&walk, ino, ACTIVE_FOREIGN) || spills_in_place(planner->core, &entry, &place)))
         place = hiding_place(&walk, place.dir, HERE);
     return permitted(&walk, step_of(STEP_PUT, ino, NULL, &place));
 }

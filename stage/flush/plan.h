@@ -56,5 +56,7 @@ struct step plan_spill(const struct planner *planner, uint64_t ino, uint64_t las
 bool plan_needed(struct cache *cache, const struct entry *entry);
 /* Whether no name of the entry is left to make or remove at the origin. */
 bool plan_names_agree(const struct planner *planner, const struct entry *entry);
+/* in_place.c: whether its changes may go into the file that the origin has at `place` now. */
+bool spills_in_place(const struct core *core, const struct entry *entry, const struct place *place);
 /* Whether the entry, under `pack`, goes into an archive. */
 bool plan_packable(struct cache *cache, const struct entry *entry);

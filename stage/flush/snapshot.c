@@ -17,6 +17,7 @@
 struct snapshot {
     struct core *core;
     bool firm, has_body, save_ahead;
+    bool own_copy; /* its gaps are in a version of this very file, which others may change */
     uint64_t size;
     struct range *gaps;
     size_t gap_count;
@@ -27,6 +28,9 @@ struct snapshot {
     struct transfer *transfer;
     bool patch;
     uint64_t keep;
+    bool stale; /* the gaps cannot be read */
+    bool tallied;
+    uint64_t tally, tally_end;
 
     /* Under the stage's lock */
     unsigned holders;
@@ -63,6 +67,8 @@ int snapshot_take(struct flusher *flusher, const struct entry *entry, uint64_t s
     }
     if (snapshot->gap_count)
         snapshot->source = source_of(flusher->core, entry);
+    snapshot->own_copy =
+        source_is_plain(entry) && !(entry->flags & (ENTRY_SPILLED | ENTRY_APPENDED));
     *result = snapshot;
     return 0;
 }
@@ -173,11 +179,25 @@ void snapshot_close(struct snapshot *snapshot)
 
 int snapshot_error(struct snapshot *snapshot)
 {
-    return snapshot->error;
+    return snapshot->error ? snapshot->error : snapshot->stale ? -ESTALE : 0;
 }
 
-/* The first gap that ends after `offset`; without one, an empty one at the end. */
-static struct range gap_after(const struct snapshot *snapshot, uint64_t offset)
+const struct version *snapshot_base(const struct snapshot *snapshot)
+{
+    return snapshot->gap_count && snapshot->own_copy ? &snapshot->source.version : NULL;
+}
+
+void snapshot_keep_tally(struct snapshot *snapshot)
+{
+    snapshot->tallied = true;
+}
+
+uint64_t snapshot_tally(const struct snapshot *snapshot)
+{
+    return snapshot->tally_end == UINT64_MAX ? 0 : snapshot->tally;
+}
+
+struct range snapshot_gap(const struct snapshot *snapshot, uint64_t offset)
 {
     for (size_t i = 0; i < snapshot->gap_count; i++)
         if (snapshot->gaps[i].end > offset)
@@ -220,7 +240,7 @@ static int read_bytes(void *context, void *buffer, size_t size, uint64_t offset)
 
     snapshot->transfer->progressed = clock_now();
     for (uint64_t at = offset, end; !rc && at < offset + size; at = end) {
-        struct range gap = gap_after(snapshot, at);
+        struct range gap = snapshot_gap(snapshot, at);
         bool remote = gap.start <= at && at < gap.end;
         end = MIN(offset + size, remote ? gap.end : gap.start > at ? gap.start : UINT64_MAX);
         struct range part = {at, end};
@@ -228,8 +248,13 @@ static int read_bytes(void *context, void *buffer, size_t size, uint64_t offset)
                                  &(struct window){buffer, offset})
                     : read_local(snapshot, (char *)buffer + (at - offset), part);
     }
-    if (rc == -ESTALE || rc == -ECANCELED)
+    snapshot->stale |= rc == -ESTALE;
+    if (rc == -ECANCELED)
         snapshot->error = rc;
+    if (!rc && snapshot->tallied) {
+        snapshot->tally += digest_sum(buffer, size, offset);
+        snapshot->tally_end = offset < snapshot->tally_end ? UINT64_MAX : offset + size;
+    }
     return rc;
 }
 
@@ -256,7 +281,7 @@ static struct range local_stretch(struct snapshot *snapshot, uint64_t offset)
 static bool find_data(void *context, uint64_t offset, uint64_t *start, uint64_t *end)
 {
     struct snapshot *snapshot = context;
-    struct range gap = gap_after(snapshot, offset), data;
+    struct range gap = snapshot_gap(snapshot, offset), data;
 
     if (!snapshot->patch) {
         data = local_stretch(snapshot, offset);
@@ -264,7 +289,7 @@ static bool find_data(void *context, uint64_t offset, uint64_t *start, uint64_t 
             data = (struct range){MAX(gap.start, offset), gap.end};
     } else {
         /* The copy has the gaps' bytes, and may have old ones where the body has a hole. */
-        for (;; offset = gap.end, gap = gap_after(snapshot, offset)) {
+        for (;; offset = gap.end, gap = snapshot_gap(snapshot, offset)) {
             data = offset < snapshot->keep ? (struct range){offset, snapshot->keep}
                                            : local_stretch(snapshot, offset);
             data.end = MIN(data.end, gap.start);
@@ -281,6 +306,7 @@ struct origin_source snapshot_source(struct snapshot *snapshot, bool patch, uint
 {
     snapshot->patch = patch;
     snapshot->keep = keep;
+    snapshot->tally = snapshot->tally_end = 0;
     return (struct origin_source){snapshot->size, read_bytes, find_data, snapshot};
 }
 

@@ -30,6 +30,19 @@ enum outcome step_check_source(struct origin *origin, struct flush_op *op)
     return OUTCOME_DONE;
 }
 
+struct origin_attrs step_changed_attrs(const struct flush_op *op)
+{
+    const uint32_t taken = op->intent.taken;
+    struct origin_attrs attrs = op->attrs;
+
+    attrs.set &= ORIGIN_SET_MTIME | ORIGIN_SET_ACLS;
+    attrs.set |= (taken & ENTRY_NEW_MODE ? ORIGIN_SET_MODE : 0) |
+                 (taken & ENTRY_NEW_OWNER ? ORIGIN_SET_OWNER : 0);
+    if (taken & ENTRY_NEW_XATTRS && op->flusher->core->config.xattrs && !op->keep_xattrs)
+        attrs.set |= ORIGIN_SET_XATTRS;
+    return attrs;
+}
+
 void step_record(struct flush_op *op, enum progress progress)
 {
     op->intent.published = progress;

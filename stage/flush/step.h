@@ -32,6 +32,9 @@ int step_has_digest(struct origin *origin, uint64_t expected, const char *path,
 int step_check_digest(struct origin *origin, const struct flush_op *op, const char *path,
                       const struct version *version);
 
+/* Of the op's attributes, those that a file lacks which is changed in place. */
+struct origin_attrs step_changed_attrs(const struct flush_op *op);
+
 enum outcome step_put(struct origin *origin, struct flush_op *op);
 enum outcome step_append(struct origin *origin, struct flush_op *op);
 enum outcome step_patch(struct origin *origin, struct flush_op *op);

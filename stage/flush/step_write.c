@@ -2,6 +2,7 @@
 #include <string.h>
 #include <sys/param.h>
 
+#include "stage/flush/in_place.h"
 #include "stage/flush/step.h"
 
 static int announce(struct flush_op *op, const struct version *version, enum progress progress)
@@ -128,11 +129,7 @@ static int rewrite(struct origin *origin, struct flush_op *op, struct origin_put
 
     request.source = (struct origin_source){growth.all.size, read_growth, find_growth, &growth};
     request.publishing = rewriting;
-    request.attrs.set &= ORIGIN_SET_MTIME | ORIGIN_SET_ACLS;
-    request.attrs.set |= (intent->taken & ENTRY_NEW_MODE ? ORIGIN_SET_MODE : 0) |
-                         (intent->taken & ENTRY_NEW_OWNER ? ORIGIN_SET_OWNER : 0);
-    if (intent->taken & ENTRY_NEW_XATTRS && op->flusher->core->config.xattrs && !op->keep_xattrs)
-        request.attrs.set |= ORIGIN_SET_XATTRS;
+    request.attrs = step_changed_attrs(op);
     *origin_detail()->text = 0;
     return origin->ops->rewrite(origin, &request, intent->sent, &op->st);
 }
@@ -208,7 +205,7 @@ static enum outcome conclude_put(struct origin *origin, struct flush_op *op, int
     return intent->published ? step_refused(op, rc) : OUTCOME_FAILED;
 }
 
-enum outcome step_put(struct origin *origin, struct flush_op *op)
+static enum outcome put_whole(struct origin *origin, struct flush_op *op)
 {
     const struct intent *intent = &op->intent;
     struct origin_put request = {.path = op->claim.to,
@@ -242,6 +239,26 @@ enum outcome step_put(struct origin *origin, struct flush_op *op)
     if ((rc == -EACCES || rc == -EPERM) && request.keep_owner && !request.litter)
         rc = rewrite(origin, op, request);
     return conclude_put(origin, op, rc, request.litter);
+}
+
+enum outcome step_put(struct origin *origin, struct flush_op *op)
+{
+    struct in_place *in_place = op->in_place;
+    enum outcome outcome;
+
+    if (!in_place)
+        return put_whole(origin, op);
+    if (op->again)
+        return in_place_probe(origin, op);
+    if (in_place->kind && in_place_edit(origin, op, &outcome)) {
+        bool read_all = in_place->unproven || !op->intent.sent;
+        in_place->prefix = read_all ? snapshot_tally(op->snapshot) : 0;
+        return outcome;
+    }
+    outcome = op->error ? conclude_put(origin, op, op->error, false) : put_whole(origin, op);
+    in_place->kind = EDIT_NONE;
+    in_place->prefix = op->intent.published == PROGRESS_IN_PLACE ? 0 : snapshot_tally(op->snapshot);
+    return base_check(origin, op, outcome);
 }
 
 /* How much of a batch the origin has. */

@@ -67,7 +67,8 @@ void times_after(const struct flush_op *op)
         note_own_change(op, op->ino);
     if (kind == STEP_MOVE || kind == STEP_REMOVE)
         disturbed(op, intent->from.dir);
-    if (intent->to.dir && !(kind == STEP_APPEND && intent->replaced == op->ino))
+    if (intent->to.dir && !(intent->replaced == op->ino &&
+                            (kind == STEP_APPEND || intent->published == PROGRESS_IN_PLACE)))
         disturbed(op, intent->to.dir);
     if (kind == STEP_MKDIR &&
         (op->outcome == OUTCOME_DONE || (op->outcome == OUTCOME_MERGED && op->again)))

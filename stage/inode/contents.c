@@ -63,7 +63,7 @@ int contents_prepare(struct open_file *file, struct range range, uint64_t room)
         if (file->unmeasured >= MEASURE_EVERY)
             open_file_measure(file, &entry);
         if (!file->dirty || range.start < file->sent)
-            open_file_dirty(file, NULL, &entry, range.start);
+            open_file_dirty(file, NULL, &entry, range);
         else
             entry_put(inodes->cache, &entry);
     }
@@ -199,7 +199,7 @@ int contents_truncate(struct open_file *file, struct call *call, struct entry *e
 
     if (rc)
         return rc;
-    open_file_dirty(file, call, entry, rest.start);
+    open_file_dirty(file, call, entry, rest);
     /* Recorded first: an origin's copy that is patched must be cut too. */
     entry->sent = MIN(entry->sent, size);
     if (!file->complete)
@@ -265,6 +265,24 @@ void contents_trim(struct open_file *file, const struct entry *entry)
 {
     if (!file->writers && ftruncate(file->fd, (off_t)entry->size) < 0)
         log_debug("cannot trim a body: %s", strerror(errno));
+}
+
+int contents_give_up_gaps(struct inodes *inodes, struct entry *entry)
+{
+    struct open_file *file = open_file_hold(inodes, entry);
+    int rc = open_file_body(file, entry);
+
+    /* A fetch that failed may have left bytes of another version. */
+    for (struct range gap = {0}; !rc && gap_next(inodes->cache, entry->ino, gap.end, &gap);)
+        rc = punch(file, gap);
+    if (!rc) {
+        gap_remove(inodes->cache, entry->ino, (struct range){0, UINT64_MAX});
+        source_forget_base(inodes->cache, entry->ino);
+        open_file_measure(file, entry);
+        entry_put(inodes->cache, entry);
+    }
+    open_file_release(file);
+    return rc;
 }
 
 static void evict_range(struct open_file *file, struct range range)

@@ -5,9 +5,6 @@
 
 #include "stage/inode/internal.h"
 #include "util/file.h"
-#include "util/units.h"
-
-#define LEAST_HOLE (64 * KIB)
 
 void fill_begin(struct inodes *inodes, struct fill *fill, const struct entry *entry,
                 struct range range)
@@ -94,6 +91,15 @@ struct fill *fill_covering(struct open_file *file, struct range *range, unsigned
             found = fill;
     }
     return found;
+}
+
+struct fill *fill_oldest(struct open_file *file)
+{
+    struct fill *fill, *oldest = NULL;
+
+    LIST_FOREACH (fill, &file->fills, of_file)
+        oldest = fill;
+    return oldest;
 }
 
 void fills_stop(struct open_file *file)

@@ -87,8 +87,17 @@ struct source {
 };
 
 struct source source_of(const struct core *core, const struct entry *entry);
+/* The gaps are in that version at `path` from now on, until the entry has a copy of its own. */
+void source_set_base(struct cache *cache, uint64_t ino, const char *path,
+                     const struct version *version);
+bool source_has_base(struct cache *cache, uint64_t ino);
+void source_forget_base(struct cache *cache, uint64_t ino);
 /* Whether any part may be read from the origin's copy of this very file, at any time. */
 bool source_is_plain(const struct entry *entry);
+
+/* Roughly how many of the bytes that are not fetched are holes. */
+uint64_t sparse_bytes(struct cache *cache, const struct entry *entry);
+void sparse_learn(struct cache *cache, const struct entry *entry, const struct origin_stat *st);
 
 /* Packed entries. They need no flush of their own, and can be fetched back from their archive. */
 
@@ -282,6 +291,10 @@ void open_files_measure(struct inodes *inodes);
 
 /* The bytes of an open file. Those that say so release the lock. */
 
+/* A file up to this size is fetched even before a change that will be sent alone. That costs
+ * little, and keeps this node's version whole whatever happens to the origin's. */
+#define FETCHED_BEFORE_CHANGE (UINT64_C(128) << 10)
+
 /* Notes where a reader is, and returns whether the body is open and has no gaps. */
 bool contents_seek_reader(struct open_file *file, uint64_t offset);
 /* Releases the lock. */
@@ -306,6 +319,8 @@ off_t contents_seek(struct open_file *file, uint64_t offset, int whence);
 uint64_t contents_last_line_end(struct open_file *file, struct range range);
 /* Takes back what a fill has put past the end. */
 void contents_trim(struct open_file *file, const struct entry *entry);
+/* Makes holes of all the gaps, and puts the entry. */
+int contents_give_up_gaps(struct inodes *inodes, struct entry *entry);
 /* Makes gaps of two ranges that the origin has. Puts the entry. */
 void contents_evict(struct open_file *file, struct entry *entry, struct range a, struct range b);
 
@@ -328,6 +343,7 @@ void fill_begin(struct inodes *inodes, struct fill *fill, const struct entry *en
 int fill_store(struct fill *fill, const void *bytes, size_t size, uint64_t offset);
 /* With `filled`, removes the gap. The caller then wakes the waiters, and releases the file. */
 void fill_end(struct fill *fill, bool filled);
+struct fill *fill_oldest(struct open_file *file);
 /* Cancels all fetches, and returns once the gaps no longer change. */
 void fills_stop(struct open_file *file);
 /* The fill that has the start of `range`; or NULL, with the range cut short of the next one.

@@ -4,6 +4,10 @@
 #include "stage/inode/inode.h"
 #include "util/cleanup.h"
 #include "util/map.h"
+#include "util/units.h"
+
+/* Fetched zeros become a hole from this many on. */
+#define LEAST_HOLE (64 * KIB)
 
 /* Rounds of waiting for the kernel's reports. */
 struct closes {
@@ -99,9 +103,9 @@ static inline void open_file_note_read(struct open_file *file)
 void open_file_drain(struct open_file *file);
 /* Updates what the entry's body occupies; the caller puts it. */
 void open_file_measure(struct open_file *file, struct entry *entry);
-/* Records, before the fact, that the bytes from `offset` on may change. Puts the entry. */
+/* Records, before the fact, that the range may change. Puts the entry. */
 void open_file_dirty(struct open_file *file, struct call *call, struct entry *entry,
-                     uint64_t offset);
+                     struct range range);
 /* Clears the body's own mtime, so that any later write shows in it. */
 void open_file_stamp(struct open_file *file);
 /* Takes in what the kernel has written to the body. */

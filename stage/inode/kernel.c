@@ -41,6 +41,8 @@ void entry_stat(struct inodes *inodes, const struct entry *entry, struct stat *s
     /* Bytes that are not fetched count, or programs would take the file for a hole. */
     if (entry->flags & ENTRY_BODY && entry_complete(inodes->cache, entry))
         occupied = entry->stored + (file ? MIN(file->unmeasured, size) : 0);
+    else
+        occupied -= sparse_bytes(inodes->cache, entry);
     *st = (struct stat){.st_ino = entry->ino,
                         .st_mode = entry->mode,
                         .st_nlink = link_count(inodes, entry),

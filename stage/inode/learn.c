@@ -245,6 +245,7 @@ static void confirm(struct inodes *inodes, struct entry *entry, const struct ori
     if (target && entry->flags & ENTRY_UNSTATED)
         blob_put(inodes->cache, BLOB_TARGET, entry->ino, target, strlen(target));
     learn_attributes(entry, st);
+    sparse_learn(inodes->cache, entry, st);
     entry->checked = time;
     entry_put(inodes->cache, entry);
 }

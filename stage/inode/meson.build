@@ -16,6 +16,7 @@ stage_sources += files(
   'reap.c',
   'rule.c',
   'source.c',
+  'sparse.c',
   'takeover.c',
   'unsettled.c',
 )

@@ -225,10 +225,19 @@ void open_file_created(struct open_file *file, const struct entry *entry)
 }
 
 void open_file_dirty(struct open_file *file, struct call *call, struct entry *entry,
-                     uint64_t offset)
+                     struct range range)
 {
-    entry_bytes_changed(entry, offset);
-    file->sent = entry->flags & ENTRY_REWRITTEN ? 0 : entry->sent;
+    struct cache *cache = file->inodes->cache;
+    bool listed = changes_listed(cache, entry);
+
+    if (range.start < entry->sent && !(entry->flags & ENTRY_REWRITTEN)) {
+        changes_unlist(cache, entry->ino);
+        listed = entry_rule(file->inodes->core, entry).inplace;
+    }
+    if (range.start < entry->sent && listed)
+        changes_add(cache, entry, range);
+    entry_bytes_changed(entry, range.start);
+    file->sent = entry->flags & ENTRY_REWRITTEN && !listed ? 0 : entry->sent;
     file->dirty = true;
     file->inodes->events.written(file->inodes->events.context, call, entry);
 }
@@ -264,7 +273,7 @@ void open_file_look(struct open_file *file)
     }
     uint64_t offset = file->passthrough.overwriters ? 0 : size;
     if ((!file->dirty || offset < file->sent) && entry_load(file->inodes, file->ino, &entry))
-        open_file_dirty(file, NULL, &entry, offset);
+        open_file_dirty(file, NULL, &entry, (struct range){offset, UINT64_MAX});
     file->inodes->events.grew(file->inodes->events.context);
 }
 

@@ -15,12 +15,27 @@ static void finish_truncation(struct inodes *inodes, struct entry *entry)
     blob_delete(inodes->cache, BLOB_TRUNCATION, entry->ino);
 }
 
+/* Whether the kernel may have overwritten bytes that the origin has. Format 1 did not note that. */
+static bool overwritten_unseen(struct inodes *inodes, const struct entry *entry)
+{
+    if (!(entry->flags & ENTRY_PASSED) || !(entry->flags & ENTRY_DIRTY))
+        return false;
+    return entry->flags & ENTRY_MAPPED ||
+           blob_next(inodes->cache, BLOB_PREFIX, entry->ino - 1) == entry->ino ||
+           (cache_found_format(inodes->cache) == 1 &&
+            entry_rule(inodes->core, entry).kind != RULE_LOG);
+}
+
 void entry_take_over(struct inodes *inodes, struct entry *entry)
 {
     struct range gap = {0};
 
     entry->checked = LONG_AGO;
     entry->used = 0;
+    if (overwritten_unseen(inodes, entry)) {
+        changes_unlist(inodes->cache, entry->ino);
+        entry_bytes_changed(entry, 0);
+    }
     if (passthrough_take_over(inodes, entry)) {
         entry_put(inodes->cache, entry);
         return;

@@ -8,6 +8,7 @@
 
 #define NEARBY (2 * MIB) /* the kernel's read-ahead arrives out of order */
 #define LARGE_WRITE (64 * KIB)
+#define SEEK_STEP MIB
 #define MOST_SIZE ((uint64_t)INT64_MAX)
 
 static int prepare_read(struct stage *stage, struct call *call, struct handle *handle,
@@ -39,8 +40,20 @@ ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, v
     return rc;
 }
 
-/* A file that fits is fetched before its first change, so that a change at the origin cannot leave
- * us with half of a version. A log only sends its new bytes, and a spilled copy is ours alone. */
+/* Whether the change will be sent without the rest of the file. */
+static bool sent_alone(struct stage *stage, const struct entry *entry, bool appending)
+{
+    struct rule rule = entry_rule(stage->core, entry);
+
+    if (rule.kind == RULE_LOG)
+        return appending;
+    return (appending || rule.inplace) && entry->size > FETCHED_BEFORE_CHANGE &&
+           stage->core->config.origin->ops->edit && rule.kind != RULE_PACK &&
+           rule.kind != RULE_LOCAL;
+}
+
+/* Any other file that fits is fetched before its first change, so that a change at the origin
+ * cannot leave us with half of a version. A spilled copy is ours alone. */
 static int fetch_before_change(struct stage *stage, struct call *call, struct open_file *file,
                                struct entry *entry, uint64_t size, bool appending)
 {
@@ -48,8 +61,8 @@ static int fetch_before_change(struct stage *stage, struct call *call, struct op
 
     if (!size || needless || entry_complete(stage->cache, entry))
         return 0;
-    if (source_is_plain(entry) && (size > stage->core->fetch_limit ||
-                                   (appending && entry_rule(stage->core, entry).kind == RULE_LOG)))
+    if (source_is_plain(entry) &&
+        (size > stage->core->fetch_limit || sent_alone(stage, entry, appending)))
         return 0;
     contents_seek_reader(file, 0);
     int rc = fetch_range(stage->fetcher, call, entry->ino, (struct range){0, size}, 0);
@@ -124,7 +137,7 @@ int truncate_entry(struct stage *stage, struct call *call, struct open_file *fil
                    struct entry *entry, uint64_t size)
 {
     struct range rest = {MIN(size, entry->size), UINT64_MAX};
-    int rc = fetch_before_change(stage, call, file, entry, rest.start, false);
+    int rc = fetch_before_change(stage, call, file, entry, rest.start, size >= entry->size);
 
     rc = rc ? rc : flush_before_overwrite(stage->flusher, call, entry->ino, rest);
     if (rc)
@@ -161,8 +174,42 @@ int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, 
                : -ESTALE;
 }
 
-off_t op_seek(struct stage *stage, struct handle *handle, uint64_t offset, int whence)
+/* Where the origin's copy has holes, only its bytes tell where. So the gaps on the way are fetched,
+ * and `call->opening_at` is how far nothing has been found. A search for a hole ends early rather
+ * than push out of the cache what is about to be read; the next search for data goes on from there.
+ */
+static int fetch_for_seek(struct stage *stage, struct call *call, struct handle *handle,
+                          uint64_t offset, int whence, uint64_t *found)
 {
+    struct range gap;
+
+    if (!gap_next(stage->cache, handle->ino, MAX(offset, call->opening_at), &gap) ||
+        gap.start > *found || (whence == SEEK_HOLE && gap.start == *found))
+        return 0;
+    call->opening_at = MAX(gap.start, MAX(offset, call->opening_at));
+    if (whence == SEEK_HOLE && call->opening_at - offset > stage->core->fetch_limit) {
+        *found = call->opening_at;
+        return 0;
+    }
+    uint64_t start = call->opening_at / SEEK_STEP * SEEK_STEP;
+    contents_seek_reader(handle->file, start);
+    return fetch_range(stage->fetcher, call, handle->ino, (struct range){start, start + SEEK_STEP},
+                       space_read_ahead(stage->space));
+}
+
+int op_seek(struct stage *stage, struct call *call, struct handle *handle, uint64_t offset,
+            int whence, uint64_t *found)
+{
+    struct entry entry;
+
     LOCKED(stage->core);
-    return contents_seek(handle->file, offset, whence);
+    call->user = handle->user;
+    off_t at = contents_seek(handle->file, MAX(offset, call->opening_at), whence);
+    if (at < 0)
+        return (int)at;
+    *found = at;
+    if (call->error || !entry_get(stage->cache, handle->ino, &entry) ||
+        !sparse_bytes(stage->cache, &entry))
+        return 0;
+    return fetch_for_seek(stage, call, handle, offset, whence, found);
 }

@@ -74,14 +74,16 @@ static int begin_writing(struct stage *stage, struct call *call, struct open_fil
     return rc;
 }
 
-static bool kernel_may_write(struct stage *stage, uint64_t ino, const struct rule *rule,
-                             const struct opening *opening)
+static bool kernel_may_write(struct stage *stage, const struct entry *entry,
+                             const struct rule *rule, const struct opening *opening)
 {
-    bool log_overwriter = rule->kind == RULE_LOG && !(opening->flags & O_APPEND);
+    /* What the kernel has overwritten is not known, so all of the file would have to be sent. */
+    bool overwriter =
+        (rule->kind == RULE_LOG || rule->inplace || entry->sent) && !(opening->flags & O_APPEND);
 
     /* Only the daemon can make a writer wait for room, or for the origin. */
-    return opening->back && !(opening->flags & O_DSYNC) && opening->pass_writes &&
-           !log_overwriter && rule->kind != RULE_MARKER && !flush_reads_body(stage->flusher, ino) &&
+    return opening->back && !(opening->flags & O_DSYNC) && opening->pass_writes && !overwriter &&
+           rule->kind != RULE_MARKER && !flush_reads_body(stage->flusher, entry->ino) &&
            space_ample(stage->space);
 }
 
@@ -91,7 +93,7 @@ static void choose_path(struct stage *stage, struct entry *entry, const struct r
     struct handle *handle = opening->handle;
     struct passthrough_offer offer = {
         opening->flags, opening->back, opening->context, handle->writer,
-        handle->writer && kernel_may_write(stage, entry->ino, rule, opening)};
+        handle->writer && kernel_may_write(stage, entry, rule, opening)};
 
     opening->backing = passthrough_open(handle->file, entry, rule, &offer, &handle->passthrough);
     handle->direct = opening->direct =

@@ -128,7 +128,8 @@ void op_written(struct stage *stage, uint64_t ino, size_t size);
 int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, int mode,
                  uint64_t offset, uint64_t size);
 /* SEEK_DATA and SEEK_HOLE. */
-off_t op_seek(struct stage *stage, struct handle *handle, uint64_t offset, int whence);
+int op_seek(struct stage *stage, struct call *call, struct handle *handle, uint64_t offset,
+            int whence, uint64_t *found);
 int op_flush(struct stage *stage, struct call *call, struct handle *handle);
 /* For a directory: the changes to its names. */
 int op_fsync(struct stage *stage, struct call *call, uint64_t ino);

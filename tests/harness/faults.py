@@ -33,6 +33,14 @@ class AtCalls(Interference):
             return True
 
 
+def kill_in_flush(mounted, meter, kind, number=0, error=0):
+    """Kills the daemon at that request of a sync. The request is then served, or fails."""
+    with meter.interfere(AtCalls(kind, [number], error, before=mounted.process.kill)) as killer:
+        mounted.sync(status=None)
+        assert killer.seen, f"the sync has no {kind} number {number}"
+        mounted.process.wait()
+
+
 def small_tmpfs(path, size):
     run("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", make_directory(path))
     return path

@@ -26,12 +26,13 @@ pack/**     pack
 through/**  through
 private/**  private
 pin/**      pin
+inplace/**  inplace
 fresh/**    ttl=0
 forever/**  ttl=forever
 """
 NODES = 0, 1
 PATIENCE = "30s"
-FILE_DIRECTORIES = "flush", "hold", "local", "through", "private", "pin", "fresh"
+FILE_DIRECTORIES = "flush", "hold", "local", "through", "private", "pin", "inplace", "fresh"
 DIRECTORIES = *FILE_DIRECTORIES, "log", "pack", "forever"
 FILES = [f"{directory}/{name}" for directory in FILE_DIRECTORIES for name in "ab"]
 LOGS = ["log/a", "log/b"]
@@ -99,7 +100,8 @@ class Pair:
             for path, texts in self.vouched.get(text_of(self.origin / marker), {}).items():
                 assert text_of(self.origin / path) in texts, f"{marker} came before {path}"
         for path, texts in self.possible.items():
-            assert text_of(self.origin / path) in texts, f"the origin's {path} is wrong"
+            text = text_of(self.origin / path)
+            assert text in texts or self.half_written(path, text), f"the origin's {path} is wrong"
         assert os.listdir(self.origin / "local") == [], "a local file has left"
         for path in LOGS:
             assert_log((text_of(self.origin / path) or "").encode(),
@@ -112,6 +114,11 @@ class Pair:
                 members.update((f"pack/{member.name}", tar.extractfile(member).read().decode())
                                for member in tar if member.isfile())
         assert members.items() <= self.packed.items() and self.packed_sent <= members.keys()
+
+    def half_written(self, path, text):
+        """Under `inplace`, a file is empty between its creation or truncation and its one write."""
+        return word(path) == "inplace" and text == "" and any(
+            path in peer.unflushed for peer in self.peers)
 
     def new_text(self, node):
         self.serial += 1

@@ -3,6 +3,7 @@
  */
 #pragma once
 
+#include "cache/cache.h"
 #include "tests/sim/kernel.h"
 #include "tests/sim/store.h"
 
@@ -10,6 +11,7 @@
 #define RIVALS_DIR "r"
 #define INPUTS_DIR "i"
 #define CROWD_DIR "c"
+#define GROWERS_DIR "g"
 
 struct actor {
     struct client client;
@@ -44,6 +46,13 @@ void crowd_arrival(const char *path, const struct object *object);
 /* scanner.c: goes through a directory of inputs in order */
 void inputs_init(void);
 struct actor *scanner_new(struct host *host);
+
+/* grower.c: one on each host, which all extend and overwrite the same files */
+void growers_init(void);
+struct actor *grower_new(struct host *host);
+void growers_arrival(const char *path, const struct object *file);
+/* An edit is about to write those bytes there. */
+void growers_overwrite(const struct object *file, const char *bytes, struct range range);
 
 /* Sleeps for a random time, from nothing to more than the flush delay. */
 void actor_pause(void);

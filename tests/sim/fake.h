@@ -32,6 +32,11 @@ int fake_abandon(struct origin *origin, const char *path, const char *temporary)
 int fake_rewrite(struct origin *origin, const struct origin_put *put, uint64_t keep,
                  struct origin_stat *st);
 
+/* origin_edit.c */
+
+void object_lock(struct object *object);
+int fake_edit(struct origin *origin, struct origin_edit *edit, struct origin_stat *st);
+
 /* origin_read.c */
 
 int fake_read(struct origin *origin, const char *path, const struct version *version,

@@ -82,6 +82,7 @@ void describe(struct object *object, struct origin_stat *st)
     *st = (struct origin_stat){.version = object->version, .ctime = (int64_t)object->version.stamp};
     if (!setup.ids)
         st->version.nlink = 1;
+    object->found_partial |= object->partial && object->author != thread_host();
     *seen_at = *seen_at ? *seen_at : sim_now;
 }
 
@@ -374,11 +375,8 @@ static int fake_append(struct origin *origin, struct origin_append *append, stru
     struct object *log = store_find(append->path);
     if (!S_ISREG(log->version.mode))
         return -ESTALE;
-    while (log->appender && log->appender->crashes == log->appender_crashes)
-        thread_sleep(setup.latency);
+    object_lock(log);
     NOTE(step_append);
-    log->appender = thread_host();
-    log->appender_crashes = log->appender->crashes;
     if (log->cuts)
         NOTE(cut_batch);
     if (!log->version.size)
@@ -517,6 +515,7 @@ struct origin *fake_origin_new(void)
         ops.remove_copied = fake_remove_copied;
         ops.abandon = fake_abandon;
     }
+    ops.edit = setup.edits ? fake_edit : NULL;
     ops.rewrite = setup.in_place ? fake_rewrite : NULL;
     fake->origin = (struct origin){&ops, setup.can, must(strdup("fake:")), traffic_new()};
     return &fake->origin;

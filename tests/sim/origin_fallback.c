@@ -72,6 +72,7 @@ int fake_rewrite(struct origin *origin, const struct origin_put *put, uint64_t k
         return rc;
     NOTE(step_rewrite);
     object->partial = true;
+    object->firm = 0;
     object_resize(object, MIN(keep, object->version.size));
     if ((rc = copy_source(origin, put->path, object, &put->source)))
         return rc;

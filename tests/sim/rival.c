@@ -100,6 +100,9 @@ void rivals_arrival(const char *path, const struct object *object)
     auto_free char *name = must(strndup(path, suffix - path));
     const struct object *first = store_find(name);
     NOTE(new_name_conflict);
+    /* Under `inplace`, the first may still have been empty when the second came. */
+    if (rules_match(setup.rules, name, false).inplace && first && first->found_partial)
+        return;
     REQUIRE(!first || !strstr(first->bytes, "from all") || strcmp(first->bytes, object->bytes),
             "7 (conflict)", "%s has the same bytes as %s", path, name);
 }

@@ -6,7 +6,7 @@
 #include "tests/sim/model.h"
 #include "tests/sim/origin_burst.h"
 
-#define MOST_ACTORS 8
+#define MOST_ACTORS 9
 #define LONGEST_RUN (7200 * SECOND)
 #define AFTER_FAULTS (200 * SECOND) /* a few of the longest pauses between attempts */
 
@@ -36,6 +36,8 @@ void watch_arrival(const char *path, const struct object *object)
         rivals_arrival(path, object);
     else if (path_within(path, CROWD_DIR))
         crowd_arrival(path, object);
+    else if (path_within(path, GROWERS_DIR))
+        growers_arrival(path, object);
 }
 
 /* A file that needs the name which a removal frees does so too. */
@@ -86,6 +88,8 @@ static void choose_origin(void)
     setup.boundaries = setup.ids && one_in(5);
     setup.in_place = setup.ids && one_in(5);
     setup.whole_seconds = setup.ids && one_in(4);
+    setup.edits = setup.ids && !one_in(6);
+    setup.growers = setup.edits && one_in(2);
     tally->rare[RARE_origin_without_ids] += !setup.ids;
     tally->rare[RARE_origin_without_patch] += !(setup.can & ORIGIN_PATCH);
 }
@@ -119,7 +123,7 @@ static void choose_setup(void)
     setup.switch_odds = PICK(switch_odds);
     choose_origin();
     add_rules("*.hold hold\n*.local local\n*.done marker\n*.thru through\n*/pk/u* pack\n"
-              "*.priv private\n*.pin pin\n*.ttl ttl=1s\n");
+              "*.priv private\n*.pin pin\n*.ttl ttl=1s\n*.inpl inplace\nr/*[0-3]-name inplace\n");
     if (setup.can & ORIGIN_APPEND)
         add_rules("*.log log\n");
     event("holds %d, boundaries %d, in place %d, whole seconds %d", setup.holds, setup.boundaries,
@@ -248,6 +252,10 @@ static void add_machine(unsigned index)
         machine->actors[machine->actor_count] = rival_new(host);
         machine->actors[machine->actor_count++]->steps = 30;
     }
+    if (setup.growers) {
+        machine->actors[machine->actor_count] = grower_new(host);
+        machine->actors[machine->actor_count++]->steps = 30;
+    }
 }
 
 static bool any_running(void)
@@ -335,6 +343,8 @@ static void direct(void *argument)
     shared_init();
     if (setup.scanners)
         inputs_init();
+    if (setup.growers)
+        growers_init();
     for (unsigned i = 0; i < setup.hosts; i++) {
         add_machine(i);
         thread_spawn(NULL, "init", supervise, &machines[i]);

@@ -179,6 +179,9 @@ void shared_loss(const char *path, const struct object *object)
     /* Another node may have sent the same bytes again. */
     if (!host || object->author == host || (write && write->author == host))
         return;
+    /* The empty file that a crash has left of a write equals that of any other node. */
+    if (!object->version.size && host->crashes)
+        return;
     NOTE(replaced_anothers);
     int64_t seen_at = object->seen_at[host->index];
     REQUIRE(name < PATHS && seen_at && seen_at <= sharers[host->index]->names[name].changed_at,

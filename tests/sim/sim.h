@@ -40,7 +40,8 @@
     X(quota_freed) X(steady_checked) X(new_name_conflict) X(namesake_renamed) \
     X(directory_time_checked) X(read_after_loss) X(read_after_touch) X(read_of_growth) \
     X(fetched_ahead) X(shared_sync) X(put_in_subdir) X(tree_published) X(tree_merged) X(tree_abandoned) \
-    X(rewrite_in_same_second) X(step_copy) X(step_rewrite)
+    X(rewrite_in_same_second) X(step_copy) X(step_rewrite) \
+    X(edit_created) X(edit_extended) X(edit_overwrote) X(edit_resumed) X(edit_conflict)
 /* clang-format on */
 
 #define RARE_ENUM(name) RARE_##name,
@@ -68,7 +69,8 @@ extern struct sim_options sim_options;
 /* What the seed has chosen for the whole run. */
 struct setup {
     unsigned hosts, can;
-    bool ids, crowds, rivals, scanners;
+    bool ids, crowds, rivals, scanners, growers;
+    bool edits;         /* the origin can extend and change a file in place */
     bool holds;         /* the origin can hold a file for a reader */
     bool boundaries;    /* between its directories, which no rename of a file can cross */
     bool in_place;      /* it does not let a file be replaced by its own new version */

@@ -177,7 +177,8 @@ void store_unlink(const char *path)
 
 void store_link(const char *path, struct object *object)
 {
-    object->version.nlink++;
+    if (!object->version.nlink++)
+        object->firm = UINT64_MAX;
     take_name(path, true);
     touch_parent(path);
     REQUIRE(count < MOST_STORED, "9 (idle)", "the origin fills up with names");

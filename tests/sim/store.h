@@ -14,6 +14,9 @@ struct object {
     struct object *successor;    /* what a direct writer has made of it in place */
     bool time_refused;           /* which is no failure for a directory */
     bool partial;                /* a change in place has not reached its end */
+    bool found_partial;          /* by another host than its author */
+    uint64_t firm;               /* how much of it no edit may change, but under `inplace` */
+    bool appending;              /* who has its lock writes under O_APPEND */
     bool read_by[MOST_HOSTS];    /* from its start to its end */
     unsigned cuts;               /* appends that have not reached their end */
     const struct host *appender; /* holds its lock, */
@@ -56,6 +59,9 @@ void path_move(char path[PATH_SIZE], const char *from, const char *to);
 
 /* origin.c */
 struct origin *fake_origin_new(void);
+
+/* origin_edit.c */
+bool object_is_locked(const struct object *object);
 
 /* The checks provide these. The calling thread's host is the one that has acted. */
 

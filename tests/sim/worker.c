@@ -5,8 +5,9 @@
 
 #define LONGEST_DIR 10
 
-static const char *const file_names[] = {"a",      "b",       "c",      "a",     "b",      "h.hold",
-                                         "i.hold", "l.local", "t.thru", "p.pin", "v.priv", "x.ttl"};
+static const char *const file_names[] = {"a",      "b",      "c",       "a",      "b",
+                                         "h.hold", "i.hold", "l.local", "t.thru", "p.pin",
+                                         "v.priv", "x.ttl",  "n.inpl",  "o.inpl"};
 static const char *const dir_names[] = {"a", "d", "e"};
 
 const struct inode *inode_at(const struct worker *worker, const char *path)
