@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/vfs.h>
 
 #include <slurm/slurm.h>
@@ -19,6 +20,11 @@
 #include "spank/spank.h"
 #include "util/cleanup.h"
 #include "util/job_record.h"
+
+/* glibc has these from 2.36. */
+#ifndef OPEN_TREE_CLONE
+#include <linux/mount.h>
+#endif
 
 #define START_PAUSE_US 20000
 #define MOST_MESSAGES 65536
@@ -74,29 +80,35 @@ static bool await_start(void)
     }
 }
 
-/* The user controls both paths, so they are opened with the user's ids, checked, and then used
- * through the descriptors. */
-static bool open_ends(uid_t user, int *from, int *to)
+/* The user controls the paths of the mount and the directory. So both are opened with the user's
+ * ids, checked, and then used through their descriptors. */
+static bool open_mount(uid_t user, int *fd)
 {
     auto_words struct words name = {0};
     struct statfs filesystem;
-    struct stat st;
 
-    *from = openat(task.record_fd, RECORD_MOUNT, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    if (*from < 0 || fstatfs(*from, &filesystem) < 0)
+    words_add(&name, "%s/" RECORD_MOUNT, task.record);
+    *fd = open(name.items[0], O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (*fd < 0 || fstatfs(*fd, &filesystem) < 0)
         return failed("its daemon does not answer");
     errno = ENOTCONN;
-    if (filesystem.f_type != FUSE_SUPER_MAGIC)
-        return failed("its daemon has ended");
-    *to = open(task.directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    if (*to < 0 || fstat(*to, &st) < 0)
+    return filesystem.f_type == FUSE_SUPER_MAGIC || failed("its daemon has ended");
+}
+
+static bool open_directory(uid_t user, int *fd)
+{
+    auto_words struct words name = {0};
+    struct stat st;
+
+    *fd = open(task.directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (*fd < 0 || fstat(*fd, &st) < 0)
         return failed("the directory cannot be opened");
-    words_add(&name, "/proc/self/fd/%d", *to);
+    words_add(&name, "/proc/self/fd/%d", *fd);
     errno = EPERM;
     return may_cover(name.items[0], &st, user) || failed("the directory is not yours to cover");
 }
 
-static bool open_as_user(spank_t spank, int *from, int *to)
+static bool open_as_user(spank_t spank, bool (*opener)(uid_t user, int *fd), int *fd)
 {
     uid_t user;
     gid_t group, own = getegid(), *groups;
@@ -108,25 +120,53 @@ static bool open_as_user(spank_t spank, int *from, int *to)
         return failed("Slurm does not name the job's user");
     /* Slurm sets the groups again after this hook. */
     bool ok = !setgroups(count, groups) && !setegid(group) && !seteuid(user)
-                  ? open_ends(user, from, to)
+                  ? opener(user, fd)
                   : failed("the user's ids cannot be taken");
-    return !seteuid(0) && !setegid(own) && ok;
+    return ((!seteuid(0) && !setegid(own)) || failed("root's ids cannot be taken again")) && ok;
+}
+
+/* A copy that can be attached in any namespace, or -1. */
+static int copy_mount(spank_t spank)
+{
+    auto_close int fd = -1;
+
+    if (!open_as_user(spank, open_mount, &fd))
+        return -1;
+    int copy = (int)syscall(SYS_open_tree, fd, "", OPEN_TREE_CLONE | O_CLOEXEC | AT_EMPTY_PATH);
+    if (copy < 0)
+        failed("the kernel does not copy it");
+    return copy;
+}
+
+/* job_container/tmpfs has put the task in a namespace that may be older than the mount. slurmstepd
+ * is still in the node's. */
+static int copy_nodes_mount(spank_t spank)
+{
+    auto_words struct words name = {0};
+
+    words_add(&name, "/proc/%d/ns/mnt", getppid());
+    auto_close int own = open("/proc/self/ns/mnt", O_RDONLY | O_CLOEXEC);
+    auto_close int nodes = open(name.items[0], O_RDONLY | O_CLOEXEC);
+    if (own < 0 || setns(nodes, CLONE_NEWNS) < 0)
+        return -1;
+    task.failure = NULL;
+    auto_close int copy = copy_mount(spank);
+    return !setns(own, CLONE_NEWNS) || failed("the job's namespace is lost") ? TAKE_FD(copy) : -1;
 }
 
 /* As a slave, the namespace still sees what an automounter mounts later. */
 static void enter_mount(spank_t spank)
 {
-    auto_words struct words ends = {0};
-    auto_close int from = -1, to = -1;
+    auto_close int copy = copy_mount(spank), directory = -1;
 
-    if (unshare(CLONE_NEWNS) < 0 || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) < 0) {
+    if (copy < 0 && (copy = copy_nodes_mount(spank)) < 0)
+        return;
+    if (unshare(CLONE_NEWNS) < 0 || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) < 0)
         failed("no mount namespace can be made");
-    } else if (open_as_user(spank, &from, &to)) {
-        words_add(&ends, "/proc/self/fd/%d", from);
-        words_add(&ends, "/proc/self/fd/%d", to);
-        if (mount(ends.items[0], ends.items[1], NULL, MS_BIND, NULL) < 0)
-            failed("it cannot be bound there");
-    }
+    else if (open_as_user(spank, open_directory, &directory) &&
+             syscall(SYS_move_mount, copy, "", directory, "",
+                     MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_EMPTY_PATH) < 0)
+        failed("it cannot be attached there");
 }
 
 /* Slurm enters the task's directory after this hook, and so through the mount. */

@@ -4,10 +4,13 @@ import errno
 import os
 import re
 import signal
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from harness import USER, contents, missing, populate, run, wait_until
+from harness import USER, contents, missing, populate, run, spawn, wait_until
 from harness.mount import make_directory
 from harness.sandbox import mount_table
 from slurm_site import FUSE_MAGIC, Site
@@ -387,4 +390,45 @@ def test_an_origin_that_hangs_at_the_start_costs_only_the_job(site, meter):
         site.ask("scancel", job)
         assert site.wait(job) == ["CANCELLED"] and "ran" not in site.output(job)
         site.assert_nodes_free()
+    site.assert_nothing_left()
+
+
+def test_a_job_container_that_is_older_than_the_mount(sandbox, meter):
+    """The job has a /tmp of its own, so the site is at another path."""
+    run("mount", "--rbind", sandbox.top, "/mnt")
+    top = Path("/mnt")
+    site = PluginSite(SimpleNamespace(work=top / "w", logs=top / "logs", build=top / "build"),
+                      SimpleNamespace(directory=meter.directory, point=top / "w/meter"))
+    (site.top / "job_container.conf").write_text("AutoBasePath=true\nBasePath=/run/containers\n")
+    site.start(more="JobContainerType=job_container/tmpfs\nPrologFlags=Contain\n")
+    for host in site.hosts.values():
+        run("install", "-d", "-m", "1777", "/run/stagefs", node=host)
+    job = site.batch(f"cd {site.cwd}; echo 1 >f; srun cat f; ls /tmp; stat -f -c %t .",
+                     "--hold", "--chdir=/", "--nodes=2")
+    with meter.hold("*"):
+        site.ask("scontrol", "release", job)
+        wait_until((site.logs / f"job-{job}").exists, "the job's start")
+    assert site.wait(job) == ["COMPLETED"] and site.output(job) == f"1\n1\n{FUSE_MAGIC}\n"
+    site.assert_nothing_left()
+
+
+@pytest.mark.parametrize("command", ["salloc --stagefs --nodes=2", "srun --stagefs --pty bash"])
+def test_an_interactive_shell(site, command):
+    site.start(more="LaunchParameters=use_interactive_step\n")
+    session = spawn("script", "-qec", command, "/dev/null", node=site, cwd=site.cwd, user=USER,
+                    env={"SHELL": "/bin/bash"}, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+    session.stdin.write(f"sh -c 'touch {site.work}/up; exec sleep 1000'\n")
+    session.stdin.flush()
+    site.await_pause("up")
+    session.stdin.write("\x03stat -f -c %t . >result; exit 7\n")
+    session.stdin.flush()
+    session.wait(timeout=60)
+    assert session.returncode == 7 and contents(site.home) == {"result": f"{FUSE_MAGIC}\n"}
+    site.assert_nothing_left()
+
+
+def test_a_heterogeneous_batch_job_is_refused(site):
+    job = site.start().batch("echo ran", "-n1", ":", "-n1")
+    wait_until(lambda: not site.ask("squeue", "-h"), "the job")
+    assert site.output(job) == "stagefs: a heterogeneous job cannot have --stagefs\n"
     site.assert_nothing_left()
