@@ -92,6 +92,13 @@ def check_package(files, origin, work):
     assert (origin / "out").read_text() == "data\n"
 
 
+def check_plugin(files):
+    with open("/etc/slurm/plugstack.conf.d/stagefs.conf") as conf:
+        [library] = re.findall(r"^optional (\S+)", conf.read(), re.M)
+    assert library in files.split() and "man8/spank_stagefs.8" in files
+    assert "slurm_spank_task_init" in run("nm", "--dynamic", "--defined-only", library).stdout
+
+
 @pytest.mark.slow
 def test_the_debian_package(clone, scratch_system, work, origin):
     need("dh", "debhelper"), need("lintian")
@@ -99,11 +106,15 @@ def test_the_debian_package(clone, scratch_system, work, origin):
     run("dpkg-buildpackage", "--build=binary", "--no-sign", cwd=clone, user=USER)
     shutil.rmtree(clone)
     [package] = work.glob("stagefs_*.deb")
-    run("lintian", "--fail-on", "error", package, user=USER)
+    [plugin] = work.glob("stagefs-slurm_*.deb")
+    run("lintian", "--display-info", "--fail-on", "error,warning,info", package, plugin, user=USER)
+    assert "python3" in run("dpkg-deb", "--field", package, "Recommends").stdout.split()
     run("dpkg", "--no-triggers", "--install", package)
+    run("dpkg", "--no-triggers", "--unpack", plugin)
+    check_plugin(run("dpkg", "--listfiles", "stagefs-slurm").stdout)
     assert f"stagefs_{stagefs('--version').stdout.split()[1]}_" in package.name
     check_package(run("dpkg", "--listfiles", "stagefs").stdout, origin, work)
-    run("dpkg", "--no-triggers", "--purge", "stagefs")
+    run("dpkg", "--no-triggers", "--purge", "stagefs-slurm", "stagefs")
     assert not os.path.exists("/usr/bin/stagefs") and not os.path.exists("/etc/stagefs.conf")
 
 
@@ -115,6 +126,8 @@ def test_the_rpm(clone, scratch_system, work, origin, build):
     run("git", "archive", f"--prefix={name}/", "-o", work / f"{name}.tar.gz", "HEAD", cwd=clone)
     run("rpmbuild", "--nodeps", "-tb", work / f"{name}.tar.gz", user=USER)
     [package] = work.glob(f"rpmbuild/RPMS/*/{name}-*.rpm")
+    [plugin] = work.glob("rpmbuild/RPMS/*/stagefs-slurm-[0-9]*.rpm")
     shutil.rmtree(work / "rpmbuild/BUILD")
-    run("rpm", "--dbpath", work / "rpmdb", "--install", "--nodeps", package)
+    run("rpm", "--dbpath", work / "rpmdb", "--install", "--nodeps", package, plugin)
+    check_plugin(run("rpm", "--query", "--list", "--package", plugin).stdout)
     check_package(run("rpm", "--query", "--list", "--package", package).stdout, origin, work)
