@@ -25,12 +25,15 @@
  * listed, and reading it is not counted. */
 #define METER_COUNTS ".meter"
 
-/* COUNTS is {"total", "changes", "bytes_read", "bytes_written", "by_kind": {"mkdir": N, ...}}. */
+/* COUNTS is {"total", "changes", "bytes_read", "bytes_written", "peak_rate", "by_kind": {"mkdir":
+ * N,
+ * ...}}, and with `by_directory` has "directories" (bench/census.h). */
 
 struct meter_config {
     const char *directory, *mountpoint;
     int64_t latency, cache;
     uint64_t max_ops;
+    bool by_directory;
     const char *mount_options; /* more for libfuse, or NULL */
     const char *referee;       /* an absolute path, or NULL */
 };
@@ -91,6 +94,7 @@ struct trial_config {
     bool second;     /* each run is measured after one that is not, in another mount */
     uint64_t tasks, workers;
     const char *seed, *ignore; /* may be NULL */
+    const char *pack;          /* a directory of the inputs to pack for the mount, or NULL */
     int64_t latency;
     uint64_t origin_ops;
     bool no_meter, keep;
@@ -100,7 +104,8 @@ struct trial_config {
 /* The result, which trees that differ do not prevent:
  * {"format": "stagefs-bench", "version": 1, "directory", "command" or "job" (both null for the
  *  storm), "second", "tasks", "workers", "latency", "origin_ops", "mount_options", "direct": RUN,
- *  "staged": RUN, "trees": trees_compare(), "kept": the scratch directory, if it stays}
+ *  "staged": RUN, "trees": trees_compare(), "kept": the scratch directory, if it stays,
+ * "untouched", "advice" (bench/advice.h) and "share_saved" with a meter, and util/setting.h's}
  * RUN is {"seconds", "seconds_flushed", "tasks_per_second" (if "tasks" is known), "requests":
  * COUNTS (with a meter), "rpcs": {"total", "by_kind"} (on NFS)}; "staged" has "io" and "absorbed"
  * too.

@@ -1,6 +1,8 @@
 config.set('METER_FUSE_API', fuse.version().version_compare('>= 3.12') ? 312 : 35)
 
 bench_sources = files(
+  'advice.c',
+  'census.c',
   'child.c',
   'meter.c',
   'nfs.c',

@@ -18,6 +18,7 @@
 #include <sys/queue.h>
 #include <sys/resource.h>
 
+#include "bench/census.h"
 #include "bench/referee.h"
 #include "bench/throttle.h"
 #include "util/cleanup.h"
@@ -78,8 +79,28 @@ static int admit(enum traffic_kind kind, const char *path, const char *to)
     if (is_counts(path) || is_counts(to))
         return EPERM;
     throttle_pass(meter.throttle, kind, shown(path));
+    if (meter.config->by_directory)
+        census_request(kind, shown(path), shown(to));
     return referee_ask(meter.config->referee, throttle_kind_name(kind), shown(path),
                        to ? shown(to) : NULL);
+}
+
+static int count_bytes(enum traffic_kind kind, const char *path, int done)
+{
+    if (done > 0)
+        throttle_add_bytes(meter.throttle, kind, done);
+    if (done > 0 && meter.config->by_directory)
+        census_bytes(kind, shown(path), done);
+    return done;
+}
+
+static json_t *counts_json(void)
+{
+    json_t *counts = throttle_json(meter.throttle);
+
+    if (meter.config->by_directory)
+        json_object_set_new(counts, "directories", census_json());
+    return counts;
 }
 
 static int result(ssize_t returned)
@@ -216,7 +237,7 @@ static int snapshot_counts(void)
 
     if (fd < 0)
         return -errno;
-    json_t *counts = throttle_json(meter.throttle);
+    json_t *counts = counts_json();
     int rc = json_dumpfd(counts, fd, JSON_INDENT(2));
     json_decref(counts);
     return rc < 0 || write(fd, "\n", 1) < 0 ? -EIO : TAKE_FD(fd);
@@ -252,9 +273,7 @@ static int on_read(const char *path, char *buffer, size_t size, off_t offset,
     if (handle_of(file)->counts)
         return (int)file_read_at(fd_of(file), buffer, size, offset);
     int done = METERED(read, path, (int)file_read_at(fd_of(file), buffer, size, offset));
-    if (done > 0)
-        throttle_add_bytes(meter.throttle, TRAFFIC_read, done);
-    return done;
+    return count_bytes(TRAFFIC_read, path, done);
 }
 
 static int on_write(const char *path, const char *buffer, size_t size, off_t offset,
@@ -262,9 +281,7 @@ static int on_write(const char *path, const char *buffer, size_t size, off_t off
 {
     int done = METERED_CALL(write, path, pwrite(fd_of(file), buffer, size, offset));
 
-    if (done > 0)
-        throttle_add_bytes(meter.throttle, TRAFFIC_write, done);
-    return done;
+    return count_bytes(TRAFFIC_write, path, done);
 }
 
 static int on_statfs(const char *path, struct statvfs *st)
@@ -542,7 +559,7 @@ json_t *meter_serve(bool foreground)
     }
     close(meter.root);
 
-    json_t *counts = throttle_json(meter.throttle);
+    json_t *counts = counts_json();
     throttle_close(meter.throttle);
     return counts;
 }

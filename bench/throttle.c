@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/file.h>
@@ -10,6 +11,7 @@
 
 #include "util/cleanup.h"
 #include "util/clock.h"
+#include "util/peak.h"
 #include "util/text.h"
 #include "util/trace.h"
 
@@ -22,6 +24,8 @@ struct throttle {
     char *shared_path;
     int shared; /* every throttle holds a shared flock on it, and the last removes it */
     _Atomic uint64_t requests[TRAFFIC_KIND_COUNT], bytes[TRAFFIC_KIND_COUNT];
+    pthread_mutex_t lock; /* guards the peak */
+    struct peak peak;
 };
 
 static int share_clock(struct throttle *throttle, int directory)
@@ -60,6 +64,7 @@ int throttle_open(int directory, int64_t latency, uint64_t max_ops, struct throt
 {
     struct throttle *made = NEW(struct throttle);
 
+    pthread_mutex_init(&made->lock, NULL);
     made->latency = latency;
     made->interval = max_ops ? (int64_t)(SECOND / max_ops) : 0;
     made->shared = -1;
@@ -84,6 +89,7 @@ void throttle_close(struct throttle *throttle)
             unlink(throttle->shared_path);
     }
     cleanup_close(&throttle->shared);
+    pthread_mutex_destroy(&throttle->lock);
     free(throttle->shared_path);
     free(throttle);
 }
@@ -115,6 +121,9 @@ void throttle_pass(struct throttle *throttle, enum traffic_kind kind, const char
         while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL) == EINTR)
             continue;
     }
+    pthread_mutex_lock(&throttle->lock);
+    peak_count(&throttle->peak, clock_now());
+    pthread_mutex_unlock(&throttle->lock);
     trace_span("origin", kind_names[kind], began, 0, path);
 }
 
@@ -135,7 +144,10 @@ json_t *throttle_json(struct throttle *throttle)
         total += count;
         changes += kind <= TRAFFIC_setattr ? count : 0;
     }
-    return must(json_pack("{sIsIsIsIso}", "total", total, "changes", changes, "bytes_read",
-                          (json_int_t)throttle->bytes[TRAFFIC_read], "bytes_written",
+    pthread_mutex_lock(&throttle->lock);
+    json_int_t peak = (json_int_t)throttle->peak.most;
+    pthread_mutex_unlock(&throttle->lock);
+    return must(json_pack("{sIsIsIsIsIso}", "total", total, "changes", changes, "peak_rate", peak,
+                          "bytes_read", (json_int_t)throttle->bytes[TRAFFIC_read], "bytes_written",
                           (json_int_t)throttle->bytes[TRAFFIC_write], "by_kind", by_kind));
 }

@@ -1,5 +1,5 @@
 /* The throttle of a metered directory: every request is counted there, waits for its turn under the
- * rate cap, and then for the latency. It has no lock, and is safe from any thread.
+ * rate cap, and then for the latency. It has its own lock, and is safe from any thread.
  *
  * The cap belongs to the directory, not to the mount: all of one user's throttles on one directory
  * draw from one clock in shared memory, as clients draw on one server.
@@ -26,5 +26,5 @@ void throttle_pass(struct throttle *throttle, enum traffic_kind kind, const char
 /* `kind` is read or write. */
 void throttle_add_bytes(struct throttle *throttle, enum traffic_kind kind, uint64_t size);
 
-/* {"total", "changes", "bytes_read", "bytes_written", "by_kind": {"mkdir": N, ...}} */
+/* {"total", "changes", "bytes_read", "bytes_written", "peak_rate", "by_kind": {"mkdir": N, ...}} */
 json_t *throttle_json(struct throttle *throttle);

@@ -5,12 +5,14 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "bench/advice.h"
 #include "bench/child.h"
 #include "bench/nfs.h"
 #include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/file.h"
+#include "util/setting.h"
 #include "util/text.h"
 
 #define RUN(...) child_program((const char *const[]){__VA_ARGS__, NULL}, NULL)
@@ -121,6 +123,10 @@ static int lay_out(struct trial *trial, struct why *why)
         return rc;
     const char *seed = made ?: trial->config->seed;
     rc = fill(trial, seed, trial->direct, why) ?: fill(trial, seed, trial->staged, why);
+    auto_free char *packed = path_join(trial->staged, trial->config->pack ?: "");
+    if (!rc && trial->config->pack && RUN("stagefs", "pack", "--remove", packed))
+        rc = why_set(why, -EIO, "cannot pack %s; give a directory of the inputs",
+                     trial->config->pack);
     if (!rc && (made || trial->config->second))
         usleep(SETTLING_US);
     return rc;
@@ -131,7 +137,8 @@ static int start_meter(struct trial *trial, const char *tree, const char *point,
     auto_free char *latency = text_format("%" PRId64 "us", trial->config->latency / MICROSECOND);
     auto_free char *ops = text_format("%" PRIu64, trial->config->origin_ops);
 
-    if (RUN("stagefs", "meter", "--latency", latency, "--max-ops", ops, tree, point))
+    if (RUN("stagefs", "meter", "--latency", latency, "--max-ops", ops, "--by-directory", tree,
+            point))
         return why_set(why, -EIO, "cannot meter %s", tree);
     trial->metered = point;
     return 0;
@@ -283,12 +290,47 @@ static json_t *describe(const struct trial_config *config)
         "mount_options", words_json(config->mount_options), "direct", "staged"));
 }
 
+static double total_of(const json_t *result, const char *run)
+{
+    const json_t *requests = json_object_get(json_object_get(result, run), "requests");
+
+    return json_number_value(json_object_get(requests, "total"));
+}
+
+static void conclude(const struct trial *trial, json_t *result)
+{
+    const json_t *staged = json_object_get(result, "staged");
+    const json_t *requests = json_object_get(staged, "requests");
+
+    setting_describe(result, trial->scratch);
+    json_object_set_new(result, "untouched",
+                        json_boolean(advice_untouched(json_object_get(staged, "absorbed"))));
+    if (!requests)
+        return;
+    if (total_of(result, "direct"))
+        json_object_set_new(result, "share_saved",
+                            json_real(1 - total_of(result, "staged") / total_of(result, "direct")));
+    json_object_set_new(result, "advice", advice_for(json_object_get(requests, "directories")));
+}
+
+/* Packed files are compared as files. What cannot be unpacked shows as a difference. */
+static void unpack_tree(const char *tree)
+{
+    json_auto_t *unused = NULL;
+
+    child_program((const char *const[]){"stagefs", "unpack", "--remove", tree, NULL}, &unused);
+}
+
 static json_t *compare(const struct trial *trial)
 {
     const struct trial_config *config = trial->config;
     auto_free char *ignore =
         text_format("%s,%s", config->job ? CLONE_VARIES : "", config->ignore ?: "");
 
+    if (HAVE_ARCHIVE) {
+        unpack_tree(trial->direct);
+        unpack_tree(trial->staged);
+    }
     return trees_compare(&(struct trees_config){
         trial->direct, trial->staged, config->no_meter ? trial->direct : trial->work, trial->work,
         ignore, is_storm(config) ? "/" STORM_RUN "/info/**" : NULL});
@@ -326,6 +368,7 @@ int trial_run(const struct trial_config *config, json_t **result, struct why *wh
         !(rc = take_run(&trial, false, json_object_get(found, "direct"), why)) &&
         !(rc = take_run(&trial, true, json_object_get(found, "staged"), why))) {
         json_object_set_new(found, "trees", compare(&trial));
+        conclude(&trial, found);
         if (config->keep)
             json_object_set_new(found, "kept", text_json(trial.scratch));
         *result = TAKE(found);

@@ -1,5 +1,6 @@
 /* A trial's result as a table for people. */
 #include <stdio.h>
+#include <string.h>
 
 #include "bench/bench.h"
 
@@ -40,6 +41,8 @@ static void print_counts(const char *title, json_t *direct, json_t *staged, doub
     if (tasks)
         row("  per task", 1, number(direct, "total") / tasks, number(staged, "total") / tasks,
             false);
+    if (json_object_get(direct, "peak_rate"))
+        field_row("  in the busiest second", 0, direct, staged, "peak_rate");
     if (json_object_get(direct, "changes"))
         field_row("  changes", 0, direct, staged, "changes");
     json_object_update_missing(kinds, by_staged);
@@ -75,6 +78,62 @@ static void print_trees(json_t *trees)
     }
 }
 
+static const char *text(json_t *object, const char *key)
+{
+    return json_string_value(json_object_get(object, key)) ?: "";
+}
+
+static void print_setting(json_t *result)
+{
+    double saved = number(result, "share_saved");
+
+    printf("\nMeasured on %s at %s, in %s (%s).\n", text(result, "host"), text(result, "date"),
+           text(result, "directory"), text(result, "filesystem"));
+    if (json_object_get(result, "share_saved"))
+        printf(saved < 0 ? "stagefs sent %.0f%% more requests to the origin.\n"
+                         : "stagefs saved the origin %.0f%% of its requests.\n",
+               100 * (saved < 0 ? -saved : saved));
+}
+
+/* As a shell would take it back. */
+static void print_word(const char *word)
+{
+    if (!strncmp(word, "--", 2) && strspn(word, "-abcdefghijklmnopqrstuvwxyz") == strlen(word)) {
+        printf(" %s", word);
+        return;
+    }
+    printf(" '");
+    for (; *word; word++)
+        printf(*word == '\'' ? "'\\''" : "%c", *word);
+    putchar('\'');
+}
+
+static void print_advice(json_t *requests, json_t *advice)
+{
+    json_t *each, *word;
+    size_t i, k;
+
+    if (!advice)
+        return;
+    printf("\nThe directories that cost most through stagefs:\n");
+    json_array_foreach(json_object_get(requests, "directories"), i, each)
+    {
+        printf("%12.0f  %s/\n", number(each, "total"),
+               *text(each, "path") ? text(each, "path") : ".");
+    }
+    puts(json_array_size(advice) ? "\nOptions that would help; try one for each directory:"
+                                 : "\nNo rule would save much there.");
+    json_array_foreach(advice, i, each)
+    {
+        putchar(' ');
+        json_array_foreach(json_object_get(each, "options"), k, word)
+        {
+            print_word(json_string_value(word));
+        }
+        printf("\n      %s\n", text(each, "why"));
+    }
+}
+
 void trial_print(json_t *result)
 {
     json_t *direct = json_object_get(result, "direct"), *staged = json_object_get(result, "staged");
@@ -90,5 +149,7 @@ void trial_print(json_t *result)
                  json_object_get(staged, "requests"), tasks);
     print_counts("NFS RPCs from this node", json_object_get(direct, "rpcs"),
                  json_object_get(staged, "rpcs"), tasks);
+    print_setting(result);
     print_trees(json_object_get(result, "trees"));
+    print_advice(json_object_get(staged, "requests"), json_object_get(result, "advice"));
 }

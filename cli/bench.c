@@ -66,6 +66,9 @@ static void check(const struct usage *usage, const struct trial_config *config)
         usage_error(usage, "--job brings its own command and inputs; leave out CMD and --seed");
     if (config->second && !config->command && !config->job)
         usage_error(usage, "the storm cannot run twice in one tree; give --second a --job or CMD");
+    if (config->pack &&
+        (*config->pack == '/' || path_within(config->pack, "..") || strstr(config->pack, "/..")))
+        usage_error(usage, "--pack takes a path inside the inputs, such as data");
     if (trees_check_patterns(config->ignore, &why) < 0)
         usage_error(usage, "--ignore: %s", why.text);
 }
@@ -87,9 +90,12 @@ static int show(json_t *result, bool json)
     } else {
         trial_print(result);
     }
+    fflush(stdout);
+    if (json_is_true(json_object_get(result, "untouched")))
+        log_warning("the command never touched the directory that it was started in, so these "
+                    "figures say nothing; only what it does there is staged: use relative paths");
     if (json_is_true(json_object_get(json_object_get(result, "trees"), "same")))
         return EXIT_SUCCESS;
-    fflush(stdout);
     log_error("the runs left different trees; --ignore leaves out files that hold times or process "
               "ids, and --keep keeps both trees");
     return EXIT_FAILURE;
@@ -109,6 +115,7 @@ int command_bench(int argc, char **argv)
         FLAG_NUMBER("tasks", &config.tasks, "Tasks in the storm (1000), or in CMD, for rates"),
         FLAG_NUMBER("workers", &config.workers, "The storm's tasks at once (8)"),
         FLAG_TEXT("seed", "DIR", &config.seed, "Inputs to copy into the scratch directory"),
+        FLAG_TEXT("pack", "PATH", &config.pack, "Pack this directory of the inputs for the mount"),
         FLAG_TEXT("ignore", "PATTERN,...", &config.ignore, "Names to leave out of the comparison"),
         FLAG_DURATION("latency", &config.latency, "Delay every request to DIR by this (0)"),
         FLAG_NUMBER("origin-ops", &config.origin_ops, "Let DIR serve N requests a second"),

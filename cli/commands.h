@@ -23,7 +23,7 @@ enum {
     X(meter, "count the requests that reach a directory, and slow them down") \
     X(bench, "compare a workload run directly and through stagefs") \
     X(report, "sum counters, merge traces and draw an HTML page") \
-    X(status, "show what a mount holds, waits for and has absorbed") \
+    X(status, "show what a mount holds, waits for and has sent") \
     X(pending, "list what is unflushed, and why it waits") \
     X(set, "change the limits or the logging of a live mount") \
     X(doctor, "say whether you can mount here, and what you would get") \

@@ -56,6 +56,7 @@ int command_meter(int argc, char **argv)
         FLAG_NUMBER("max-ops", &config->max_ops,
                     "Requests per second, shared by all your meters of DIR (unlimited)"),
         FLAG_DURATION("cache", &config->cache, "How long the kernel keeps names and attributes (1s)"),
+        FLAG_SWITCH("by-directory", &config->by_directory, "Also count the costliest directories"),
         FLAG_TEXT("stats", "FILE", &request.stats, "Save the counts at the end, as JSON"),
         FLAG_TEXT("trace", "FILE", &request.trace, "Record requests in the Chrome trace format"),
         FLAG_TEXT("referee", "SOCKET", &config->referee,

@@ -70,7 +70,7 @@ static void print_traffic(const json_t *status)
 {
     double max_ops = reply_number(status, "sent.max_ops");
 
-    printf(ROW "%.0f absorbed, %.0f sent to the origin (changes: %.0f)\n", "requests",
+    printf(ROW "%.0f served, %.0f sent to the origin (changes: %.0f)\n", "requests",
            reply_number(status, "absorbed.total"), reply_number(status, "sent.total"),
            reply_number(status, "sent.changes"));
     printf(ROW "%s fetched, %s flushed\n", "data", reply_size(status, "sent.bytes_read").text,
@@ -100,7 +100,7 @@ static void print_rates(const json_t *status, const struct view *view)
     for (size_t i = 0; i < json_array_size(view->before); i++) {
         const json_t *before = json_array_get(view->before, i);
         if (json_equal(json_object_get(before, "pid"), json_object_get(status, "pid")))
-            printf(ROW "%.0f absorbed, %.0f sent; %s fetched, %s flushed\n", "per second",
+            printf(ROW "%.0f served, %.0f sent; %s fetched, %s flushed\n", "per second",
                    rate(status, before, "absorbed.total", view->elapsed),
                    rate(status, before, "sent.total", view->elapsed),
                    units_size(rate(status, before, "sent.bytes_read", view->elapsed)).text,
@@ -229,7 +229,7 @@ int command_status(int argc, char **argv)
     const struct usage usage = {
         "status [options] [MOUNTPOINT | ORIGIN]",
         "Shows a mount's cache, what is pending, stuck or failed, and the requests that it has\n"
-        "absorbed and sent. Without MOUNTPOINT it shows the mount that holds the current\n"
+        "served and sent. Without MOUNTPOINT it shows the mount that holds the current\n"
         "directory, or else all of yours on this node. A state directory names its mount too.\n"
         "Where nothing on this node has mounted ORIGIN, it shows your rescue archives there.",
         flags, 0, 1};

@@ -12,6 +12,7 @@
 #include "daemon/state/state.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
+#include "util/setting.h"
 #include "util/text.h"
 #include "util/trace.h"
 
@@ -244,6 +245,7 @@ static void save_stats(struct daemon *daemon)
     if (daemon->stats < 0)
         return;
     json_auto_t *status = daemon_status(daemon);
+    setting_describe(status, json_string_value(json_object_get(status, "origin")) ?: "");
     json_object_set_new(status, "format", json_string("stagefs-stats"));
     json_object_set_new(status, "version", json_integer(1));
     if (json_dumpfd(status, daemon->stats, JSON_INDENT(2)) < 0 ||

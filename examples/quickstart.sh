@@ -34,10 +34,10 @@ python3 - "$top/stats.json" "$tasks" <<'PYTHON'
 import json, sys
 
 stats, tasks = json.load(open(sys.argv[1])), int(sys.argv[2])
-absorbed, sent = stats["absorbed"], stats["sent"]
-print(f"{'requests':10}{'absorbed':>10}{'sent':>8}{'sent per task':>15}")
+served, sent = stats["absorbed"], stats["sent"]
+print(f"{'requests':10}{'served':>10}{'sent':>8}{'sent per task':>15}")
 for kind in "mkdir", "rmdir", "symlink", "unlink", "create", "write", "all":
     ours, theirs = (side["total"] if kind == "all" else side["by_kind"].get(kind, 0)
-                    for side in (absorbed, sent))
+                    for side in (served, sent))
     print(f"{kind:10}{ours:10}{theirs:8}{theirs / tasks:15.2f}")
 PYTHON

@@ -9,6 +9,7 @@
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/log.h"
+#include "util/peak.h"
 #include "util/trace.h"
 #include "util/units.h"
 
@@ -49,6 +50,8 @@ struct traffic {
     pthread_mutex_t lock;
     struct pacer ops, bytes;
     uint64_t counts[TRAFFIC_KIND_COUNT], moved[SIDE_COUNT];
+
+    struct peak peak;
 
     int64_t usual[TRAFFIC_KIND_COUNT];
     int64_t round_began;
@@ -162,8 +165,10 @@ int64_t traffic_begin(struct traffic *traffic, enum traffic_kind kind)
     pthread_mutex_lock(&traffic->lock);
     pacer_take(&traffic->ops, &traffic->lock, side_of(kind), 1);
     traffic->counts[kind]++;
+    int64_t now = clock_now();
+    peak_count(&traffic->peak, now);
     pthread_mutex_unlock(&traffic->lock);
-    return clock_now();
+    return now;
 }
 
 /* Halves the share after a round of mostly slow answers, and gives it back step by step. The usual
@@ -286,6 +291,7 @@ json_t *traffic_json(struct traffic *traffic)
     set_number(json, "changes", sum(traffic, TRAFFIC_setattr + 1));
     set_number(json, "bytes_read", traffic->moved[SIDE_FETCH]);
     set_number(json, "bytes_written", traffic->moved[SIDE_FLUSH]);
+    set_number(json, "peak_rate", traffic->peak.most);
     set_number(json, "max_ops", traffic->ops.rate);
     set_number(json, "max_bandwidth", traffic->bytes.rate);
     for (int kind = 0; kind < TRAFFIC_KIND_COUNT; kind++)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,10 @@ def test_a_user_gets_the_runs_side_by_side(origin):
     assert lines[0].split() == ["direct", "stagefs", "gain"]
     assert rows["symlink"] == ["20", "0"]
     assert {"Tasks per second", "Seconds until all is flushed"} < rows.keys()
-    assert lines[-1].startswith("Both runs left the same tree")
+    text = "\n".join(lines)
+    assert "\nBoth runs left the same tree" in text and "stagefs saved the origin " in text
+    assert f"Measured on {os.uname().nodename} at {time.gmtime().tm_year}-" in text
+    assert 0 < int(rows["in the busiest second"][1]) <= int(rows["Requests to the origin"][1])
 
 
 @pytest.mark.once
@@ -91,7 +95,7 @@ def test_mount_options_reach_the_mount_and_the_result_makes_a_report(work):
     (work / "result.json").write_text(json.dumps(result))
     stagefs("report", "result.json", "stats.json")
     page = (work / "stagefs-report.html").read_text()
-    assert "added latency: 1 ms" in page and "1 mount on 1 host absorbed" in page
+    assert "added latency: 1 ms" in page and "1 mount on 1 host served" in page
 
 
 @pytest.mark.once
@@ -213,3 +217,43 @@ def test_each_benchmark_runs(build, benchmarks):
 def test_the_everyday_table_has_each_row(build, arguments, rows):
     assert script("everyday", build, *arguments.split()).stdout.count("\n|") == 2 + rows
     assert samples()["results"]["direct"][0]["create"] == 1000
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("command, untouched", [("true", True), ("ls", False)])
+def test_a_command_that_never_touches_the_directory_is_warned_of(work, command, untouched):
+    result = stagefs("bench", "--json", "origin", "--stats", work / "s.stats", "--", command)
+    assert ("never touched" in result.stderr) == untouched
+    populate(work, {"bench.json": result.stdout})
+    printed = stagefs("report", "s.stats", "bench.json", "-o", "page.html").stdout
+    assert ("No program touched 1 mount" in printed) == untouched
+    assert ("never touched" in Path("page.html").read_text()) == untouched
+    kind = run("findmnt", "-no", "FSTYPE", "-T", "origin").stdout.split()[-1]
+    assert json.loads(result.stdout)["filesystem"] == kind
+
+
+def follow_advice(*workload):
+    """Runs it with each piece of advice, which must save a fifth. Returns their options."""
+    first = bench(*workload)
+    for each in first["advice"]:
+        result = bench(*each["options"], *workload)
+        assert result["share_saved"] > first["share_saved"]
+        assert result["staged"]["requests"]["total"] < 0.8 * first["staged"]["requests"]["total"]
+    return [each["options"] for each in first["advice"]]
+
+
+@pytest.mark.once
+@pytest.mark.unsanitized
+def test_advice_names_the_costly_directory_and_helps(work):
+    populate(work, {"seed/it's [out]/old": "", "seed/log/old": ""})
+    script = """for i in $(seq 120); do echo $i >"it's [out]/$i"; done; echo done >log/a"""
+    assert follow_advice("--seed", "seed", "--", "sh", "-c", script) == [
+        ["--rule", rf"/it\'s\ \[out]/** {word}"] for word in ("pack", "inplace")]
+
+
+@pytest.mark.slow
+@pytest.mark.once
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("job", ["results", "untar", "clone", "scan", "import"])
+def test_advice_helps_each_everyday_job(job):
+    assert follow_advice("--job", job)

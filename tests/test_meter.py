@@ -182,3 +182,11 @@ def test_bad_input_is_named_and_mounts_nothing(work, origin, arguments, status, 
     point = make_directory(work / "point")
     assert message in stagefs("meter", *arguments.split(), status=status).stderr
     assert not is_mounted(point, kind="fuse.stagefs-meter")
+
+
+def test_the_peak_rate_is_that_of_the_busiest_second(origin, sandbox):
+    meter = Meter(origin, sandbox.work / "slow", sandbox.logs / "slow", max_ops=50)
+    for number in range(100):
+        assert not (meter.point / f"missing{number}").exists()
+    counts = json.loads((meter.point / ".meter").read_text())
+    assert counts["total"] >= 100 and 0 < counts["peak_rate"] <= 55

@@ -2,14 +2,15 @@ config.set_quoted('STAGEFS_SYSCONFDIR', get_option('prefix') / get_option('sysco
 
 util_sources = files(
   'check.c',
-  'digest.c',
   'descriptors.c',
+  'digest.c',
   'file.c',
   'heap.c',
   'log.c',
   'map.c',
   'pool.c',
   'process.c',
+  'setting.c',
   'site.c',
   'spool.c',
   'text.c',

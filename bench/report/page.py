@@ -78,9 +78,18 @@ def result_section(result: Result, svg: str | None) -> Iterator[str]:
     rows: list[Sequence[Cell]] = [[TIMES[key], *each] for key, each in result.times.items()]
     rows += [[title, *(side.totals["total"] for side in sides)] for title, sides in
              (("Requests to the origin", result.requests), ("NFS RPCs", result.rpcs)) if sides]
+    if result.requests and result.requests[0].peak_rate:
+        rows.append(["Requests in the busiest second",
+                     *(side.peak_rate for side in result.requests)])
     yield tag("h2", f"Benchmark: {result.name}")
     yield tag("p", result.setting)
+    if result.untouched:
+        yield tag("p", "The command never touched the directory, so this says nothing.", "bad")
     yield table(["", *runs], rows)
+    if result.requests and result.requests[0].totals["total"]:
+        saved = 1 - result.requests[1].totals["total"] / result.requests[0].totals["total"]
+        yield tag("p", f"stagefs sent {-saved:.0%} more requests to the origin." if saved < 0 else
+                  f"stagefs saved the origin {saved:.0%} of its requests.")
     if result.different:
         yield tag("p", f"The trees differ in {result.different:,} of {result.entries:,} entries.",
                   "bad")
@@ -90,14 +99,31 @@ def result_section(result: Result, svg: str | None) -> Iterator[str]:
     yield figure("Origin requests by kind", svg)
     yield folded("Requests by kind", counts_table(runs, result.requests), not svg)
     yield folded("NFS RPCs by kind", counts_table(runs, result.rpcs), not svg)
+    yield folded("The directories that cost most through stagefs",
+                 table(["Directory", "Requests"], result.directories), True)
+    yield folded("Options that would help", table(["Options", "Why"], result.advice), True)
+
+
+def setting_sentences(files: list[stats.Stats], peak_rate: int) -> Iterator[str]:
+    dates = sorted({file.date for file in files if file.date})
+    kinds = sorted({file.filesystem for file in files if file.filesystem})
+    untouched = sum(file.untouched() for file in files)
+    if peak_rate:
+        yield f"In its busiest second, one mount sent {peak_rate:,} requests."
+    if dates:
+        yield shown(f"Saved at {' to '.join(dict.fromkeys([dates[0], dates[-1]]))}"
+                    + (f"; the origin is on {', '.join(kinds)}." if kinds else "."))
+    if untouched:
+        yield f"No program touched {plural(untouched, 'mount')}; do the jobs use paths below it?"
 
 
 def stats_sentences(files: list[stats.Stats]) -> Iterator[str]:
     sums = stats.summary(files)
     if sums["mounts"]:
-        yield (f"{plural(sums['mounts'], 'mount')} on {plural(sums['hosts'], 'host')} absorbed "
+        yield (f"{plural(sums['mounts'], 'mount')} on {plural(sums['hosts'], 'host')} served "
                f"{sums['absorbed']['total']:,} requests and sent {sums['sent']['total']:,} to the "
                f"origin, of which {sums['sent'].get('changes', 0):,} were changes.")
+        yield from setting_sentences(files, sums["sent"].get("peak_rate", 0))
     if sums["meters"]:
         yield f"{plural(sums['meters'], 'meter')} counted {sums['metered']['total']:,} requests."
     if sums["unflushed"]:
@@ -112,11 +138,12 @@ def stats_section(files: list[stats.Stats]) -> Iterator[str]:
     yield tag("h2", "Counters")
     yield from (tag("p", sentence) for sentence in stats_sentences(files))
     for side, counts in stats.add_up(files).items():
-        yield folded(f"Requests {side}, by kind", counts_table(["Count"], [counts]), side == "sent")
+        yield folded(f"Requests {side.replace('absorbed', 'served')}, by kind",
+                     counts_table(["Count"], [counts]), side == "sent")
     mounts = sorted((file for file in files if "sent" in file.counts),
                     key=lambda file: (-file.unflushed, -file.counts["sent"].totals["total"]))
     yield folded("Mounts", table(
-        ["Host", "Mount point", "Absorbed", "Sent", "Unflushed", "File"],
+        ["Host", "Mount point", "Served", "Sent", "Unflushed", "File"],
         ([file.host, file.mountpoint, file.counts["absorbed"].totals["total"],
           file.counts["sent"].totals["total"], file.unflushed, file.name] for file in mounts)),
         len(mounts) <= MOST_ROWS)

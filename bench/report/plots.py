@@ -102,7 +102,7 @@ def rates(traces: list[Trace], category: str, first: float, span: float) -> dict
 
 def requests_over_time(traces: list[Trace]) -> Figure | None:
     first, span = extent(traces)
-    titles = {"request": "Absorbed on the nodes", "origin": "Sent to the origin"}
+    titles = {"request": "Served on the nodes", "origin": "Sent to the origin"}
     shown_rates = {title: found for category, title in titles.items()
                    if (found := rates(traces, category, first, span))}
     if not shown_rates:

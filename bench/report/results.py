@@ -23,6 +23,9 @@ class Result:
     entries: int
     different: int
     differences: list[tuple[str, str]]
+    untouched: bool
+    directories: list[tuple[str, int]]
+    advice: list[tuple[str, str]]
 
 
 def describe(document: Any) -> str:
@@ -32,6 +35,8 @@ def describe(document: Any) -> str:
     if document.get("second"):
         work += ", run a second time,"
     facts = [f"{work} in {document['directory']}", f"I/O: {document['staged']['io']}"]
+    if "date" in document:
+        facts.append(f"on {document['host']} ({document['filesystem']}) at {document['date']}")
     if document["latency"]:
         facts.append(f"added latency: {document['latency'] * 1000:g} ms")
     if document["origin_ops"]:
@@ -51,4 +56,8 @@ def read(name: str, document: Any) -> Result:
         name, describe(document),
         {key: [float(run[key]) for run in runs] for key in TIMES if key in runs[0]},
         counts("requests"), counts("rpcs"), int(trees["entries"]), int(trees["different"]),
-        [(str(each["path"]), str(each["what"])) for each in trees["differences"]])
+        [(str(each["path"]), str(each["what"])) for each in trees["differences"]],
+        bool(document.get("untouched")),
+        [(f"{each['path'] or '.'}/", int(each["total"]))
+         for each in runs[1].get("requests", {}).get("directories", [])],
+        [(shlex.join(each["options"]), str(each["why"])) for each in document.get("advice", [])])

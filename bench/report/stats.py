@@ -6,14 +6,19 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Iterable
 
+IDLE = {"getattr", "statfs", "access", "getxattr", "forget", "lookup"}
+STRAY_LOOKUPS = 10
+
 
 @dataclass
 class Counts:
     totals: Counter[str]  # "total", and for an origin "changes", "bytes_read" and "bytes_written"
     by_kind: Counter[str]
+    peak_rate: int = 0  # requests in the busiest second; of several, the highest
 
     def json(self) -> dict[str, Any]:
-        return {"total": 0, **self.totals, "by_kind": dict(sorted(self.by_kind.items()))}
+        peak = {"peak_rate": self.peak_rate} if self.peak_rate else {}
+        return {"total": 0, **self.totals, **peak, "by_kind": dict(sorted(self.by_kind.items()))}
 
 
 @dataclass
@@ -25,12 +30,21 @@ class Stats:
     mountpoint: str
     counts: dict[str, Counts]
     unflushed: int
+    date: str = ""
+    filesystem: str = ""
+
+    def untouched(self) -> bool:
+        """As bench/advice.c decides it. `recover` serves no mount."""
+        kinds = self.counts["absorbed"].by_kind if "absorbed" in self.counts else None
+        return (kinds is not None and not set(+kinds) - IDLE and kinds["lookup"] < STRAY_LOOKUPS
+                and not self.counts["sent"].totals["changes"])
 
 
 def read_counts(counts: Any) -> Counts:
     keys = ["total"] + [key for key in ("changes", "bytes_read", "bytes_written") if key in counts]
     return Counts(Counter({key: int(counts[key]) for key in keys}),
-                  Counter({kind: int(count) for kind, count in counts["by_kind"].items()}))
+                  Counter({kind: int(count) for kind, count in counts["by_kind"].items()}),
+                  int(counts.get("peak_rate", 0)))
 
 
 def read(name: str, document: Any) -> Stats:
@@ -39,7 +53,8 @@ def read(name: str, document: Any) -> Stats:
     document.setdefault("absorbed", {"total": 0, "by_kind": {}})  # `recover` serves no mount
     return Stats(name, str(document["host"]), str(document["mountpoint"]),
                  {side: read_counts(document[side]) for side in ("absorbed", "sent")},
-                 int(document.get("pending", {}).get("entries", 0)))
+                 int(document.get("pending", {}).get("entries", 0)),
+                 str(document.get("date") or ""), str(document.get("filesystem") or ""))
 
 
 def add_up(files: Iterable[Stats]) -> dict[str, Counts]:
@@ -49,6 +64,7 @@ def add_up(files: Iterable[Stats]) -> dict[str, Counts]:
             so_far = sums.setdefault(side, Counts(Counter(), Counter()))
             so_far.totals.update(counts.totals)
             so_far.by_kind.update(counts.by_kind)
+            so_far.peak_rate = max(so_far.peak_rate, counts.peak_rate)
     return sums
 
 

@@ -93,6 +93,7 @@ class Meter:
         counts `since`."""
         counts = json.loads((self.point / ".meter").read_text())
         counts.update(counts.pop("by_kind"))
+        del counts["peak_rate"]
         return {kind: count - (since[kind] if since else 0) for kind, count in counts.items()}
 
     def refuse(self, kinds, pattern, error):
