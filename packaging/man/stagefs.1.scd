@@ -129,7 +129,7 @@ Flushes everything at and below each _PATH_.
 ## status [options] [MOUNTPOINT | ORIGIN]
 
 Shows the daemon, the I/O mode, the cache, what is pending, stuck or failed, and
-the requests absorbed and sent. Without _MOUNTPOINT_, shows the mount that holds
+the requests served and sent. Without _MOUNTPOINT_, shows the mount that holds
 the current directory, or else all of yours on this node. It asks nothing of the
 origin, and fails only if a daemon does not answer.
 
@@ -309,6 +309,9 @@ compares their times and requests. Takes the MOUNT OPTIONS.
 	Instead of the storm, write 1,000 small files, unpack or clone a tree of them,
 	read such a tree, or import Python modules.
 
+*--pack* _PATH_
+	Pack this directory of the inputs before the run through stagefs.
+
 *--second*
 	Run the job or the command twice on each side, and measure the second time.
 	That shows what *--input-cache* saves.
@@ -371,6 +374,9 @@ are in _MOUNTPOINT/.meter_.
 
 *--stats* _FILE_, *--trace* _FILE_
 	As in MOUNT OPTIONS.
+
+*--by-directory*
+	Add the five costliest directories to the counts.
 
 *--referee* _SOCKET_
 	Let the program at this socket fail or hold each request.
