@@ -28,6 +28,7 @@ cli_sources = files(
   'pending.c',
   'set.c',
   'status.c',
+  'survey.c',
   'doctor.c',
   'rules.c',
   'unpack.c',

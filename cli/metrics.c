@@ -1,9 +1,14 @@
 #include "cli/metrics.h"
 
+#include <pwd.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "cli/inquiry.h"
+#include "cli/survey.h"
+#include "daemon/control/control.h"
+#include "daemon/state/state.h"
 #include "util/cleanup.h"
 #include "util/text.h"
 
@@ -51,6 +56,16 @@ static bool is_up(const json_t *status)
     return json_object_get(status, "pid");
 }
 
+/* A dead state has only what is pending. */
+static bool has_metric(const json_t *status, const struct metric *metric)
+{
+    const char *prefix = "pending.";
+
+    return is_up(status) ||
+           (metric->path && !strncmp(metric->path, prefix, strlen(prefix)) &&
+            json_object_get(json_object_get(status, "pending"), metric->path + strlen(prefix)));
+}
+
 static void print_header(const char *name, const char *help)
 {
     printf("# HELP stagefs_%s %s.\n# TYPE stagefs_%s %s\n", name, help, name,
@@ -72,12 +87,14 @@ static void print_field(const char *before, const json_t *status, const char *ke
     print_label(before, key, text);
 }
 
-/* Leaves the labels open. Many mounts may have one mount point, but each has its own state. */
+/* Leaves the labels open. Prometheus keeps the label `job` for itself. */
 static void print_series(const char *name, const json_t *status)
 {
     printf("stagefs_%s", name);
     print_field("{", status, "mountpoint");
-    print_field(",", status, "state");
+    print_field(",", status, "user");
+    print_field(",", status, "batch_job");
+    printf(",ordinal=\"%.0f\"", reply_number(status, "ordinal"));
 }
 
 static void print_plain(const struct metric *metric, const json_t *status)
@@ -113,12 +130,43 @@ static void print_family(const struct metric *metric, const json_t *statuses,
 {
     print_header(metric->name, metric->help);
     for (size_t i = 0; i < json_array_size(statuses); i++)
-        if (is_up(json_array_get(statuses, i)))
+        if (has_metric(json_array_get(statuses, i), metric))
             print(metric, json_array_get(statuses, i));
 }
 
-void metrics_print(const json_t *statuses)
+/* The state's owner: what its files say is that user's to choose. */
+static json_t *user_of(const char *state, const json_t *status)
 {
+    struct stat st;
+    uid_t uid = lstat(state, &st) < 0 ? (uid_t)message_number(status, "uid") : st.st_uid;
+    const struct passwd *account = getpwuid(uid);
+
+    return account ? text_json(account->pw_name) : json_sprintf("%u", uid);
+}
+
+/* "ordinal" tells apart the mounts whose other labels are equal. `seen` counts those. */
+static void add_labels(json_t *status, json_t *seen)
+{
+    auto_free char *state = message_text(status, "state");
+    json_auto_t *identity = NULL;
+
+    state_identity(state, &identity, NULL);
+    json_object_set_new(status, "user", user_of(state, status));
+    json_object_set(status, "batch_job", json_object_get(identity, "job") ?: json_null());
+    auto_free char *mountpoint = reply_text(status, "mountpoint");
+    auto_free char *user = reply_text(status, "user"), *job = reply_text(status, "batch_job");
+    auto_free char *key = text_format("%s\n%s\n%s", mountpoint, user, job);
+    json_int_t ordinal = message_number(seen, key) + 1;
+    json_object_set_new(seen, key, json_integer(ordinal));
+    json_object_set_new(status, "ordinal", json_integer(ordinal));
+}
+
+void metrics_print(const json_t *mounts)
+{
+    json_auto_t *statuses = survey_mounts(mounts), *seen = must(json_object());
+
+    for (size_t i = 0; i < json_array_size(statuses); i++)
+        add_labels(json_array_get(statuses, i), seen);
     print_header("up", "Whether the mount's daemon answers");
     for (size_t i = 0; i < json_array_size(statuses); i++) {
         print_series("up", json_array_get(statuses, i));

@@ -3,5 +3,5 @@
 
 #include <jansson.h>
 
-/* `statuses` holds status replies; for a mount that gave none, just "mountpoint" and "state". */
-void metrics_print(const json_t *statuses);
+/* `mounts` is as from inquiry_mounts(). One that does not answer is only a metric. */
+void metrics_print(const json_t *mounts);

@@ -142,25 +142,23 @@ static void print_status(const json_t *status, const struct view *view)
 /* Adds the rescue archives of the origin at `path`, and returns whether all could be read. */
 static bool gather_archives(const struct view *view, json_t *statuses)
 {
-    return !view->path || view->prometheus || archives_describe(view->path, statuses);
+    return !view->path || archives_describe(view->path, statuses);
 }
 
-/* Returns whether every daemon answered. To Prometheus, one that does not is only a metric. */
+/* Returns whether every daemon answered. */
 static bool gather(const struct view *view, json_t *statuses)
 {
-    json_auto_t *mounts = view->prometheus && !view->path ? inquiry_all() : NULL;
+    json_auto_t *mounts = NULL;
     bool complete = true;
     struct why why;
 
-    if (!mounts && inquiry_mounts(view->path, &mounts, &why) < 0)
+    if (inquiry_mounts(view->path, &mounts, &why) < 0)
         return gather_archives(view, statuses) && (json_array_size(statuses) || !fail(&why));
     for (size_t i = 0; i < json_array_size(mounts); i++) {
         json_t *mount = json_array_get(mounts, i), *status;
         if (!inquiry_ask(mount, json_pack("{ss}", "request", "status"), &status, &why)) {
             json_object_set(status, "state", json_object_get(mount, "state"));
             json_array_append_new(statuses, status);
-        } else if (view->prometheus) {
-            json_array_append(statuses, mount);
         } else {
             complete = !fail(&why);
         }
@@ -200,10 +198,7 @@ static int report(struct view *view)
         int64_t now = clock_now();
 
         view->elapsed = (double)(now - last) / SECOND;
-        if (!view->prometheus)
-            show(view, statuses);
-        else if (complete)
-            metrics_print(statuses);
+        show(view, statuses);
         if (!view->watch)
             return complete ? EXIT_SUCCESS : EXIT_FAILURE;
         if (!json_array_size(statuses) || fflush(stdout))
@@ -214,6 +209,17 @@ static int report(struct view *view)
         struct timespec pause = clock_to_timespec(view->interval);
         nanosleep(&pause, NULL);
     }
+}
+
+static int report_metrics(const char *path)
+{
+    json_auto_t *mounts = path ? NULL : inquiry_all();
+    struct why why;
+
+    if (path && inquiry_mounts(path, &mounts, &why) < 0)
+        return fail(&why);
+    metrics_print(mounts);
+    return EXIT_SUCCESS;
 }
 
 int command_status(int argc, char **argv)
@@ -239,5 +245,5 @@ int command_status(int argc, char **argv)
         usage_error(&usage, "--prometheus goes with neither --json nor --watch");
     if (view.interval < 10 * MILLISECOND)
         usage_error(&usage, "--interval must be at least 10ms");
-    return report(&view);
+    return view.prometheus ? report_metrics(view.path) : report(&view);
 }

@@ -45,6 +45,7 @@ void node_admit(struct settings *settings)
 {
     auto_free char *home = storage_home(settings->state_root, geteuid());
 
+    settings->job = account_job();
     site_lower(CEILING_OPS, "--max-ops", &settings->remote.max_ops);
     site_lower(CEILING_BANDWIDTH, "--max-bandwidth", &settings->remote.max_bandwidth);
     /* The default size keeps to the ceiling by itself. */

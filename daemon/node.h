@@ -5,8 +5,8 @@
 
 #include "daemon/state/state.h"
 
-/* Before a daemon starts: lowers its settings to the ceilings, and if its state's filesystem is
- * nearly full, has the mounts there, whoever's they are, drop clean bodies. */
+/* Before a daemon starts: notes its job, and lowers its settings to the ceilings. If its state's
+ * filesystem is nearly full, has the mounts there, whoever's they are, drop clean bodies. */
 void node_admit(struct settings *settings);
 
 /* From now on the stage, whose bodies are in `data`, does that for others. */

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import socket
 import subprocess
 
 import pytest
@@ -27,8 +28,9 @@ def samples(text):
             for series, value in re.findall(r"^(\w+\{.*\}) (\S+)$", text, re.M)}
 
 
-def series(name, mount, more=""):
-    return f'stagefs_{name}{{mountpoint="{mount.point}",state="{mount.state}"{more}}}'
+def series(name, mount, more="", job="", ordinal=1):
+    return (f'stagefs_{name}{{mountpoint="{mount}",user="{getattr(mount, "user", None) or "root"}",'
+            f'batch_job="{job}",ordinal="{ordinal}"{more}}}')
 
 
 def test_status_shows_what_is_held_and_what_has_left(mount, origin):
@@ -107,12 +109,46 @@ def test_a_dead_mount_gets_the_command_that_recovers_it(mount):
         assert f"stagefs recover --state {m.state}" in result.stderr and result.stdout == ""
 
 
-@pytest.mark.slow
 def test_a_stopped_daemon_does_not_hold_up_the_other_mounts_metrics(mount):
     stopped, live = mount(), mount()
     stopped.freeze()
     found = samples(stagefs("status", "--prometheus").stdout)
     assert (found[series("up", stopped)], found[series("up", live)]) == (0, 1)
+    assert series("pending_bytes", stopped) not in found
+    # It is not waited for, since it is not even asked.
+    control = stopped.state / "control"
+    control.unlink()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(control))
+        listener.listen()
+        listener.setblocking(False)
+        stagefs("status", "--prometheus")
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_metrics_name_the_user_and_the_job_and_show_what_a_dead_state_holds(mount):
+    m = mount(user=USER, flush_delay="1h", env={"SLURM_JOB_ID": "4711"})
+    m.sh("printf 12345 >f")
+    for up in 1, 0:
+        for user in None, USER:
+            found = samples(stagefs("status", "--prometheus", user=user).stdout)
+            assert [found[series(name, m, job=4711)]
+                    for name in ("up", "pending_entries", "pending_bytes")] == [up, 1, 5]
+        if up:
+            m.kill()
+    assert len(found) == 3
+
+
+def test_runs_on_one_directory_have_series_that_differ_but_not_at_random(origin):
+    jobs = [spawn("stagefs", "run", origin, origin, "--", "sh", "-c", "echo going; cat",
+                  stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
+    assert [job.stdout.readline() for job in jobs] == ["going\n"] * 2
+    found = samples(stagefs("status", "--prometheus").stdout)
+    assert [name for name in found if name.startswith("stagefs_up")] == [
+        series("up", origin, ordinal=1), series("up", origin, ordinal=2)]
+    for job in jobs:
+        job.communicate("")
 
 
 def test_metrics_carry_the_values_of_the_status(mount):
@@ -121,7 +157,7 @@ def test_metrics_carry_the_values_of_the_status(mount):
     m.sh("mkdir d; printf 12345 >d/f")
     found = samples(stagefs("status", "--prometheus").stdout)
     assert (found[series("up", m)], found[series("up", dead)]) == (1, 0)
-    assert series("pending_entries", dead) not in found
+    assert found[series("pending_entries", dead)] == 0
     assert found[series("pending_entries", m)] == 2
     assert found[series("pending_bytes", m)] == 5
     assert found[series("cache_limit_bytes", m)] == 5 * 2**30

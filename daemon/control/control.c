@@ -56,14 +56,14 @@ int control_write(int fd, json_t *message)
 }
 
 /* A state's path may be longer than a socket's, so the socket is named through a descriptor. */
-static int open_socket(const char *state, bool server)
+static int open_socket(const char *state, bool server, int flags)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     auto_close int directory = open(state, O_PATH | O_DIRECTORY | O_CLOEXEC);
 
     if (directory < 0)
         return -errno;
-    auto_close int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    auto_close int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0);
     if (fd < 0)
         return -errno;
     snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/control", directory);
@@ -77,12 +77,21 @@ static int open_socket(const char *state, bool server)
 
 int control_listen(const char *state)
 {
-    return open_socket(state, true);
+    return open_socket(state, true, 0);
+}
+
+int control_connect_now(const char *state)
+{
+    int fd = open_socket(state, false, SOCK_NONBLOCK);
+
+    if (fd >= 0)
+        fcntl(fd, F_SETFL, 0);
+    return fd;
 }
 
 int control_connect(const char *state, struct why *why)
 {
-    int fd = open_socket(state, false);
+    int fd = open_socket(state, false, 0);
 
     if (fd >= 0)
         return fd;

@@ -30,6 +30,8 @@ int control_write(int fd, json_t *message);
 /* Both return a socket. A state without a daemon gives -ECONNREFUSED. */
 int control_listen(const char *state);
 int control_connect(const char *state, struct why *why);
+/* Gives -EAGAIN and does not wait where a daemon has long accepted nobody. */
+int control_connect_now(const char *state);
 
 /* Makes a read give -EAGAIN after this long a silence, which may be FOREVER. */
 void control_set_timeout(int fd, int64_t timeout);

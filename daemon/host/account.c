@@ -66,3 +66,15 @@ int account_drop_admin(struct why *why)
         return why_set(why, -errno, "cannot give up privilege: %m");
     return 0;
 }
+
+const char *account_job(void)
+{
+    static const char *const variables[] = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"};
+
+    for (size_t i = 0; i < COUNT(variables); i++) {
+        const char *id = getenv(variables[i]);
+        if (id && *id)
+            return id;
+    }
+    return NULL;
+}

@@ -21,6 +21,9 @@ int account_become_owner(const char *path, struct why *why);
 /* Gives up what account_become() kept. */
 int account_drop_admin(struct why *why);
 
+/* The id of the batch job that this process is part of, or NULL. */
+const char *account_job(void);
+
 /* Where a state goes when the user does not say, and how much it may hold there. */
 
 /* Unlike /dev/shm, neither a logout nor a job's private /dev/shm takes this away. */

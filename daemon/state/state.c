@@ -309,14 +309,15 @@ int state_claim(struct state *state, const struct settings *settings, const char
     if (rc < 0)
         return rc;
     json_auto_t *earlier = state->identity;
-    state->identity = must(json_pack(
-        "{si so so sI ss so so sb sb sI so* so* so*}", "format", STATE_FORMAT, "origin",
-        text_json(origin), "mountpoint", text_json(settings->mountpoint), "uid",
-        (json_int_t)geteuid(), "boot_id", boot, "host", text_json(advice_host()), "data",
-        text_json(strcmp(state->data, state->path) ? state->data : ""), "made", state->made,
-        "xattrs", settings->xattrs, "cache_size", (json_int_t)settings->cache_size, "inputs",
-        text_or_null(settings->remote.inputs), "ca_file", text_or_null(settings->remote.ca_file),
-        "token_file", text_or_null(settings->remote.token_file)));
+    state->identity = must(
+        json_pack("{si so so sI ss so so sb sb sI so* so* so* so*}", "format", STATE_FORMAT,
+                  "origin", text_json(origin), "mountpoint", text_json(settings->mountpoint), "uid",
+                  (json_int_t)geteuid(), "boot_id", boot, "host", text_json(advice_host()), "data",
+                  text_json(strcmp(state->data, state->path) ? state->data : ""), "made",
+                  state->made, "xattrs", settings->xattrs, "cache_size",
+                  (json_int_t)settings->cache_size, "inputs", text_or_null(settings->remote.inputs),
+                  "ca_file", text_or_null(settings->remote.ca_file), "token_file",
+                  text_or_null(settings->remote.token_file), "job", text_or_null(settings->job)));
     if (json_is_array(json_object_get(earlier, "devices")))
         json_object_set(state->identity, "devices", json_object_get(earlier, "devices"));
     return keep_identity(state, why);
@@ -342,6 +343,7 @@ void state_recall(const struct state *state, struct settings *settings)
 
     settings->origin = message_text(identity, "origin");
     settings->mountpoint = message_text(identity, "mountpoint");
+    settings->job = message_text(identity, "job");
     settings->xattrs = json_is_true(json_object_get(identity, "xattrs"));
     settings->cache_size = message_number(identity, "cache_size");
     if (!remote->inputs)

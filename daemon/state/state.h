@@ -38,6 +38,7 @@ struct settings {
     struct origin_options remote;
     bool allow_other, xattrs;
     const char *user;
+    const char *job; /* the batch job that starts it */
     enum log_level log_level;
     const char *log, *stats, *trace;
 };
