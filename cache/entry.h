@@ -81,11 +81,10 @@ struct entry {
 
 /* Transitions. An entry's flags change only through these, and its caller then puts it. */
 
-/* The first state: made by a call; known from the origin by its name; an archive with its body in
- * place; or what the origin still has under the other names of a file that was written anew. */
+/* The first state: made by a call; known from the origin by its name; or what the origin still has
+ * under the other names of a file that was written anew. */
 void entry_born_here(struct entry *entry);
 void entry_born_there(struct entry *entry);
-void entry_born_as_archive(struct entry *entry);
 void entry_born_as_old_copy(struct entry *entry, const struct entry *of);
 
 /* Calls */
@@ -121,7 +120,6 @@ void entry_published(struct entry *entry);
 void entry_copy_written(struct entry *entry, bool hidden);
 void entry_copy_gone(struct entry *entry);
 void entry_withheld(struct entry *entry);
-void entry_archived(struct entry *entry);
 /* With `new_copy`, to another file at the origin than the one that it had. */
 void entry_log_appended(struct entry *entry, bool new_copy);
 void entry_log_diverged(struct entry *entry);

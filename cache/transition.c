@@ -22,11 +22,6 @@ void entry_born_there(struct entry *entry)
     entry->flags = ENTRY_UNSTATED;
 }
 
-void entry_born_as_archive(struct entry *entry)
-{
-    entry->flags = ENTRY_BODY | ENTRY_DIRTY | ENTRY_ARCHIVE | ENTRY_XATTRS_KNOWN;
-}
-
 void entry_born_as_old_copy(struct entry *entry, const struct entry *of)
 {
     entry->flags = of->flags & ENTRY_DIVERGED;
@@ -134,11 +129,6 @@ void entry_copy_gone(struct entry *entry)
 void entry_withheld(struct entry *entry)
 {
     change(entry, 0, ENTRY_WITHHELD);
-}
-
-void entry_archived(struct entry *entry)
-{
-    change(entry, ENTRY_CHANGES, ENTRY_PACKED | (S_ISREG(entry->mode) ? ENTRY_FROM_PACK : 0));
 }
 
 void entry_log_appended(struct entry *entry, bool new_copy)

@@ -7,8 +7,10 @@
 #include "cli/inquiry.h"
 #include "cli/metrics.h"
 #include "cli/options.h"
+#include "daemon/control/control.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
+#include "util/text.h"
 
 #define ROW "  %-10s "
 #define CLEAR_SCREEN "\033[H\033[J"
@@ -127,12 +129,31 @@ static void print_troubles(const json_t *status, const char *key, const char *la
         printf(ROW "and %.0f more\n", label, count - (double)shown);
 }
 
+static void print_packs(const json_t *status)
+{
+    const json_t *trees = json_object_get(status, "packs");
+    auto_free char *origin = reply_text(status, "origin");
+
+    for (size_t i = 0; i < json_array_size(trees); i++) {
+        const json_t *tree = json_array_get(trees, i);
+        auto_free char *path = message_text(tree, "path");
+        auto_free char *there = *path ? text_format("%s/%s", origin, path) : must(strdup(origin));
+        auto_free char *shown = reply_text(tree, "path"), *quoted = advice_quote(there);
+
+        if (json_is_true(json_object_get(tree, "merge")))
+            printf(ROW
+                   "%s has %.0f, and each slows its readers; merge them with: stagefs pack %s\n",
+                   "packs", *shown ? shown : ".", reply_number(tree, "packs"), quoted);
+    }
+}
+
 static void print_status(const json_t *status, const struct view *view)
 {
     print_identity(status);
     print_contents(status);
     print_traffic(status);
     print_rates(status, view);
+    print_packs(status);
     print_troubles(status, "failed", "failed");
     print_troubles(status, "stuck", "stuck");
     print_troubles(status, "conflicts", "conflict");

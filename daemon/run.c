@@ -10,6 +10,7 @@
 #include "daemon/daemon.h"
 #include "daemon/internal.h"
 #include "daemon/state/state.h"
+#include "origin/packed/packed.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
 #include "util/setting.h"
@@ -71,6 +72,7 @@ json_t *daemon_status(struct daemon *daemon)
     json_auto_t *session = daemon->session ? session_status(daemon->session) : json_object();
     json_object_update(status, session);
     json_object_update(status, stage);
+    json_object_set_new(status, "packs", packed_status(daemon->origin));
     if (daemon->settings.remote.input_cache)
         json_object_set_new(status, "input_cache",
                             input_cache_json(daemon->settings.remote.input_cache));

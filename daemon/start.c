@@ -16,6 +16,7 @@
 #include "daemon/mounts/mounts.h"
 #include "daemon/state/state.h"
 #include "origin/kinds/kinds.h"
+#include "origin/packed/packed.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
 #include "util/text.h"
@@ -394,24 +395,37 @@ static bool kernel_checks_access(const struct daemon *daemon)
            !(daemon->origin->can & ORIGIN_OPAQUE_ACLS);
 }
 
+static void show_packs(struct daemon *daemon, uint64_t cache_size)
+{
+    auto_free char *mount = text_format("%s %s", advice_host(), daemon->state->path);
+
+    daemon->origin =
+        packed_open(daemon->origin, &(struct packed_options){daemon->rules, cache_size,
+                                                             text_hash(0, mount, strlen(mount)),
+                                                             daemon->settings.remote.input_cache});
+}
+
 static int open_stage(struct daemon *daemon, struct why *why)
 {
     const struct settings *settings = &daemon->settings;
     const struct state *state = daemon->state;
-    struct stage_config config = {
-        .state = state->path,
-        .data = state->data,
-        .origin = daemon->origin,
-        .rules = daemon->rules,
-        .cache_size = settings->cache_size ? settings->cache_size : storage_cache_size(state->data),
-        .flush_delay = settings->flush_delay,
-        .ttl = settings->ttl,
-        .fsync_local = settings->fsync == FSYNC_LOCAL,
-        .xattrs = settings->xattrs,
-        .data_in_memory = storage_in_memory(state->data),
-        .shared = settings->allow_other,
-        .checks_access = !kernel_checks_access(daemon),
-        .quiet_conflicts = daemon->launch.role >= ROLE_RUN && !settings->log};
+    const uint64_t cache_size = settings->cache_size ?: storage_cache_size(state->data);
+
+    show_packs(daemon, cache_size);
+    struct stage_config config = {.state = state->path,
+                                  .data = state->data,
+                                  .origin = daemon->origin,
+                                  .rules = daemon->rules,
+                                  .cache_size = cache_size,
+                                  .flush_delay = settings->flush_delay,
+                                  .ttl = settings->ttl,
+                                  .fsync_local = settings->fsync == FSYNC_LOCAL,
+                                  .xattrs = settings->xattrs,
+                                  .data_in_memory = storage_in_memory(state->data),
+                                  .shared = settings->allow_other,
+                                  .checks_access = !kernel_checks_access(daemon),
+                                  .quiet_conflicts =
+                                      daemon->launch.role >= ROLE_RUN && !settings->log};
 
     daemon_rescue_configure(daemon, &config);
     umask(0);

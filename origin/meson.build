@@ -7,6 +7,7 @@ subdir('inputs')
 subdir('cached')
 subdir('pack')
 subdir('rescue')
+subdir('packed')
 subdir('kinds')
 
 origin = declare_dependency(

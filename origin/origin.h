@@ -12,6 +12,7 @@
  */
 #pragma once
 
+#include <errno.h>
 #include <jansson.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -21,6 +22,10 @@
 
 #include "util/log.h"
 #include "util/version.h"
+
+/* From a link, rename or setattr, which did not happen: the file is in a pack, and the change needs
+ * an ordinary one. Put it first. */
+#define ORIGIN_PUT_FIRST (-EMEDIUMTYPE)
 
 /* What a kind of origin can hold or do. */
 enum origin_can {
@@ -49,8 +54,9 @@ struct origin_stat {
     int64_t ctime;
     uint64_t rdev;
     uint64_t unallocated; /* how much less than its size it occupies, as with holes */
-    bool fixed; /* an input, or a directory on the way to one: cannot be moved or removed */
-    bool whole; /* read in one call, and good only if that succeeds: a checksum, or no ranges */
+    bool fixed;     /* an input, or a directory on the way to one: cannot be moved or removed */
+    bool whole;     /* read in one call, and good only if that succeeds: a checksum, or no ranges */
+    bool contested; /* after a change: another node's has met it, and both versions are kept */
 };
 
 /* Extended attributes of the user namespace, packed: for each, the name, a NUL, the value's size
@@ -119,6 +125,15 @@ static inline int origin_sync_now(const struct origin_sync *sync)
 {
     return sync->origin ? sync->sync(sync->origin, sync->path) : 0;
 }
+
+/* While a thread has set one, `stat` and `list` may answer from what was true at `since` or later,
+ * by clock_now(). They lower `as_of` to the time of what they have used. */
+struct origin_freshness {
+    int64_t since, as_of;
+    bool flushing; /* the question is a step's, and not a program's */
+};
+
+extern _Thread_local struct origin_freshness *origin_freshness;
 
 /* The time of what the origin gives none for: 1 January 2000. Zip files can hold none before 1980.
  */
@@ -196,6 +211,41 @@ struct origin_append {
     int (*starting)(void *context, const struct version *before);
     void *context;
     bool alone; /* no other node appends to a file that this call makes, so that needs no lock */
+};
+
+enum origin_change_kind {
+    BATCH_MKDIR,
+    BATCH_PUT,
+    BATCH_LINK,
+    BATCH_RENAME,
+    BATCH_REMOVE,
+    BATCH_SETATTR
+};
+
+/* One change of a batch, with the arguments of the call of its name. */
+struct origin_change {
+    enum origin_change_kind kind;
+    uint32_t type;
+    const char *from, *to; /* the name that exists, and the one that it makes */
+    struct origin_attrs attrs;
+    struct origin_source source;
+    const char *target;
+    const struct version *seen, *replaces; /* at those names */
+    bool ordered;                          /* it is made only if all before it are */
+    int64_t parent_times[2];               /* for the directories of those names, or 0 */
+
+    /* Out. -EAGAIN: it is for a later batch, which is never so for the first. -EEXIST for a mkdir:
+     * `st` is the directory that is there. After any other error, make it with its own call. */
+    int result;
+    struct origin_stat st;
+};
+
+struct origin_batch {
+    struct origin_change *changes;
+    size_t count;
+    /* Called once the results are known, just before the changes appear. An error ends it. */
+    int (*publishing)(void *context);
+    void *context;
 };
 
 /* `st` is NULL where a listing gives less than `stat` would; `type` is S_IFREG and so on, or 0
@@ -308,6 +358,8 @@ struct origin_ops {
     /* Optional. Removes what an interrupted put or copy to `path` left, and `remove` cannot: the
      * parts of an upload, or a whole tree at `temporary`. */
     int (*abandon)(struct origin *, const char *path, const char *temporary);
+    /* Optional. Makes all the changes whose result is 0 at one instant, for the cost of one. */
+    int (*batch)(struct origin *, struct origin_batch *batch);
     void (*close)(struct origin *);
 };
 

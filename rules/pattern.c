@@ -209,17 +209,16 @@ struct choice {
 };
 
 /* Only the latest wildcard of each kind is ever asked to take more, as whatever an earlier one
- * could take, it can too. That is what rules out exponential time. */
-bool pattern_match(const struct pattern *pattern, const char *path, const char *name,
-                   bool directory)
+ * could take, it can too. That is what rules out exponential time. A `depth` other than 0 ends
+ * it after that many components. */
+static bool match(const struct pattern *pattern, const char *at, const char *name, unsigned depth)
 {
     const uint32_t *token = pattern->tokens;
-    const char *at = pattern->anchored ? path : name;
     struct choice star = {0}, deep = {0};
 
-    if (pattern->directories_only && !directory)
-        return false;
     for (;;) {
+        if (depth == 1 && *token == '/' && (*at == '/' || !*at))
+            return true;
         if (*token == STAR) {
             star = (struct choice){++token, at};
         } else if (*token == DIRECTORIES) {
@@ -229,8 +228,10 @@ bool pattern_match(const struct pattern *pattern, const char *path, const char *
         } else if (accepts(pattern, *token, *at)) {
             if (*token++ == END)
                 return true;
-            if (*at++ == '/')
+            if (*at++ == '/') {
                 star.token = NULL;
+                depth -= !!depth;
+            }
         } else if (star.token && *star.at && *star.at != '/') {
             token = star.token;
             at = ++star.at;
@@ -244,6 +245,13 @@ bool pattern_match(const struct pattern *pattern, const char *path, const char *
     }
 }
 
+bool pattern_match(const struct pattern *pattern, const char *path, const char *name,
+                   bool directory)
+{
+    return (directory || !pattern->directories_only) &&
+           match(pattern, pattern->anchored ? path : name, name, 0);
+}
+
 size_t pattern_top(const struct pattern *pattern, const char *path)
 {
     const char *end = path;
@@ -251,6 +259,11 @@ size_t pattern_top(const struct pattern *pattern, const char *path)
     for (unsigned depth = 0; depth < pattern->top_depth; depth++)
         end = strchrnul(end + 1, '/');
     return end - path;
+}
+
+bool pattern_top_holds(const struct pattern *pattern, const char *path)
+{
+    return !pattern->top_depth || match(pattern, path, path, pattern->top_depth);
 }
 
 char *path_clean(const char *text)

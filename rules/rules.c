@@ -162,6 +162,23 @@ struct rule rules_match(const struct rules *rules, const char *path, bool direct
     return decide(rules, path, directory, by);
 }
 
+bool rules_pack_tops(const struct rules *rules, const char *directory, struct rule_tops *tops)
+{
+    bool found = false;
+
+    for (size_t i = 0; rules && i < rules->count; i++) {
+        const struct line *line = &rules->lines[i];
+        if (!(line->parts & 1U << PART_KIND) || line->value[PART_KIND] != RULE_PACK ||
+            !pattern_top_holds(line->pattern, directory))
+            continue;
+        size_t top = pattern_top(line->pattern, directory);
+        tops->highest = found && tops->highest < top ? tops->highest : top;
+        tops->deepest = found && tops->deepest > top ? tops->deepest : top;
+        found = true;
+    }
+    return found;
+}
+
 bool rules_use(const struct rules *rules, enum rule_kind kind)
 {
     for (size_t i = 0; rules && i < rules->count; i++)

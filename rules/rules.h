@@ -52,6 +52,13 @@ struct rule rules_match(const struct rules *rules, const char *path, bool direct
 /* The same for people: [{"word", "source", "line", "text"}], the kind first. A default has only
  * "word". */
 json_t *rules_explain(const struct rules *rules, const char *path, bool directory);
+/* The top directories of `pack` lines that are `directory` or lie above it, as in struct rule. */
+struct rule_tops {
+    size_t highest, deepest;
+};
+
+/* Returns whether there is one. */
+bool rules_pack_tops(const struct rules *rules, const char *directory, struct rule_tops *tops);
 /* Whether any line has this word. */
 bool rules_use(const struct rules *rules, enum rule_kind kind);
 bool rules_use_forever(const struct rules *rules);
@@ -75,6 +82,9 @@ bool pattern_match(const struct pattern *pattern, const char *path, const char *
 /* The length of the pattern's top directory in a path that it matches. That is the last directory
  * which the pattern names without a wildcard, before any "**"; with none, the root. */
 size_t pattern_top(const struct pattern *pattern, const char *path);
+
+/* Whether such a directory is `path` or lies above it. */
+bool pattern_top_holds(const struct pattern *pattern, const char *path);
 
 /* `text` as such a path, for the caller to free: without "." and empty components. NULL if it has a
  * "..". */

@@ -252,14 +252,14 @@ def test_a_pack_shows_nobody_more_than_the_files_would(mount, origin):
     m = mount(allow_other=True, flush_delay="1h", rules="out/** pack")
 
     def members(user):
-        script = "for pack in out/*.tar; do tar -xOf $pack 2>/dev/null || true; done"
+        script = "for f in out/*.tar; do tar -xOf $f --exclude=.stagefs-index 2>&- || true; done"
         return set(sh(script, user=user, cwd=origin).stdout.split())
 
     for name in "ann", "bob":
         m.sh(f"echo {name} >out/{name}", user=name)
     m.sync()
     assert {path.owner(): run("tar", "-tf", path).stdout for path in origin.glob("out/*")} == {
-        "ann": "ann\n", "bob": "bob\n"}
+        "ann": "ann\n.stagefs-index\n", "bob": "bob\n.stagefs-index\n"}
     for script in ["mkdir -m 700 out/d; echo secret >out/d/f", "echo secret >out/d/later",
                    "mkdir out/e; setfacl -m u:eve:- out/e; echo secret >out/e/f",
                    "echo secret >out/f; setfacl -m u:eve:- out/f", "umask 077; echo secret >out/g"]:

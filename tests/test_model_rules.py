@@ -11,12 +11,14 @@ import pytest
 from harness.pair import DIRECTORIES, FILES, LOGS, MARKERS, NODES, replay_pair
 
 SETTINGS = [("1h", "1h"), ("0s", "1h"), ("3ms", "0s")]
+PACKED = [path for path in FILES if path.startswith("pack/")]
 
 
 def random_change(pick):
+    packed = [(pick(["write", "append", "remove"]), pick(PACKED)), ("move", *PACKED)]
     return pick([("write", pick(FILES)), ("write", pick(FILES)), ("append", pick(FILES)),
                  ("remove", pick(FILES)), ("move", pick(FILES), pick(FILES)),
-                 ("log", pick(LOGS)), ("pack",), ("mark",)])
+                 ("log", pick(LOGS)), ("mark",), *packed])
 
 
 def random_round(chance):
@@ -44,7 +46,7 @@ def random_round(chance):
     pick = chance.choice
     groups = [
         *(changes(pick(NODES)) for _ in range(12)), publish(pick(NODES)),
-        *(hand_over(pick(NODES), path) for path in ("fresh/a", pick(FILES), pick(FILES))),
+        *(hand_over(pick(NODES), path) for path in ("fresh/a", pick(PACKED), pick(FILES))),
         *(one("look", pick(DIRECTORIES), coin()) for _ in range(4)),
         one("sync", ""), one("sync", pick(DIRECTORIES)), one("fsync", pick(FILES)),
         one("fsync", pick(LOGS)), one("miss"), one("forever"), one("evict"),

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from harness import (
-    assert_same_tree, contents, populate, random_bytes, run, snapshot, stagefs, wait_for_contents,
-    wait_until,
+    SOURCE, assert_same_tree, contents, populate, random_bytes, run, snapshot, stagefs,
+    wait_for_contents, wait_until,
 )
 
 RULES = "out/** pack"
@@ -27,7 +27,7 @@ def test_a_thousand_files_cost_at_most_twenty_changes(mount, meter, work):
 
     (work / "by-tar").mkdir()
     for pack in packs(meter.directory):
-        assert run("tar", "-C", "by-tar", "-xf", pack).stderr == ""
+        assert run("tar", "-C", "by-tar", "-xf", pack, "--exclude=.stagefs-index").stderr == ""
     assert_same_tree(work / "by-tar", written)
     stagefs("unpack", "--remove", meter.directory)
     assert_same_tree(meter.directory / "out", written)
@@ -133,3 +133,10 @@ def test_a_refused_pack_keeps_its_files(mount, meter):
 def test_unpack_refuses_to_work_inside_a_mount(mount):
     fs = mount(rules=RULES)
     assert "unpack at its origin" in stagefs("unpack", fs.point, status=1).stderr
+
+
+@pytest.mark.once
+@pytest.mark.unsanitized
+def test_the_example_of_a_data_set(work):
+    assert run(SOURCE / "examples/packs/dataset.sh", work / "shared").stdout.splitlines()[-2:] == [
+        "samples: 951, held out: 50", "files at the origin: 1"]

@@ -117,7 +117,7 @@ static int write_stamp(int fd, bool indexed)
     return 0;
 }
 
-static int open_format(int fd, bool indexed, struct tar **tar)
+static int open_format(int fd, bool indexed, bool terse, struct tar **tar)
 {
     CHECK_UNLOCKED("building a tar");
     int rc = tar_available(NULL);
@@ -128,7 +128,7 @@ static int open_format(int fd, bool indexed, struct tar **tar)
         return rc;
     struct tar *made = NEW(struct tar);
     made->archive = must(lib.archive_write_new());
-    if (indexed)
+    if (terse)
         lib.archive_write_set_format_pax_restricted(made->archive);
     else
         lib.archive_write_set_format_pax(made->archive);
@@ -142,12 +142,12 @@ static int open_format(int fd, bool indexed, struct tar **tar)
 
 int tar_open(int fd, struct tar **tar)
 {
-    return open_format(fd, false, tar);
+    return open_format(fd, false, false, tar);
 }
 
-int tar_open_indexed(int fd, struct tar **tar)
+int tar_open_indexed(int fd, bool terse, struct tar **tar)
 {
-    return open_format(fd, true, tar);
+    return open_format(fd, true, terse, tar);
 }
 
 int tar_add(struct tar *tar, const char *path, const struct stat *st, const char *target)
@@ -306,7 +306,7 @@ int tar_open(int fd, struct tar **tar)
     return tar_available(NULL);
 }
 
-int tar_open_indexed(int fd, struct tar **tar)
+int tar_open_indexed(int fd, bool terse, struct tar **tar)
 {
     return tar_available(NULL);
 }

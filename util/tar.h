@@ -23,9 +23,9 @@ unsigned tar_format(const char head[TAR_STAMP_SIZE]);
 
 /* Writes to `fd`, which stays the caller's. */
 int tar_open(int fd, struct tar **tar);
-/* The same for an archive of format 2, whose index has the exact times. Members get an extended
- * header only where a name or number needs one. */
-int tar_open_indexed(int fd, struct tar **tar);
+/* The same for an archive of format 2, whose index has the exact times. If it is `terse`, members
+ * get an extended header only where a name or number needs one. */
+int tar_open_indexed(int fd, bool terse, struct tar **tar);
 /* Begins a member. `target` is a symlink's, or makes a regular file a hard link to that member;
  * otherwise its st_size bytes must follow. */
 int tar_add(struct tar *tar, const char *path, const struct stat *st, const char *target);

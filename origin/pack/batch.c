@@ -369,7 +369,7 @@ int pack_batch_new(struct pack_view *view, int fd, uint32_t uid, uint32_t gid,
     struct pack_batch *made = NULL;
     int rc = batch_gather(view, uid, gid, &made);
 
-    if (made && (rc = writer_open(&made->writer, fd)) == 0)
+    if (made && (rc = writer_open(&made->writer, fd, false)) == 0)
         *batch = TAKE(made);
     pack_batch_free(made);
     return rc;

@@ -27,11 +27,16 @@ static struct host this_host(void)
     return host;
 }
 
+bool pack_is_unfinished(const char *name)
+{
+    return !strncmp(name, OUTPUT_PREFIX, strlen(OUTPUT_PREFIX));
+}
+
 bool output_is_litter(const char *name, const struct origin_stat *st)
 {
     auto_free char *ours = text_format(OUTPUT_PREFIX "%s.", this_host().name);
 
-    if (strncmp(name, OUTPUT_PREFIX, strlen(OUTPUT_PREFIX)) || !S_ISREG(st->version.mode))
+    if (!pack_is_unfinished(name) || !S_ISREG(st->version.mode))
         return false;
     long pid = strncmp(name, ours, strlen(ours)) ? 0 : strtol(name + strlen(ours), NULL, 10);
     return (pid > 0 && kill(pid, 0) < 0 && errno == ESRCH) ||
@@ -42,8 +47,7 @@ uint64_t output_merge_id(const char *name)
 {
     const char *last = strrchr(name, '.');
 
-    if (strncmp(name, OUTPUT_PREFIX, strlen(OUTPUT_PREFIX)) || last < name + 2 ||
-        strncmp(last - 2, ".0", 2))
+    if (!pack_is_unfinished(name) || last < name + 2 || strncmp(last - 2, ".0", 2))
         return 0;
     return strtoull(last + 1, NULL, 16);
 }
@@ -129,13 +133,13 @@ int output_open(struct output *output, const struct snapshot *snapshot, struct a
     if (grows_there(output)) {
         output->fd = memfd_create("pack", MFD_CLOEXEC);
         return output->fd < 0 ? -errno
-                              : begin_there(output) ?: writer_open(&output->writer, output->fd);
+                              : begin_there(output) ?: writer_open(&output->writer, output->fd, true);
     }
     output->fd = open(spool, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     if (output->fd < 0)
         return why_set(origin_detail(), -errno, "in %s, where the archive is built; set TMPDIR",
                        spool);
-    return writer_open(&output->writer, output->fd);
+    return writer_open(&output->writer, output->fd, true);
 }
 
 /* The spool keeps its position, so offsets in it stay those of the archive. */

@@ -19,6 +19,8 @@
 
 /* Whether a file of that name in a top is a pack. */
 bool pack_is_name(const char *name);
+/* Whether it is one that a merge is still writing, or has left behind. */
+bool pack_is_unfinished(const char *name);
 /* A name for a pack that `host` makes at `wall` nanoseconds. The caller frees it. */
 char *pack_name(const char *host, int64_t wall);
 

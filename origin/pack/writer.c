@@ -24,9 +24,9 @@ uint64_t content_sum(const void *bytes, size_t size)
     return sums_total(all, sums.size);
 }
 
-int writer_open(struct writer *writer, int fd)
+int writer_open(struct writer *writer, int fd, bool terse)
 {
-    return writer->error = tar_open_indexed(fd, &writer->tar);
+    return writer->error = tar_open_indexed(fd, terse, &writer->tar);
 }
 
 static void index_own(struct writer *writer, struct record *record)

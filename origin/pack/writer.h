@@ -13,7 +13,8 @@ struct writer {
     size_t count, own_count;
 };
 
-int writer_open(struct writer *writer, int fd);
+/* `terse` is as tar_open_indexed() has it. */
+int writer_open(struct writer *writer, int fd, bool terse);
 /* Adds a record to the index, with its alias. It stays the caller's, and must outlast the writer.
  */
 void writer_index(struct writer *writer, const struct record *record);

@@ -59,8 +59,10 @@ A path has one of these:
 	one of those fails, the marker is withheld.
 
 *pack*
-	Small files that are written once leave in tar archives, in the pattern's top
-	directory. *stagefs unpack* makes files of them again.
+	Small files, and changes to them, leave together in tar archives, in the
+	pattern's top directory. Every mount with the rule shows them as ordinary
+	files, and hides the archives. *stagefs pack* packs an existing tree, and
+	*stagefs unpack* makes ordinary files again.
 
 *through*
 	The change is at the origin before the call returns; for a file's contents,

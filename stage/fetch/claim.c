@@ -35,19 +35,22 @@ bool path_was_reserved(struct fetcher *fetcher, const char *path)
     return claim;
 }
 
-static bool lies_in(const char *path, const char *dir)
+static bool lies_in(const char *path, const char *dir, bool deep)
 {
     size_t size = strlen(dir);
 
-    return path && *path && path_within(path, dir) && path_name(path) == path + size + !!size;
+    return path && *path && path_within(path, dir) &&
+           (deep ? path[size] != 0 : path_name(path) == path + size + !!size);
 }
 
 bool path_claimed_in(const struct fetcher *fetcher, const char *dir)
 {
+    /* In a tree of packs, a step may add an archive or a directory anywhere above its name. */
+    const bool deep = rules_pack_tops(fetcher->core->config.rules, dir, &(struct rule_tops){0});
     const struct claim *claim;
 
     TAILQ_FOREACH (claim, &fetcher->claims, all)
-        if (lies_in(claim->from, dir) || lies_in(claim->to, dir))
+        if (lies_in(claim->from, dir, deep) || lies_in(claim->to, dir, deep))
             return true;
     return false;
 }

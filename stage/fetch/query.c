@@ -22,8 +22,10 @@ struct query {
     enum query_kind kind;
     struct place place;
     char *path;
-    pid_t pid; /* that asked first */
+    pid_t pid;     /* that asked first */
+    int64_t since; /* from when its first caller needs the answer to be */
     bool running, outdated;
+    bool listed;           /* by an origin that has names, and can list them */
     struct map touched;    /* of a listing: the names that flushes have worked on meanwhile */
     struct open_file *dir; /* and the directory, whose entries must not be evicted meanwhile */
     struct call_list waiters;
@@ -113,6 +115,7 @@ static int ask(struct origin *origin, struct query *query)
         return origin->ops->access(origin, query->path, *query->place.name);
     if (query->kind == QUERY_LIST) {
         rc = origin->ops->list(origin, query->path, gather, query);
+        query->listed = !rc && !(origin->can & ORIGIN_DISCARD);
         if (query->count)
             qsort(query->names, query->count, sizeof *query->names, by_name);
         return rc;
@@ -137,6 +140,15 @@ static bool yield_lock(struct fetcher *fetcher, struct query *query, size_t done
     return still_holds(fetcher, query);
 }
 
+/* The times of such a directory may be those of a flush. */
+static bool is_being_changed(const struct fetcher *fetcher, const struct query *query,
+                             const struct listed *listed)
+{
+    auto_free char *path = S_ISDIR(listed->type) ? path_join(query->path, listed->name) : NULL;
+
+    return path && path_claimed_in(fetcher, path);
+}
+
 static int take_listing(struct fetcher *fetcher, struct query *query, bool whole)
 {
     int64_t time = query->transfer.began;
@@ -145,8 +157,15 @@ static int take_listing(struct fetcher *fetcher, struct query *query, bool whole
     struct slot slot;
     size_t done = 0;
 
-    for (struct place place = {ino}; whole && slot_next(fetcher->cache, &place, &slot);) {
-        if (slot.there && !map_get(&query->touched, place_hash(&place)).key &&
+    /* Packs are found by listings, so those are trusted, but for the dot files that they may omit.
+     */
+    const bool of_packs =
+        rules_pack_tops(fetcher->core->config.rules, query->path, &(struct rule_tops){0}) &&
+        query->listed;
+    for (struct place place = {ino};
+         (whole || of_packs) && slot_next(fetcher->cache, &place, &slot);) {
+        if (slot.there && (whole || *place.name != '.') &&
+            !map_get(&query->touched, place_hash(&place)).key &&
             !(query->count && bsearch(&(struct listed){place.name}, query->names, query->count,
                                       sizeof *query->names, by_name)))
             learn_stat(fetcher->inodes, &place, NULL, NULL, time);
@@ -163,7 +182,7 @@ static int take_listing(struct fetcher *fetcher, struct query *query, bool whole
         if (map_get(&query->touched, place_hash(&place)).key ||
             place_asked(fetcher->inodes, &place) > time)
             continue;
-        if (listed->st)
+        if (listed->st && !is_being_changed(fetcher, query, listed))
             learn_stat(fetcher->inodes, &place, listed->st, NULL, time);
         else
             learn_name(fetcher->inodes, &place, listed->type);
@@ -282,10 +301,13 @@ static void run(struct job *job)
     int64_t span = trace_begin();
 
     transfer_enter(&query->transfer);
+    struct origin_freshness freshness = {query->since, FOREVER};
+    origin_freshness = &freshness;
     int rc = ask(fetcher->core->config.origin, query);
+    origin_freshness = NULL;
     trace_span("fetch", operations[query->kind], span, trace_cause, query->path);
     LOCKED(fetcher->core);
-    query->transfer.began = query->leeway.as_of;
+    query->transfer.began = MIN(query->leeway.as_of, freshness.as_of);
     /* A stat says this only of a symlink that was replaced before it could be read. */
     if (rc == -ESTALE && query->kind != QUERY_STAT)
         rc = -EIO;
@@ -346,7 +368,7 @@ void queries_resume(struct fetcher *fetcher)
 }
 
 static struct query *start(struct fetcher *fetcher, const struct call *call, enum query_kind kind,
-                           const struct place *place, char *path)
+                           const struct place *place, char *path, int64_t since)
 {
     struct query *query = NEW(struct query);
     const struct claim *claim;
@@ -355,6 +377,7 @@ static struct query *start(struct fetcher *fetcher, const struct call *call, enu
     query->kind = kind;
     query->place = *place;
     query->path = path;
+    query->since = since;
     query->pid = call->pid;
     query->transfer.job.run = run;
     transfer_begin(fetcher->core, &query->transfer, operations[kind], path, call->id, call->user);
@@ -380,7 +403,7 @@ void query_list_ahead(struct fetcher *fetcher, const struct call *call, uint64_t
             return;
     char *path = entry_path(fetcher->cache, dir, THERE);
     if (path)
-        start(fetcher, call, QUERY_LIST, &(struct place){dir}, path);
+        start(fetcher, call, QUERY_LIST, &(struct place){dir}, path, call->began);
 }
 
 int query_ask(struct fetcher *fetcher, struct call *call, enum query_kind kind,
@@ -405,7 +428,7 @@ int query_ask(struct fetcher *fetcher, struct call *call, enum query_kind kind,
     if (cached && stalls <= now)
         return 0;
     if (!shared) {
-        shared = start(fetcher, call, kind, place, TAKE(path));
+        shared = start(fetcher, call, kind, place, TAKE(path), since);
         shared->leeway.since = MAX(since, now - MOST_LEEWAY);
     }
     return call_park(fetcher->core, call, &shared->waiters,

@@ -126,6 +126,10 @@ static void complete_step(struct flusher *flusher, struct dirty_entry *dirty, st
 
         return;
     }
+    if (op->outcome == OUTCOME_UNDONE && op->error == ORIGIN_PUT_FIRST) {
+        entry_body_is_only_copy(entry);
+        dirty_set_alone(dirty, true);
+    }
     intent_withdraw(flusher->cache, entry, intent);
     if (op->outcome == OUTCOME_CONFLICT)
         complete_conflict(flusher, entry->ino, &intent->to);
@@ -133,6 +137,20 @@ static void complete_step(struct flusher *flusher, struct dirty_entry *dirty, st
         learn_all_gone(flusher->inodes, intent->to.dir);
     else if (op->outcome != OUTCOME_UNDONE && op->outcome != OUTCOME_FAILED)
         complete_changed(flusher, op);
+}
+
+/* Another node has changed the op's name at the same moment. */
+static void complete_contested(const struct flush_op *op, struct entry *entry)
+{
+    struct flusher *flusher = op->flusher;
+
+    entry->checked = LONG_AGO;
+    entry_put(flusher->cache, entry);
+    learn_unknown(flusher->inodes, &op->intent.to);
+    kernel_drop_name(flusher->inodes, &op->intent.to);
+    flush_conflict(flusher, op->ino, op->claim.to,
+                   "another node wrote it at the same time; one version has the name, and the "
+                   "other is beside it as NAME" CONFLICT_MARK "packed-ID");
 }
 
 static void take_outcome(struct flusher *flusher, struct dirty_entry *dirty, struct flush_op *op,
@@ -153,18 +171,11 @@ static void take_outcome(struct flusher *flusher, struct dirty_entry *dirty, str
     else if (done && op->intent.bytes.end && S_ISREG(entry->mode))
         unsettled_clear(flusher->cache, entry->ino);
     times_after(op);
+    if (done && op->st.contested)
+        complete_contested(op, entry);
     if (done && all_flushed(flusher, dirty, op))
         dirty_flushed(flusher, dirty, op->seq, op->transfer.began);
     in_place_complete(op, entry);
-}
-
-static void release_covered(struct flusher *flusher, const struct flush_op *op)
-{
-    for (size_t i = 0; i < op->covered_count; i++) {
-        dirty_op_stopped(dirty_find(flusher, op->covered[i]), true);
-        flush_review(flusher, op->covered[i]);
-        cache_checkpoint(flusher->cache);
-    }
 }
 
 void flush_complete(struct flush_op *op)
@@ -176,9 +187,7 @@ void flush_complete(struct flush_op *op)
 
     op_unload(op);
     bool exists = entry_load(flusher->inodes, ino, &entry);
-    if (op->pack)
-        pack_complete(TAKE(op->pack), op->outcome == OUTCOME_DONE);
-    else if (exists)
+    if (exists)
         take_outcome(flusher, dirty, op, &entry);
     dirty_op_stopped(dirty, op->outcome != OUTCOME_UNCERTAIN);
     if (op->outcome >= OUTCOME_FAILED) {
@@ -186,14 +195,14 @@ void flush_complete(struct flush_op *op)
     } else {
         if (op->outcome != OUTCOME_UNDONE)
             dirty_clear_failure(dirty);
+        if (op->outcome != OUTCOME_UNDONE)
+            dirty_set_alone(dirty, false);
         if (op->outcome <= OUTCOME_MERGED && S_ISREG(op->intent.type))
             dirty_set_spill(dirty, false);
         waits_flushed(dirty, false);
     }
-    if (!dirty->op) {
-        release_covered(flusher, op);
+    if (!dirty->op)
         op_free(op);
-    }
     /* A file that was removed meanwhile need not keep its body until the removal is flushed. */
     if (exists && !entry.names)
         entry_reap(flusher->inodes, ino);

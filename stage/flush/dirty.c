@@ -136,6 +136,11 @@ void dirty_hold_until(struct dirty_entry *dirty, int64_t time)
     dirty->not_before = time;
 }
 
+void dirty_set_alone(struct dirty_entry *dirty, bool alone)
+{
+    dirty->alone = alone;
+}
+
 void dirty_set_spill(struct dirty_entry *dirty, bool spill)
 {
     dirty->spill = spill;

@@ -40,6 +40,7 @@ static unsigned activity(void *context, uint64_t ino)
 
     return (open.opens || open.mapped ? ACTIVE_OPEN : 0) | (writing ? ACTIVE_WRITER : 0) |
            (dirty ? ACTIVE_PENDING : 0) | (dirty && dirty_urgent(dirty) ? ACTIVE_URGENT : 0) |
+           (dirty && op_is_gathered(flusher, dirty->op) ? ACTIVE_GATHERED : 0) |
            (dirty && is_foreign(flusher, dirty) ? ACTIVE_FOREIGN : 0);
 }
 
@@ -68,6 +69,7 @@ static int adopt(struct flusher *flusher, const struct entry *entry, struct map 
     dirty_set_rule(dirty, entry_rule(flusher->core, entry).kind);
     if (!flusher->core->config.origin)
         return 0;
+    flusher->has_archives |= packed_into(entry);
     if (dirty->kind != RULE_HOLD)
         map_put(unflushed, entry->ino)->number = 1;
     order_note(flusher, dirty);

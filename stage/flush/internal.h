@@ -33,9 +33,12 @@ struct flusher {
     TAILQ_HEAD(, flush_op) running;
     unsigned running_count;
     LIST_HEAD(, burst) bursts;
-    unsigned kept_count;     /* ops that those keep */
-    uint64_t task_barrier;   /* the `seq` of the latest barrier of a task or a call */
-    LIST_HEAD(, tree) trees; /* the open ones */
+    unsigned kept_count;        /* ops that those keep */
+    uint64_t task_barrier;      /* the `seq` of the latest barrier of a task or a call */
+    LIST_HEAD(, tree) trees;    /* the open ones */
+    LIST_HEAD(, batch) batches; /* those that run */
+    struct batch *gathering;
+    bool has_archives; /* that release 200f509 has written, and may not have flushed */
 
     struct map tasks;           /* number -> struct task */
     bool markers;               /* some rule says so */
@@ -92,6 +95,7 @@ struct dirty_entry {
     bool stays_urgent;    /* a barrier has left it unflushed */
     bool urgent_at_close; /* it becomes urgent when its last writer closes it */
     bool changed_in_op;
+    bool alone;           /* no batch takes its next step */
     bool settled;         /* it is closed, and no step is left for it as things stand */
     bool times_only;      /* a directory that just needs its mtime back, which goes last */
     bool times_again;     /* a flush that a barrier wants has moved that since its op began */
@@ -199,6 +203,7 @@ void dirty_queue(struct flusher *flusher, struct dirty_entry *dirty);
 void dirty_queue_now(struct flusher *flusher, struct dirty_entry *dirty);
 /* It takes no step before `time`, whoever wants it. */
 void dirty_hold_until(struct dirty_entry *dirty, int64_t time);
+void dirty_set_alone(struct dirty_entry *dirty, bool alone);
 void dirty_set_spill(struct dirty_entry *dirty, bool spill);
 /* Until `other` has moved. */
 void dirty_wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct dirty_entry *other);

@@ -14,6 +14,7 @@ stage_sources += files(
   'op.c',
   'order.c',
   'pack.c',
+  'pack_run.c',
   'perform.c',
   'plan.c',
   'report.c',

@@ -31,15 +31,6 @@ struct flush_op *op_new(struct flusher *flusher, uint64_t ino, enum step_kind ki
     return op;
 }
 
-void op_cover(struct flush_op *op, uint64_t ino)
-{
-    size_t count = op->covered_count++;
-
-    if (powerof2(count))
-        op->covered = must(reallocarray(op->covered, 2 * count + 1, sizeof ino));
-    op->covered[count] = ino;
-}
-
 void op_unload(struct flush_op *op)
 {
     if (op->file)
@@ -59,7 +50,6 @@ void op_free(struct flush_op *op)
     free(op->claim.from);
     free(op->claim.to);
     free(op->temporary);
-    free(op->covered);
     free(op->detail);
     copied_free(op->copied);
     in_place_free(op->in_place);
@@ -118,11 +108,28 @@ struct flush_op *op_above(const struct flusher *flusher, const struct intent *in
     return dir && dir->op && dir->op->member ? dir->op : NULL;
 }
 
+/* The directory of a batched step may be one that its batch makes. */
+static char *path_in_batch(struct cache *cache, const struct place *place)
+{
+    size_t size = 0;
+    char *path = place_path(cache, place, THERE);
+    auto_free struct intent *above = path ? NULL : blob_get(cache, BLOB_INTENT, place->dir, &size);
+
+    if (size != sizeof *above || above->kind != STEP_MKDIR || above->published != PROGRESS_BATCHED)
+        return path;
+    auto_free char *dir = path_in_batch(cache, &above->to);
+    return dir ? path_join(dir, place->name) : NULL;
+}
+
 static void find_target(struct flusher *flusher, struct flush_op *op)
 {
     const struct intent *intent = &op->intent;
     const struct flush_op *above = op_above(flusher, intent);
 
+    if (op_is_batched(op)) {
+        op->claim.to = path_in_batch(flusher->cache, &intent->to);
+        return;
+    }
     if (above) {
         op->claim.to = path_join(above->claim.to, intent->to.name);
         op->temporary = path_join(above->temporary, intent->to.name);
@@ -153,6 +160,7 @@ struct flush_op *op_for_intent(struct flusher *flusher, const struct entry *entr
         find_target(flusher, op);
     op->claim.below = S_ISDIR(intent->type) && kind != STEP_OPEN_UP &&
                       (kind != STEP_SETATTR || (entry->mode & S_IRWXU) != S_IRWXU);
+    op->claim.below &= !op_is_batched(op) || kind == STEP_MOVE;
     if ((intent->from.dir && !op->claim.from) || (intent->to.dir && !op->claim.to)) {
         op_free(op);
         return NULL;
@@ -362,7 +370,9 @@ struct flush_op *op_prepare(struct flusher *flusher, struct dirty_entry *dirty,
 
     entry_load(flusher->inodes, step->ino, &entry);
     intent.type = entry.mode & S_IFMT;
-    intent.published = step->in_tree ? PROGRESS_MEMBER : PROGRESS_NONE;
+    intent.published = step->in_tree   ? PROGRESS_MEMBER
+                       : step->batched ? PROGRESS_BATCHED
+                                       : PROGRESS_NONE;
     if (intent.to.dir) {
         if (!intent.to.name[0])
             intent.to =
@@ -404,7 +414,8 @@ static bool known_by_bytes(struct cache *cache, const struct intent *intent,
                            const struct entry *entry)
 {
     return intent->kind == STEP_PUT && S_ISREG(intent->type) && intent->published &&
-           !intent->expected.mode && entry->size && entry->size == intent->bytes.end &&
+           intent->published != PROGRESS_BATCHED && !intent->expected.mode && entry->size &&
+           entry->size == intent->bytes.end &&
            (entry->flags & (ENTRY_BODY | ENTRY_DIRTY)) == ENTRY_BODY &&
            entry_complete(cache, entry);
 }

@@ -13,12 +13,21 @@ static inline bool op_is_short(const struct flush_op *op)
     return op->intent.bytes.end - op->intent.bytes.start <= SHORT_OP_BYTES && !op->claim.source;
 }
 
+static inline bool op_is_batched(const struct flush_op *op)
+{
+    return op && op->intent.published == PROGRESS_BATCHED;
+}
+
+static inline bool op_is_gathered(const struct flusher *flusher, const struct flush_op *op)
+{
+    return op && op->batch && op->batch == flusher->gathering;
+}
+
 /* With `keeps`, a name for what may be the only copy of a file. */
 struct place hidden_place(struct flusher *flusher, uint64_t dir, uint64_t number, bool keeps);
 /* For the intent of a tree's member: the op that builds its directory, if that has not ended. */
 struct flush_op *op_above(const struct flusher *flusher, const struct intent *intent);
 struct flush_op *op_new(struct flusher *flusher, uint64_t ino, enum step_kind kind);
-void op_cover(struct flush_op *op, uint64_t ino);
 /* Records the step's intent, and returns its op. Returns NULL if it fails or turns out empty, or
  * if the op of the entry *blocker is in its way. With `lines`, an open log's unfinished last line
  * stays behind. */
@@ -55,16 +64,6 @@ int old_name_check(const struct flush_op *op);
 
 /* times.c: deals with the directories whose times the op may have moved. */
 void times_after(const struct flush_op *op);
-
-/* pack.c */
-
-/* An op that gathers the entry at `place`, and others like it, into a new archive. */
-int pack_prepare(struct flusher *flusher, struct dirty_entry *dirty, const struct place *place,
-                 struct flush_op **result);
-/* Writes the archive. Without the lock. */
-int pack_write(struct pack *pack);
-/* Frees the pack. If it was `written`, its archive takes over the members that have not changed. */
-void pack_complete(struct pack *pack, bool written);
 
 /* snapshot.c: a body as it was when its flush began */
 

@@ -2,6 +2,8 @@
 
 #include <sys/param.h>
 
+#include "stage/flush/op.h"
+
 /* The gates between `from` and `to` count as made at `to`. A file before them was removed then, so
  * what stands in for it may have come later: the next checkpoint, say. */
 struct postponement {
@@ -200,19 +202,6 @@ void order_end_task(struct flusher *flusher, uint64_t task, struct map *changed)
     leave_cohort(&(struct order){.cohort = cohort});
 }
 
-void order_bequeath(const struct dirty_entry *dirty, struct dirty_entry *heir)
-{
-    struct order *order = dirty->order, *next = heir->order;
-
-    if (!order || !order->listed || !next || (next->listed && next->seq < order->seq))
-        return;
-    leave(next);
-    TAILQ_INSERT_BEFORE(order, next, files);
-    next->user = order->user;
-    next->seq = order->seq;
-    next->listed = true;
-}
-
 void order_failure_reported(struct flusher *flusher, struct dirty_entry *dirty)
 {
     struct order *order = dirty->order;
@@ -260,6 +249,12 @@ static struct scan scan_for(struct flusher *flusher, const struct dirty_entry *g
                          !is_marker(flusher, gate)};
 }
 
+/* The gate's own step is for the batch that is being gathered, and this is the file's last. */
+static bool arrives_with_gate(const struct flusher *flusher, const struct dirty_entry *file)
+{
+    return op_is_gathered(flusher, file->op) && file->op->completes;
+}
+
 /* The next file that the gate waits for. Start with NULL. */
 static struct order *scan_next(struct scan *scan, struct order *file)
 {
@@ -270,7 +265,7 @@ static struct order *scan_next(struct scan *scan, struct order *file)
                        (scan->replacing && file->gated_at >= scan->gate->seq);
 
         if (dirty->seq >= scan->until || dirty->settled || !goes_before_gates(dirty->kind) ||
-            (scan->removal && excused) ||
+            (scan->removal && (excused || arrives_with_gate(scan->flusher, dirty))) ||
             (scan->of_task && !file->archive && !map_get(scan->of_task, dirty->ino).key))
             continue;
         if (dirty->closed_seq > dirty->seq || !open_info(scan->flusher->inodes, dirty->ino).writers)

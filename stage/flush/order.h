@@ -49,8 +49,6 @@ void order_file_removed(struct flusher *flusher, const struct dirty_entry *dirty
 void order_forget(struct flusher *flusher, struct dirty_entry *dirty);
 /* A task has ended. Takes over the map of its changes. */
 void order_end_task(struct flusher *flusher, uint64_t task, struct map *changed);
-/* An archive takes the place of a file. */
-void order_bequeath(const struct dirty_entry *dirty, struct dirty_entry *heir);
 /* A barrier has told somebody that the file cannot be flushed. */
 void order_failure_reported(struct flusher *flusher, struct dirty_entry *dirty);
 /* Whether the file was changed before the gate. */

@@ -1,258 +1,359 @@
-/* Packing. One op covers all the members while it writes their archive, which is an ordinary file
- * here. That is then flushed like any other, and its one intent stands for them all.
- */
-#include <fcntl.h>
+/* Gathering a batch. */
+#include "stage/flush/pack.h"
+
 #include <string.h>
 #include <sys/param.h>
+#include <sys/resource.h>
 
-#include "stage/flush/op.h"
 #include "stage/flush/order.h"
-#include "util/file.h"
-#include "util/tar.h"
 
+#define MOST_FILE_SIZE MIB
 #define MOST_BYTES (64 * MIB)
-#define MOST_MEMBERS 16384
+#define MOST_STEPS 4096 /* all are prepared under the lock at once, and completed so too */
 
-struct member {
-    uint64_t ino;
-    char *path, *target;
-    struct stat st;
-    bool written;
-    uint64_t offset;
+struct candidate {
+    uint64_t ino, seq;
+    bool awaited;
 };
 
-struct pack {
-    struct flusher *flusher;
-    char *top;
-    struct member *members;
-    size_t count, room;
-    uint64_t bytes;
-    int64_t gathered; /* by the wall clock; it orders the archives */
-    const struct origin_user *user;
-    struct entry archive;
-    uint32_t readers; /* the bits for group and others that every directory on the way allows */
-    int fd;
-};
-
-/* The archive lies above the member's directories, which may keep others from it. */
-static void heed_directories(struct pack *pack, uint64_t ino)
+static const struct place *place_of_step(const struct step *step)
 {
-    struct cache *cache = pack->flusher->cache;
-    uint64_t top = entry_at(cache, pack->top);
+    return step->to.dir ? &step->to : &step->from;
+}
+
+/* The top directory of the name's `pack` rule, or 0. */
+static uint64_t top_of(struct flusher *flusher, const struct entry *entry,
+                       const struct place *place)
+{
+    struct rule rule = link_rule(flusher->core, entry, place);
+    auto_free char *path = rule.kind == RULE_PACK && *place->name && !name_hidden(place->name)
+                               ? place_path_any(flusher->cache, place, HERE)
+                               : NULL;
+
+    if (!path || rule.top > strlen(path))
+        return 0;
+    path[rule.top] = 0;
+    return entry_at(flusher->cache, path) ?: ROOT;
+}
+
+static bool has_acls(struct cache *cache, const struct entry *entry)
+{
+    struct acls acls = acls_of(cache, entry);
+
+    free(acls.posix.bytes);
+    return acls.posix.size;
+}
+
+/* A file that is flushed again and again while it is open would leave a copy in each archive. */
+static bool is_small(struct cache *cache, const struct entry *entry)
+{
+    return entry->size <= MOST_FILE_SIZE && !(entry->flags & ENTRY_WRITING && entry->seen.mode) &&
+           !has_acls(cache, entry);
+}
+
+static uint64_t top_for(struct flusher *flusher, const struct step *step)
+{
+    const struct origin *origin = flusher->core->config.origin;
+    const struct dirty_entry *dirty = dirty_find(flusher, step->ino);
+    const enum step_kind kind = step->kind;
+    struct entry entry;
+
+    if (!origin->ops->batch || step->in_tree || (dirty && (dirty->alone || dirty->times_only)) ||
+        !(kind == STEP_MKDIR || kind == STEP_PUT || kind == STEP_MOVE || kind == STEP_LINK ||
+          kind == STEP_REMOVE || kind == STEP_SETATTR) ||
+        !place_of_step(step)->dir || !entry_load(flusher->inodes, step->ino, &entry) ||
+        !(S_ISREG(entry.mode) || S_ISDIR(entry.mode) || S_ISLNK(entry.mode)) ||
+        entry.flags & (ENTRY_EXCLUSIVE | ENTRY_SPILLED) ||
+        (kind == STEP_PUT && !is_small(flusher->cache, &entry)) ||
+        (kind == STEP_MKDIR && has_acls(flusher->cache, &entry)))
+        return 0;
+    uint64_t top = top_of(flusher, &entry, place_of_step(step));
+    return top && step->from.dir && step->to.dir && !top_of(flusher, &entry, &step->from) ? 0 : top;
+}
+
+bool pack_takes(struct flusher *flusher, const struct step *step)
+{
+    return top_for(flusher, step);
+}
+
+/* What release 200f509 has packed is older than any step, and must arrive first. */
+static struct dirty_entry *old_archive(struct flusher *flusher)
+{
+    struct entry entry;
+
+    if (!flusher->has_archives)
+        return NULL;
+    map_each (slot, &flusher->dirty)
+        if (entry_get(flusher->cache, slot->key, &entry) && packed_into(&entry))
+            return slot->pointer;
+    flusher->has_archives = false;
+    return NULL;
+}
+
+struct dirty_entry *pack_in_the_way(struct flusher *flusher, const struct step *step)
+{
+    const struct batch *batch;
+
+    if (flusher->gathering)
+        return NULL;
+    const uint64_t top = top_for(flusher, step);
+    LIST_FOREACH (batch, &flusher->batches, all)
+        if (batch->top == top && batch->user == dirty_find(flusher, step->ino)->user)
+            return dirty_find(flusher, batch->steps[0].op->ino);
+    return step->kind == STEP_MKDIR ? NULL : old_archive(flusher);
+}
+
+static struct batch *batch_new(struct flusher *flusher, uint64_t top,
+                               const struct origin_user *user)
+{
+    struct batch *batch = NEW(struct batch);
+
+    *batch = (struct batch){flusher, top, user};
+    return batch;
+}
+
+static struct batched *add(struct batch *batch, struct flush_op *op)
+{
+    if (powerof2(batch->count))
+        batch->steps = must(reallocarray(batch->steps, 2 * batch->count + 1, sizeof *batch->steps));
+    batch->steps[batch->count] = (struct batched){op, batch->count};
+    op->batch = batch;
+    dirty_op_began(batch->flusher, dirty_find(batch->flusher, op->ino), op);
+    return &batch->steps[batch->count++];
+}
+
+static int by_need(const void *a, const void *b)
+{
+    const struct candidate *one = a, *other = b;
+
+    if (one->awaited != other->awaited)
+        return other->awaited - one->awaited;
+    return (one->seq > other->seq) - (one->seq < other->seq);
+}
+
+static void find_candidates(struct batch *batch)
+{
+    const struct map *all = &batch->flusher->dirty;
+    const int64_t now = clock_now();
+
+    batch->candidates = must(reallocarray(NULL, all->count + 1, sizeof *batch->candidates));
+    map_each (slot, all) {
+        const struct dirty_entry *dirty = slot->pointer;
+        if (dirty->kind == RULE_PACK && !dirty->op && dirty->user == batch->user &&
+            dirty->state != DIRTY_IDLE && dirty->not_before <= now)
+            batch->candidates[batch->candidate_count++] = (struct candidate){
+                dirty->ino, dirty->order ? dirty->order->seq : dirty->seq, dirty_in_barrier(dirty)};
+    }
+    qsort(batch->candidates, batch->candidate_count, sizeof *batch->candidates, by_need);
+}
+
+static bool moves_directory(struct flusher *flusher, const struct step *step)
+{
+    struct entry entry;
+
+    return step->kind == STEP_MOVE && entry_get(flusher->cache, step->ino, &entry) &&
+           S_ISDIR(entry.mode);
+}
+
+/* All that the step concerns; some are 0. Claims would be too slow to compare so many. */
+static void keys_of(struct flusher *flusher, const struct step *step, uint64_t keys[4])
+{
+    keys[0] = 2 * step->ino;
+    keys[1] = step->to.dir ? 2 * slot_get(flusher->cache, &step->to).there : 0;
+    keys[2] = step->to.dir ? place_hash(&step->to) : 0;
+    keys[3] = step->from.dir ? place_hash(&step->from) : 0;
+}
+
+/* What the origin keeps refusing must not take other steps down with it. */
+static bool is_refused(const struct dirty_entry *dirty)
+{
+    return dirty && dirty->failure && !dirty->failure->inherited &&
+           origin_lasting(dirty->failure->error);
+}
+
+static bool is_gate(const struct flusher *flusher, uint64_t ino)
+{
+    const struct dirty_entry *dirty = dirty_find(flusher, ino);
+
+    return dirty && dirty->order && dirty->order->gate;
+}
+
+static int64_t time_of(struct flusher *flusher, uint64_t ino)
+{
     struct entry dir;
 
-    for (struct place place = {ino}; pack->readers && link_find(cache, place.dir, HERE, &place) &&
-                                     place.dir != top && entry_get(cache, place.dir, &dir);) {
-        struct acls acls = acls_of(cache, &dir);
-        bool to_all = (dir.mode & (S_IXGRP | S_IXOTH)) == (S_IXGRP | S_IXOTH);
-        bool to_group = dir.mode & S_IXGRP && dir.gid == pack->archive.gid;
-
-        free(acls.posix.bytes);
-        pack->readers &= acls.posix.size || acls.opaque ? 0 : to_all ? ~0U : to_group ? S_IRGRP : 0;
-    }
+    return entry_get(flusher->cache, ino, &dir) ? dir.mtime : 0;
 }
 
-static void consider(struct pack *pack, const struct dirty_entry *dirty)
+/* Whether the entry has just one name here, and the step leaves it that one there. */
+static bool is_only_name(struct cache *cache, const struct flush_op *op)
 {
-    struct flusher *flusher = pack->flusher;
-    struct entry entry;
+    const struct intent *intent = &op->intent;
+    const uint64_t ends = place_hash(intent->to.dir ? &intent->to : &intent->from);
 
-    if (dirty->op || dirty->user != pack->user || !entry_get(flusher->cache, dirty->ino, &entry) ||
-        !plan_packable(flusher->cache, &entry) ||
-        (pack->count && entry.uid != pack->members[0].st.st_uid))
-        return;
-    auto_free char *path = entry_path(flusher->cache, dirty->ino, HERE);
-    struct rule rule =
-        rules_match(flusher->core->config.rules, path ? path : "", S_ISDIR(entry.mode));
-    if (!path || rule.kind != RULE_PACK || rule.top != strlen(pack->top) ||
-        !path_within(path, pack->top))
-        return;
-    if (pack->count == pack->room) {
-        pack->room = 2 * pack->room + 16;
-        pack->members = must(reallocarray(pack->members, pack->room, sizeof *pack->members));
-    }
-    struct member *member = &pack->members[pack->count++];
-    *member = (struct member){entry.ino, TAKE(path),
-                              blob_get(flusher->cache, BLOB_TARGET, entry.ino, NULL)};
-    entry_stat(flusher->inodes, &entry, &member->st);
-    pack->bytes += entry.size;
+    for (struct link link = {0}; link_next(cache, op->ino, &link);)
+        if (link.here && place_hash(&link.place) != ends)
+            return false;
+    return intent->kind != STEP_REMOVE;
 }
 
-static void pack_free(struct pack *pack)
+void pack_join(struct flush_op *op, const struct step *step)
 {
-    for (size_t i = 0; i < pack->count; i++) {
-        free(pack->members[i].path);
-        free(pack->members[i].target);
+    struct flusher *flusher = op->flusher;
+    const struct intent *intent = &op->intent;
+    uint64_t keys[4];
+
+    if (!flusher->gathering) {
+        struct entry entry = {0};
+        entry_get(flusher->cache, op->ino, &entry);
+        flusher->gathering =
+            batch_new(flusher, top_of(flusher, &entry, place_of_step(step)), op->user);
+        flusher->gathering->moves_directories = moves_directory(flusher, step);
+        flusher->gathering->refused = is_refused(dirty_find(flusher, op->ino));
     }
-    cleanup_close(&pack->fd);
-    free(pack->members);
-    free(pack->top);
-    free(pack);
+    struct batch *batch = flusher->gathering;
+    struct batched *added = add(batch, op);
+    added->ordered = is_gate(flusher, op->ino) || is_gate(flusher, intent->replaced);
+    if (intent->kind == STEP_MOVE || intent->kind == STEP_REMOVE)
+        added->parent_times[0] = time_of(flusher, intent->from.dir);
+    if (intent->to.dir && intent->replaced != op->ino)
+        added->parent_times[1] = time_of(flusher, intent->to.dir);
+    op->completes = op->last && is_only_name(flusher->cache, op);
+    batch->bytes += intent->bytes.end;
+    keys_of(flusher, step, keys);
+    for (size_t i = 0; i < COUNT(keys); i++)
+        if (keys[i])
+            map_put(&batch->busy, keys[i])->number = 1;
+    if (batch->moves_directories)
+        claim_take(flusher->fetcher, &op->claim);
 }
 
-int pack_prepare(struct flusher *flusher, struct dirty_entry *dirty, const struct place *place,
-                 struct flush_op **result)
+static bool may_join(struct batch *batch, const struct step *step)
 {
-    struct pack *pack = NEW(struct pack);
-    uint64_t most_bytes = space_limit(flusher->space) / 4;
+    struct flusher *flusher = batch->flusher;
+    const struct dirty_entry *actor = dirty_find(flusher, step->ino);
+    uint64_t keys[4];
+
+    if (top_for(flusher, step) != batch->top || (actor && actor->op) ||
+        (actor ? actor->user : user_stored(flusher, step->ino)) != batch->user ||
+        moves_directory(flusher, step) != batch->moves_directories ||
+        is_refused(actor) != batch->refused)
+        return false;
+    keys_of(flusher, step, keys);
+    for (size_t i = 0; i < COUNT(keys); i++)
+        if (keys[i] && map_get(&batch->busy, keys[i]).key)
+            return false;
+    return true;
+}
+
+/* Each file's snapshot has a descriptor. */
+static size_t most_steps(void)
+{
+    struct rlimit files;
+
+    return getrlimit(RLIMIT_NOFILE, &files) ? 1 : MIN(MOST_STEPS, files.rlim_cur / 4);
+}
+
+static bool is_full(const struct batch *batch)
+{
+    const uint64_t most_bytes = space_limit(batch->flusher->space) / 4;
+
+    return batch->count >= batch->most_steps || batch->bytes > MIN(MOST_BYTES, most_bytes);
+}
+
+static int rank_of(const struct batched *step)
+{
+    const struct intent *intent = &step->op->intent;
+
+    if (!intent->to.dir && S_ISDIR(intent->type))
+        return 2;
+    return step->ordered || !intent->to.dir;
+}
+
+/* New names come first, a directory's together and after itself. What waits for them follows, in
+ * its own order. A directory is removed, or has its attributes set, after all that is in it. */
+static int by_turn(const void *a, const void *b)
+{
+    const struct batched *one = a, *other = b;
+    const int rank = rank_of(one);
+
+    if (rank != rank_of(other))
+        return rank - rank_of(other);
+    if (rank)
+        return rank == 2 ? strcmp(other->op->claim.from, one->op->claim.from)
+                         : (one->number > other->number) - (one->number < other->number);
+    const char *path = one->op->claim.to, *other_path = other->op->claim.to;
+    const size_t size = path_name(path) - path, other_size = path_name(other_path) - other_path;
+    int order = memcmp(path, other_path, size < other_size ? size : other_size);
+    return order
+               ?: size != other_size ? (size > other_size) - (size < other_size)
+                                     : strcmp(path, other_path);
+}
+
+/* Returns the op that stands for it on its thread. */
+static struct flush_op *seal(struct batch *batch)
+{
+    qsort(batch->steps, batch->count, sizeof *batch->steps, by_turn);
+    for (size_t i = 0; i < batch->count; i++)
+        claim_take(batch->flusher->fetcher, &batch->steps[i].op->claim);
+    LIST_INSERT_HEAD(&batch->flusher->batches, batch, all);
+    return batch->steps[0].op;
+}
+
+struct dirty_entry *pack_next(struct flusher *flusher, struct step *step)
+{
+    struct batch *batch = flusher->gathering;
+
+    if (!batch->candidates) {
+        batch->most_steps = most_steps();
+        find_candidates(batch);
+    }
+    /* One whose last step was its directory's gets another turn. */
+    batch->next += batch->count == batch->count_at_turn;
+    for (; batch->next < batch->candidate_count && !is_full(batch); batch->next++) {
+        struct dirty_entry *dirty = dirty_find(flusher, batch->candidates[batch->next].ino);
+        if (!dirty || dirty->op)
+            continue;
+        *step = plan(&flusher->planner, dirty->ino);
+        batch->count_at_turn = batch->count;
+        step->batched = true;
+        if (step->kind && may_join(batch, step))
+            return dirty;
+    }
+    return NULL;
+}
+
+struct flush_op *pack_close(struct flusher *flusher)
+{
+    struct batch *batch = TAKE(flusher->gathering);
+
+    free(TAKE(batch->candidates));
+    map_clear(&batch->busy);
+    return seal(batch);
+}
+
+/* The op needs no bytes, so preparing it cannot fail. */
+static void add_again(struct batch *batch, const struct dirty_entry *dirty)
+{
+    op_prepare_again(dirty->op, dirty);
+    add(batch, dirty->op);
+}
+
+struct flush_op *pack_again(struct flusher *flusher, struct dirty_entry *first)
+{
+    const struct intent *intent = &first->op->intent;
     struct entry entry = {0};
 
-    *pack = (struct pack){flusher,
-                          place_path_any(flusher->cache, place, HERE),
-                          .gathered = clock_wall(),
-                          .user = dirty->user,
-                          .readers = S_IRGRP | S_IROTH,
-                          .fd = -1};
-    entry_get(flusher->cache, dirty->ino, &entry);
-    pack->top[rules_match(flusher->core->config.rules, pack->top, S_ISDIR(entry.mode)).top] = 0;
-    consider(pack, dirty);
-    if (pack->count) {
-        pack->archive = entry_new(flusher->inodes, S_IFREG, entry.uid, entry.gid);
-        pack->fd = body_create(flusher->cache, pack->archive.ino);
-    }
-    if (pack->fd < 0) {
-        int rc = pack->count ? pack->fd : -EINVAL;
-        pack_free(pack);
-        return rc;
-    }
+    entry_get(flusher->cache, first->ino, &entry);
+    struct batch *batch =
+        batch_new(flusher, top_of(flusher, &entry, intent->to.dir ? &intent->to : &intent->from),
+                  first->op->user);
+    batch->again = true;
+    add_again(batch, first);
     map_each (slot, &flusher->dirty) {
-        const struct dirty_entry *other = slot->pointer;
-        if (pack->count == MOST_MEMBERS || pack->bytes > MIN(MOST_BYTES, most_bytes))
-            break;
-        if (other != dirty && other->kind == RULE_PACK)
-            consider(pack, other);
+        struct dirty_entry *dirty = slot->pointer;
+        if (op_is_batched(dirty->op) && !dirty->op->batch && dirty->op->user == batch->user)
+            add_again(batch, dirty);
     }
-    *result = op_new(flusher, dirty->ino, STEP_PACK);
-    (*result)->pack = pack;
-    for (size_t i = 0; i < pack->count; i++)
-        heed_directories(pack, pack->members[i].ino);
-    for (size_t i = 1; i < pack->count; i++)
-        op_cover(*result, pack->members[i].ino);
-    return 0;
-}
-
-/* Whether the member is still what was gathered, under the same path. */
-static bool unchanged(const struct pack *pack, const struct member *member, struct entry *entry)
-{
-    struct flusher *flusher = pack->flusher;
-    auto_free char *path = entry_path(flusher->cache, member->ino, HERE);
-
-    return !dirty_find(flusher, member->ino)->changed_in_op && path &&
-           !strcmp(path, member->path) && entry_get(flusher->cache, member->ino, entry) &&
-           plan_packable(flusher->cache, entry);
-}
-
-/* A change is recorded before it is made, so bytes that were read before this check are whole. */
-static bool still_unchanged(const struct pack *pack, const struct member *member)
-{
-    struct entry entry;
-
-    LOCKED(pack->flusher->core);
-    return unchanged(pack, member, &entry);
-}
-
-static int read_member(const struct pack *pack, const struct member *member, char *bytes,
-                       size_t size)
-{
-    auto_close int fd = body_open(pack->flusher->cache, member->ino, O_RDONLY);
-    ssize_t n = fd < 0 ? fd : file_read_at(fd, bytes, size, 0);
-
-    return n < 0 ? (int)n : (size_t)n < size ? -EIO : 0;
-}
-
-static int write_member(const struct pack *pack, struct tar *tar, struct member *member)
-{
-    size_t size = S_ISREG(member->st.st_mode) ? member->st.st_size : 0;
-    auto_free char *bytes = must(malloc(size + 1));
-    int rc = size ? read_member(pack, member, bytes, size) : 0;
-
-    if (!still_unchanged(pack, member))
-        return 0;
-    const char *name = member->path + (*pack->top ? strlen(pack->top) + 1 : 0);
-    rc = rc ? rc : tar_add(tar, name, &member->st, member->target);
-    member->offset = tar_offset(tar);
-    member->written = true;
-    return rc || !size ? rc : tar_write(tar, bytes, size);
-}
-
-static int by_path(const void *a, const void *b)
-{
-    return strcmp(((const struct member *)a)->path, ((const struct member *)b)->path);
-}
-
-int pack_write(struct pack *pack)
-{
-    struct tar *tar;
-    struct stat st;
-    int rc = tar_open(pack->fd, &tar);
-
-    if (rc)
-        return rc;
-    qsort(pack->members, pack->count, sizeof *pack->members, by_path);
-    for (size_t i = 0; i < pack->count && !rc; i++)
-        rc = write_member(pack, tar, &pack->members[i]);
-    int closed = tar_close(tar);
-    if (rc || closed || fstat(pack->fd, &st) < 0)
-        return rc ? rc : closed ? closed : -errno;
-    pack->archive.size = st.st_size;
-    pack->archive.stored = 512 * (uint64_t)st.st_blocks;
-    return 0;
-}
-
-/* Whoever may read the archive may read all of it. */
-static uint32_t archive_mode(const struct pack *pack)
-{
-    uint32_t mode = pack->readers;
-
-    for (size_t i = 0; i < pack->count; i++) {
-        const struct stat *st = &pack->members[i].st;
-        if (pack->members[i].written)
-            mode &= st->st_gid == pack->archive.gid || st->st_mode & S_IROTH ? st->st_mode : 0;
-    }
-    return S_IFREG | S_IRUSR | S_IWUSR | mode;
-}
-
-static void name_archive(struct pack *pack)
-{
-    struct flusher *flusher = pack->flusher;
-    struct place place = {entry_at(flusher->cache, pack->top)};
-    struct slot slot;
-
-    do {
-        struct timespec time = clock_to_timespec(pack->gathered++);
-        char stamp[32];
-        struct tm tm;
-
-        strftime(stamp, sizeof stamp, "%Y%m%dT%H%M%S", gmtime_r(&time.tv_sec, &tm));
-        auto_free char *name =
-            text_format("stagefs-%s-%s.%09ld.tar", flusher->host, stamp, time.tv_nsec);
-        place = place_of(place.dir, name);
-        slot = slot_get(flusher->cache, &place);
-    } while (slot.here || slot.there);
-    pack->archive.mode = archive_mode(pack);
-    entry_born_as_archive(&pack->archive);
-    entry_name(flusher->cache, &pack->archive, &place);
-    entry_put(flusher->cache, &pack->archive);
-}
-
-void pack_complete(struct pack *pack, bool written)
-{
-    struct flusher *flusher = pack->flusher;
-    struct entry *archive = &pack->archive, entry;
-
-    for (const struct member *member = pack->members;
-         written && member < pack->members + pack->count; member++) {
-        if (!member->written || !unchanged(pack, member, &entry))
-            continue;
-        if (!archive->names)
-            name_archive(pack);
-        struct dirty_entry *dirty = dirty_find(flusher, member->ino);
-        flush_bequeath(flusher, dirty, archive->ino);
-        order_bequeath(dirty, dirty_find(flusher, archive->ino));
-        packed_enter(flusher->cache, &entry, archive->ino, member->offset);
-        cache_checkpoint(flusher->cache);
-    }
-    if (!archive->names)
-        body_abandon(flusher->cache, archive->ino);
-    pack_free(pack);
+    return seal(batch);
 }

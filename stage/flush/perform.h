@@ -14,7 +14,8 @@ enum progress {
     PROGRESS_TREE_NAMED, /* and that, or what is in it, may have been moved to its own */
     /* It is being built in such a directory. Once it is, `expected` is its version, and the stamp
      * in `replaces` the digest of its bytes if that version cannot be trusted alone. */
-    PROGRESS_MEMBER
+    PROGRESS_MEMBER,
+    PROGRESS_BATCHED /* it is in a batch; with an `expected` version, one that may have appeared */
 };
 
 /* This is the stored format of BLOB_INTENT: see CACHE_FORMAT. */
@@ -78,11 +79,7 @@ void copied_free(struct copied *list);
 struct flush_op {
     struct transfer transfer;
     struct flusher *flusher;
-    /* The entry whose intent it is, and others that it covers: they take no step of their own
-     * until it ends. */
-    uint64_t ino;
-    uint64_t *covered;
-    size_t covered_count;
+    uint64_t ino; /* the entry whose intent it is */
     uint64_t seq; /* of its latest attempt */
     struct intent intent;
     struct claim claim; /* has the paths of the intent's places */
@@ -105,7 +102,8 @@ struct flush_op {
     struct open_file *file;
     struct snapshot *snapshot;
     struct in_place *in_place;
-    struct pack *pack;
+    struct batch *batch;           /* while it is in one */
+    bool completes;                /* its step in that is the last that its entry needs */
     struct burst *burst;           /* while it runs in one */
     struct subdir *subdir;         /* of that, for its temporary */
     struct member *member;         /* of a tree, which includes the root */

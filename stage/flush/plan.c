@@ -210,6 +210,11 @@ static struct step occupy(struct walk *walk, const struct entry *entry, struct s
     return permitted(walk, step);
 }
 
+static bool being_made(const struct walk *walk, uint64_t dir)
+{
+    return active(walk, dir, ACTIVE_GATHERED) && !entry_is_there(walk->cache, dir);
+}
+
 /* The next step of the highest directory, from `dir` up, that is not in its place at the origin. */
 static struct step settle(struct walk *walk, uint64_t dir)
 {
@@ -218,7 +223,7 @@ static struct step settle(struct walk *walk, uint64_t dir)
     uint64_t ino = 0;
 
     for (struct place place; link_find(walk->cache, dir, HERE, &place); dir = place.dir)
-        if (slot_get(walk->cache, &place).there != dir) {
+        if (slot_get(walk->cache, &place).there != dir && !being_made(walk, dir)) {
             ino = dir;
             top = place;
         }
@@ -236,26 +241,6 @@ static struct step reach(struct walk *walk, const struct entry *entry, struct st
     struct step first = settle(walk, step.to.dir);
 
     return first.kind ? first : occupy(walk, entry, step);
-}
-
-/* An archive holds no ACLs. */
-static bool has_acls(struct cache *cache, const struct entry *entry)
-{
-    struct acls acls = acls_of(cache, entry);
-
-    free(acls.posix.bytes);
-    return acls.posix.size;
-}
-
-bool plan_packable(struct cache *cache, const struct entry *entry)
-{
-    const uint32_t unfit = ENTRY_ARCHIVE | ENTRY_INTENT | ENTRY_WRITING;
-    struct place place;
-
-    return (S_ISREG(entry->mode) || S_ISDIR(entry->mode) || S_ISLNK(entry->mode)) &&
-           entry->names == 1 && entry->size <= PACK_MOST_SIZE && !(entry->flags & unfit) &&
-           !link_find(cache, entry->ino, THERE, &place) && entry_complete(cache, entry) &&
-           !has_acls(cache, entry);
 }
 
 static struct step plan_removal(struct walk *walk, const struct entry *entry,
@@ -277,7 +262,7 @@ static struct step plan_removal(struct walk *walk, const struct entry *entry,
         !S_ISDIR(heir.mode) && !entry->names && active(walk, heir.ino, ACTIVE_PENDING) &&
         (!active(walk, entry->ino, ACTIVE_URGENT) || active(walk, heir.ino, ACTIVE_URGENT))) {
         enum rule_kind kind = place_rule(walk->planner->core, place, false).kind;
-        if (kind == RULE_FLUSH || kind == RULE_HOLD || kind == RULE_THROUGH)
+        if (kind == RULE_FLUSH || kind == RULE_HOLD || kind == RULE_THROUGH || kind == RULE_PACK)
             return step_of(STEP_WAIT, heir.ino, NULL, NULL);
     }
     return permitted(walk, step_of(STEP_REMOVE, entry->ino, place, NULL));
@@ -295,8 +280,6 @@ static struct step plan_content(struct walk *walk, const struct entry *entry,
 
     if (patchable(walk, entry))
         return permitted(walk, step_of(STEP_PATCH, entry->ino, &survey->there, NULL));
-    if (survey->kind == RULE_PACK && plan_packable(walk->cache, entry))
-        return step_of(STEP_PACK, entry->ino, NULL, to);
     /* A new copy would be its writer's, so a colleague's file is moved, and then changed in place.
      */
     if (active(walk, entry->ino, ACTIVE_FOREIGN) && !survey->kept.dir && survey->stale.dir &&
@@ -351,7 +334,8 @@ static struct step plan_children(struct walk *walk, uint64_t dir)
     for (struct place place = {dir};
          walk->depth < MOST_CHAIN && slot_next(walk->cache, &place, &slot);) {
         uint64_t child = slot.here ? slot.here : slot.there;
-        struct step step = active(walk, child, ACTIVE_PENDING) ? plan_entry(walk, child) : none;
+        bool waits = active(walk, child, ACTIVE_PENDING) && !active(walk, child, ACTIVE_GATHERED);
+        struct step step = waits ? plan_entry(walk, child) : none;
         if (step.kind)
             return step;
     }
@@ -364,14 +348,11 @@ static struct step plan_directory(struct walk *walk, const struct entry *entry)
     struct slot slot;
 
     survey_names(walk, entry, &survey);
-    if (survey.fresh.dir && survey.kind == RULE_PACK && !survey.theres &&
-        !has_acls(walk->cache, entry))
-        return step_of(STEP_PACK, entry->ino, NULL, &survey.fresh);
     if (survey.fresh.dir)
         return settle(walk, entry->ino);
     if (survey.stale.dir && !entry->names) {
         for (struct place place = {entry->ino}; slot_next(walk->cache, &place, &slot);)
-            if (slot.there)
+            if (slot.there && !active(walk, slot.there, ACTIVE_GATHERED))
                 return vacate(walk, slot.there, &place);
         return permitted(walk, step_of(STEP_REMOVE, entry->ino, &survey.stale, NULL));
     }

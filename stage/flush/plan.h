@@ -18,8 +18,7 @@ enum step_kind {
     STEP_SETATTR,
     STEP_OPEN_UP, /* give a read-only directory's owner access, for a step inside it */
     STEP_FETCH,   /* the origin's copy is about to go, and is still needed here */
-    STEP_PACK,
-    STEP_WAIT /* until `ino` has moved on */
+    STEP_WAIT     /* until `ino` has moved on */
 };
 
 /* A step may be for another entry than the one asked about: its parent, or one in its way. */
@@ -28,6 +27,7 @@ struct step {
     uint64_t ino;
     struct place from, to; /* an empty name in `to` asks for a new hidden one */
     bool in_tree;          /* `to` is in a directory of a tree that is being built (tree.h) */
+    bool batched;          /* it goes into a batch (pack.h) */
 };
 
 /* What the planner cannot read from the cache. */
@@ -36,7 +36,8 @@ enum activity {
     ACTIVE_WRITER = 1 << 1,
     ACTIVE_URGENT = 1 << 2, /* a barrier wants it, held or open though it be */
     ACTIVE_PENDING = 1 << 3,
-    ACTIVE_FOREIGN = 1 << 4 /* a new copy at the origin would lose its ids, or not be let in */
+    ACTIVE_GATHERED = 1 << 5, /* its step is in the batch that is being gathered */
+    ACTIVE_FOREIGN = 1 << 4   /* a new copy at the origin would lose its ids, or not be let in */
 };
 
 struct planner {
@@ -44,8 +45,6 @@ struct planner {
     unsigned (*activity)(void *context, uint64_t ino);
     void *context;
 };
-
-#define PACK_MOST_SIZE (UINT64_C(1) << 20)
 
 struct step plan(const struct planner *planner, uint64_t ino);
 /* A step that lets the entry's body be evicted, though it may not be flushed yet. One without a
@@ -58,5 +57,3 @@ bool plan_needed(struct cache *cache, const struct entry *entry);
 bool plan_names_agree(const struct planner *planner, const struct entry *entry);
 /* in_place.c: whether its changes may go into the file that the origin has at `place` now. */
 bool spills_in_place(const struct core *core, const struct entry *entry, const struct place *place);
-/* Whether the entry, under `pack`, goes into an archive. */
-bool plan_packable(struct cache *cache, const struct entry *entry);

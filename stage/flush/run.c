@@ -1,12 +1,13 @@
 /* An op's time on its thread. */
 #include "stage/flush/burst.h"
+#include "stage/flush/pack.h"
 #include "stage/flush/tree.h"
 
 static const char *const operations[] = {
     [STEP_MKDIR] = "mkdir",   [STEP_PUT] = "write",       [STEP_APPEND] = "append",
     [STEP_PATCH] = "spill",   [STEP_MOVE] = "rename",     [STEP_LINK] = "link",
     [STEP_REMOVE] = "remove", [STEP_SETATTR] = "setattr", [STEP_OPEN_UP] = "setattr",
-    [STEP_FETCH] = "fetch",   [STEP_PACK] = "pack",
+    [STEP_FETCH] = "fetch",
 };
 
 /* Returns the digest of what was written, if its version cannot be trusted alone. */
@@ -15,8 +16,8 @@ static uint64_t work(struct flush_op *op)
     struct flusher *flusher = op->flusher;
     struct origin *origin = flusher->core->config.origin;
 
-    if (op->intent.kind == STEP_FETCH || op->intent.kind == STEP_PACK) {
-        op->error = op->pack ? pack_write(op->pack) : fetch_whole(flusher->fetcher, op->ino);
+    if (op->intent.kind == STEP_FETCH) {
+        op->error = fetch_whole(flusher->fetcher, op->ino);
         op->outcome = op->error ? OUTCOME_FAILED : OUTCOME_DONE;
         return 0;
     }
@@ -49,7 +50,10 @@ static void run(struct job *job)
     int64_t span = trace_begin();
 
     transfer_enter(&op->transfer);
-    op->digest_written = work(op);
+    if (op->batch)
+        pack_work(op->batch);
+    else
+        op->digest_written = work(op);
     op_keep_detail(op);
     trace_span("flush", op->transfer.operation, span, trace_cause, op->transfer.path);
     LOCKED(flusher->core);
@@ -57,7 +61,9 @@ static void run(struct job *job)
     TAILQ_REMOVE(&flusher->running, op, running);
     trace_count("flushing", --flusher->running_count);
     flusher->schedule_follows = true;
-    if (op->member)
+    if (op->batch)
+        pack_complete(op->batch);
+    else if (op->member)
         tree_op_ended(op);
     else if (!burst_keeps(op))
         flush_complete(op);
@@ -71,13 +77,11 @@ void op_launch(struct flush_op *op)
     const char *path = op->claim.to ? op->claim.to : op->claim.from ? op->claim.from : "";
 
     dirty_op_began(flusher, dirty, op);
-    for (size_t i = 0; i < op->covered_count; i++)
-        dirty_op_began(flusher, dirty_find(flusher, op->covered[i]), op);
     op->seq = ++flusher->seq;
     op->transfer.job.run = run;
-    transfer_begin(flusher->core, &op->transfer, operations[op->intent.kind], path, dirty->cause,
-                   op->user);
-    if (!op->member)
+    transfer_begin(flusher->core, &op->transfer, op->batch ? "pack" : operations[op->intent.kind],
+                   path, dirty->cause, op->user);
+    if (!op->member && !op->batch)
         burst_join(op);
     if (!op_is_member(op))
         claim_take(flusher->fetcher, &op->claim);

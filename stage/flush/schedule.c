@@ -6,6 +6,7 @@
 
 #include "stage/flush/burst.h"
 #include "stage/flush/order.h"
+#include "stage/flush/pack.h"
 #include "stage/flush/tree.h"
 
 /* At once: all ops, and those that no barrier of a task waits for. */
@@ -69,21 +70,6 @@ static bool marker_may_go(struct flusher *flusher, struct dirty_entry *dirty)
     return false;
 }
 
-static void start_pack(struct flusher *flusher, struct dirty_entry *dirty,
-                       struct dirty_entry *actor, const struct place *place)
-{
-    struct flush_op *op;
-    int rc = pack_prepare(flusher, actor, place, &op);
-
-    if (rc) {
-        dirty_refuse(flusher, dirty, rc);
-        return;
-    }
-    op_launch(op);
-    if (!dirty->op)
-        wait_for(flusher, dirty, actor);
-}
-
 static bool takes_name_away(const struct step *step, const struct entry *entry)
 {
     return !entry->names && (step->kind == STEP_REMOVE || step->kind == STEP_MOVE) &&
@@ -130,7 +116,7 @@ static bool removal_may_go(struct flusher *flusher, struct dirty_entry *dirty,
 static bool replacement_may_go(struct flusher *flusher, struct dirty_entry *dirty,
                                struct dirty_entry *actor, const struct step *step)
 {
-    bool named = step->kind != STEP_PACK && step->to.dir && step->to.name[0];
+    bool named = step->to.dir && step->to.name[0];
     uint64_t old = named ? slot_get(flusher->cache, &step->to).there : 0;
     struct dirty_entry *removal = old && old != step->ino ? dirty_find(flusher, old) : NULL,
                        *blocker;
@@ -155,14 +141,15 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
         wait_for(flusher, dirty, actor);
         return;
     }
+    struct dirty_entry *earlier = step->batched ? pack_in_the_way(flusher, step) : NULL;
+    if (earlier) {
+        wait_for(flusher, dirty, earlier);
+        return;
+    }
     if (takes_name_away(step, &entry) && !removal_may_go(flusher, dirty, actor))
         return;
     if (!replacement_may_go(flusher, dirty, actor, step))
         return;
-    if (step->kind == STEP_PACK) {
-        start_pack(flusher, dirty, actor, &step->to);
-        return;
-    }
     /* Whoever waits for the step also waits for the directory to be closed again. */
     if (step->kind == STEP_OPEN_UP) {
         tasks_bequeath(flusher, dirty->ino, actor->ino);
@@ -171,11 +158,13 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
     bool lines = actor == dirty && !dirty_urgent(dirty);
     uint64_t blocker = 0;
     struct flush_op *op = op_prepare(flusher, actor, step, lines, &blocker);
-    if (op && step->in_tree)
+    if (op && step->batched)
+        pack_join(op, step);
+    else if (op && step->in_tree)
         tree_join(op);
     else if (op && step->kind == STEP_MKDIR)
         tree_consider(op, dirty);
-    if (op)
+    if (op && !step->batched)
         op_launch(op);
     if (blocker) {
         wait_for(flusher, dirty, dirty_find(flusher, blocker));
@@ -186,12 +175,12 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
     }
 }
 
-/* Only a closed file can be packed. */
+/* Only a closed file is packed a second time. */
 static bool awaits_release(struct flusher *flusher, struct dirty_entry *dirty,
                            const struct entry *entry)
 {
     return dirty->kind == RULE_PACK && dirty_urgent(dirty) && entry->flags & ENTRY_WRITING &&
-           !entry->seen.mode && !dirty_knows_closes(flusher, dirty, 0);
+           entry->seen.mode && !dirty_knows_closes(flusher, dirty, 0);
 }
 
 static void advance(struct flusher *flusher, struct dirty_entry *dirty)
@@ -199,9 +188,12 @@ static void advance(struct flusher *flusher, struct dirty_entry *dirty)
     struct step step = {STEP_NONE};
     struct entry entry;
 
-    dirty_idle(flusher, dirty);
     if (dirty->op && op_is_member(dirty->op)) {
         wait_for(flusher, dirty, dirty_find(flusher, dirty->op->member->tree->root.op->ino));
+        return;
+    }
+    if (op_is_batched(dirty->op)) {
+        op_launch(pack_again(flusher, dirty));
         return;
     }
     if (dirty->op) {
@@ -236,6 +228,7 @@ static void advance(struct flusher *flusher, struct dirty_entry *dirty)
         step = plan(&flusher->planner, dirty->ino);
     if (step.kind == STEP_WAIT)
         tree_plan(flusher, dirty, &step);
+    step.batched = pack_takes(flusher, &step);
     if (step.kind)
         take_step(flusher, dirty, &step);
     else
@@ -243,15 +236,33 @@ static void advance(struct flusher *flusher, struct dirty_entry *dirty)
 }
 
 /* Removals may be queued behind this one, and go on once it no longer waits for a file. */
-static void advance_in_order(struct flusher *flusher, struct dirty_entry *dirty)
+static void advance_in_order(struct flusher *flusher, struct dirty_entry *dirty,
+                             const struct step *step)
 {
     uint64_t ino = dirty->ino;
     bool was_blocked = order_unblock(dirty);
 
-    advance(flusher, dirty);
+    dirty_idle(flusher, dirty);
+    if (step)
+        take_step(flusher, dirty, step);
+    else
+        advance(flusher, dirty);
     dirty = was_blocked ? dirty_find(flusher, ino) : NULL;
     if (dirty && !(dirty->order && dirty->order->blocker))
         waits_moved(dirty);
+}
+
+static void fill_batch(struct flusher *flusher)
+{
+    struct step step;
+
+    if (!flusher->gathering)
+        return;
+    for (struct dirty_entry *dirty; (dirty = pack_next(flusher, &step));) {
+        advance_in_order(flusher, dirty, &step);
+        cache_checkpoint(flusher->cache);
+    }
+    op_launch(pack_close(flusher));
 }
 
 static bool has_room(struct flusher *flusher, const struct heap_item *item, int64_t now)
@@ -289,7 +300,8 @@ static int64_t start_due(struct flusher *flusher, int64_t now)
         flusher->saturated = !has_room(flusher, item, now);
         if (flusher->saturated)
             break;
-        advance_in_order(flusher, CONTAINER(item, struct dirty_entry, item));
+        advance_in_order(flusher, CONTAINER(item, struct dirty_entry, item), NULL);
+        fill_batch(flusher);
         cache_checkpoint(flusher->cache);
         moved = true;
     }

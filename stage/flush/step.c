@@ -5,12 +5,14 @@
 enum outcome step_failed(struct flush_op *op, int rc)
 {
     op->error = rc;
-    return op->again ? OUTCOME_UNCERTAIN : OUTCOME_FAILED;
+    return rc == ORIGIN_PUT_FIRST ? OUTCOME_UNDONE : op->again ? OUTCOME_UNCERTAIN : OUTCOME_FAILED;
 }
 
 enum outcome step_refused(struct flush_op *op, int rc)
 {
     op->error = rc;
+    if (rc == ORIGIN_PUT_FIRST)
+        return OUTCOME_UNDONE;
     return origin_lasting(rc) ? OUTCOME_FAILED : OUTCOME_UNCERTAIN;
 }
 

@@ -191,8 +191,9 @@ static enum outcome probe_move(struct origin *origin, struct flush_op *op)
         return OUTCOME_UNDONE;
     /* Without ids a rename is a copy and a removal, and may be half done. What has a hidden name
      * is ours, whatever another node has put under the old one since. */
-    if (!intent->seen.id && source == OUTCOME_DONE &&
-        !(op->foreign && name_hidden(intent->to.name)))
+    bool in_steps =
+        !intent->seen.id || (S_ISDIR(intent->type) && intent->seen.id == VERSION_ANY_ID);
+    if (in_steps && source == OUTCOME_DONE && !(op->foreign && name_hidden(intent->to.name)))
         return finish_half_move(origin, op, &target.version);
     /* A name is claimed with a link, and the old one is then removed. */
     bool linked = source == OUTCOME_DONE && target.version.id && !S_ISDIR(intent->type) &&

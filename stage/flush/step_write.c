@@ -202,7 +202,7 @@ static enum outcome conclude_put(struct origin *origin, struct flush_op *op, int
         return own ? OUTCOME_CONFLICT : adopt_if_equal(origin, op);
     if (rc == -ENOENT)
         return OUTCOME_NO_PARENT;
-    return intent->published ? step_refused(op, rc) : OUTCOME_FAILED;
+    return intent->published || rc == ORIGIN_PUT_FIRST ? step_refused(op, rc) : OUTCOME_FAILED;
 }
 
 static enum outcome put_whole(struct origin *origin, struct flush_op *op)

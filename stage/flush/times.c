@@ -2,6 +2,7 @@
  * for. So the mount does not show that, and a directory that it has made, or whose time was set,
  * gets its time back at the origin after the names in it.
  */
+#include <string.h>
 #include <sys/param.h>
 
 #include "stage/flush/op.h"
@@ -56,6 +57,30 @@ static void disturbed(const struct flush_op *op, uint64_t ino)
         restore_later(flusher, dirty_find(flusher, op->ino), &dir);
 }
 
+/* In a tree of packs, a step may add an archive or a directory anywhere above its name. A batch
+ * adds only its archive, and brings the times of its packed directories along. */
+static void disturbed_above(const struct flush_op *op, uint64_t dir, const char *path)
+{
+    const struct core *core = op->flusher->core;
+    const bool only_time = S_ISDIR(op->intent.type) && op->attrs.set == ORIGIN_SET_MTIME;
+    struct place place = {dir};
+    struct rule_tops tops;
+
+    if (!dir || !core->config.origin->ops->batch)
+        return;
+    auto_free char *above = must(strdup(path));
+    do {
+        *(strrchr(above, '/') ?: above) = 0;
+        if (!rules_pack_tops(core->config.rules, above, &tops))
+            return;
+        if (tops.deepest == strlen(above) || !(op_is_batched(op) || only_time))
+            disturbed(op, place.dir);
+        else
+            note_own_change(op, place.dir);
+    } while (link_find(core->cache, place.dir, THERE, &place) ||
+             link_find(core->cache, place.dir, HERE, &place));
+}
+
 void times_after(const struct flush_op *op)
 {
     const struct intent *intent = &op->intent;
@@ -65,6 +90,12 @@ void times_after(const struct flush_op *op)
     if (S_ISDIR(intent->type) && kind != STEP_MKDIR &&
         !(op->foreign && op->outcome == OUTCOME_DONE))
         note_own_change(op, op->ino);
+    disturbed_above(op, intent->from.dir, op->claim.from);
+    disturbed_above(op, intent->to.dir, op->claim.to);
+    if (op_is_batched(op)) {
+        note_own_change(op, op->ino);
+        return;
+    }
     if (kind == STEP_MOVE || kind == STEP_REMOVE)
         disturbed(op, intent->from.dir);
     if (intent->to.dir && !(intent->replaced == op->ino &&

@@ -44,7 +44,9 @@ bool entry_follows_origin(struct inodes *inodes, const struct entry *entry)
 {
     if (entry->flags & ENTRY_UNSTATED)
         return true;
-    /* A packed file may be unpacked there. */
+    /* The origin shows no archive, but what is in it. */
+    if (packed_into(entry))
+        return false;
     struct place place;
     if (packed_now(entry) &&
         !(packed_durably(inodes, entry) && link_find(inodes->cache, entry->ino, HERE, &place) &&

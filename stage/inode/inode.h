@@ -68,6 +68,8 @@ uint64_t entry_at(struct cache *cache, const char *path);
 
 struct rule place_rule(const struct core *core, const struct place *place, bool dir);
 /* The rule of one name of the entry. */
+/* Whether a file of that name would be taken for a pack. */
+bool place_is_for_pack(const struct core *core, const struct place *place);
 struct rule link_rule(const struct core *core, const struct entry *entry,
                       const struct place *place);
 /* The rule of the name that leaves soonest; for a removed entry, that of its name there. */
@@ -99,10 +101,9 @@ bool source_is_plain(const struct entry *entry);
 uint64_t sparse_bytes(struct cache *cache, const struct entry *entry);
 void sparse_learn(struct cache *cache, const struct entry *entry, const struct origin_stat *st);
 
-/* Packed entries. They need no flush of their own, and can be fetched back from their archive. */
+/* Entries that release 200f509 has packed. They need no flush, and are fetched from their archive.
+ */
 
-/* Puts the entry. */
-void packed_enter(struct cache *cache, struct entry *entry, uint64_t archive, uint64_t offset);
 /* The archive that the entry was last put in, or 0. */
 uint64_t packed_archive(struct cache *cache, uint64_t ino);
 /* A directory that exists only in archives cannot be renamed. */

@@ -1,4 +1,6 @@
-/* Entries that are in an archive. flush/pack.c puts them there. */
+/* Entries that release 200f509 has put in an archive, which is a file of its state. Once the origin
+ * has that, each gives way to what the origin shows under its name.
+ */
 #include "stage/inode/internal.h"
 
 /* This is the stored format of BLOB_PACK. */
@@ -12,15 +14,6 @@ static struct packed load(struct cache *cache, uint64_t ino)
     auto_free struct packed *packed = blob_get(cache, BLOB_PACK, ino, &size);
 
     return size == sizeof *packed ? *packed : (struct packed){0};
-}
-
-void packed_enter(struct cache *cache, struct entry *entry, uint64_t archive, uint64_t offset)
-{
-    blob_put(cache, BLOB_PACK, entry->ino, &(struct packed){archive, offset},
-             sizeof(struct packed));
-    entry_archived(entry);
-    entry->checked = clock_now();
-    entry_put(cache, entry);
 }
 
 uint64_t packed_archive(struct cache *cache, uint64_t ino)

@@ -1,6 +1,7 @@
 /* Which rule holds for a name or an entry. */
 #include <string.h>
 
+#include "origin/pack/pack.h"
 #include "origin/rescue/rescue.h"
 #include "stage/inode/internal.h"
 
@@ -30,6 +31,15 @@ struct rule place_rule(const struct core *core, const struct place *place, bool 
     char *rest = strchrnul(mark, '/');
     memmove(mark, rest, strlen(rest) + 1);
     return rules_match(core->config.rules, path, dir);
+}
+
+bool place_is_for_pack(const struct core *core, const struct place *place)
+{
+    auto_free char *dir = pack_is_name(place->name) || pack_is_unfinished(place->name)
+                              ? entry_path_any(core->cache, place->dir)
+                              : NULL;
+
+    return dir && rules_pack_tops(core->config.rules, dir, &(struct rule_tops){0});
 }
 
 struct rule link_rule(const struct core *core, const struct entry *entry, const struct place *place)

@@ -16,9 +16,10 @@ static int resize(struct stage *stage, struct call *call, struct entry *entry, u
 }
 
 /* Returns `flag` if the origin can hold that attribute, and otherwise says once that it cannot. */
-static uint32_t if_held(struct stage *stage, unsigned can, uint32_t flag, const char *what)
+static uint32_t if_held(struct stage *stage, const struct rule *rule, unsigned can, uint32_t flag,
+                        const char *what)
 {
-    if (origin_can(stage->core, can))
+    if (origin_holds(stage, rule, can))
         return flag;
     if (origin_can(stage->core, ORIGIN_WRITE) && !(stage->warned & can))
         log_warning("%s cannot hold a file's %s; changes to it stay on this node",
@@ -29,7 +30,7 @@ static uint32_t if_held(struct stage *stage, unsigned can, uint32_t flag, const 
 
 /* Returns the flags of what the origin must be told. */
 static uint32_t apply(struct stage *stage, const struct call *call, struct entry *entry,
-                      const struct change *change)
+                      const struct rule *rule, const struct change *change)
 {
     uint32_t mode = change->set & CHANGE_DROP_SET_ID ? without_set_id(entry->mode) : entry->mode,
              flags = 0;
@@ -45,20 +46,20 @@ static uint32_t apply(struct stage *stage, const struct call *call, struct entry
     }
     if (mode != entry->mode) {
         entry_mode_set_here(entry, mode);
-        flags |= if_held(stage, ORIGIN_MODES, ENTRY_NEW_MODE, "mode");
+        flags |= if_held(stage, rule, ORIGIN_MODES, ENTRY_NEW_MODE, "mode");
     }
     if ((change->set & CHANGE_UID && change->uid != entry->uid) ||
         (change->set & CHANGE_GID && change->gid != entry->gid)) {
         entry->uid = change->set & CHANGE_UID ? change->uid : entry->uid;
         entry->gid = change->set & CHANGE_GID ? change->gid : entry->gid;
-        flags |= if_held(stage, ORIGIN_OWNERS, ENTRY_NEW_OWNER, "owner");
+        flags |= if_held(stage, rule, ORIGIN_OWNERS, ENTRY_NEW_OWNER, "owner");
     }
     if (change->set & CHANGE_ATIME)
         entry->atime = change->atime;
     if (change->set & CHANGE_MTIME) {
         entry->mtime = change->mtime;
         if (!S_ISDIR(entry->mode)) {
-            flags |= if_held(stage, ORIGIN_MTIMES, ENTRY_NEW_MTIME, "mtime");
+            flags |= if_held(stage, rule, ORIGIN_MTIMES, ENTRY_NEW_MTIME, "mtime");
         } else if (keeps_directory_times(stage)) {
             entry_dir_keeps_mtime(entry);
             flags |= ENTRY_NEW_MTIME;
@@ -112,7 +113,7 @@ static int change_attributes(struct stage *stage, struct call *call, uint64_t in
     if (rc)
         return rc;
     bool at_once = change->set & CHANGE_MODE && unlocks(&entry, change->mode);
-    rc = attributes_changed(stage, call, &entry, &rule, apply(stage, call, &entry, change));
+    rc = attributes_changed(stage, call, &entry, &rule, apply(stage, call, &entry, &rule, change));
     if (at_once && rule.kind != RULE_THROUGH)
         return flush_call_leniently(stage->flusher, call, ino);
     return rc;

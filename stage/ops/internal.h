@@ -23,6 +23,13 @@ struct handle {
     uint64_t next, run; /* where a sequential reader goes on, and how far it has come */
 };
 
+/* A pack holds what the origin itself cannot. */
+static inline bool origin_holds(const struct stage *stage, const struct rule *rule, unsigned can)
+{
+    return origin_can(stage->core, can) ||
+           (rule->kind == RULE_PACK && can & (ORIGIN_SYMLINKS | ORIGIN_MODES | ORIGIN_MTIMES));
+}
+
 static inline bool keeps_directory_times(const struct stage *stage)
 {
     return origin_can(stage->core, ORIGIN_MTIMES) && !origin_can(stage->core, ORIGIN_DISCARD);

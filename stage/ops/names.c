@@ -43,13 +43,13 @@ static int find_site(struct stage *stage, struct call *call, uint64_t dir, const
 
     if (strlen(name) > NAME_MAX)
         return -ENAMETOOLONG;
-    if (name_hidden(name))
+    site->place = place_of(dir, name);
+    if (name_hidden(name) || place_is_for_pack(stage->core, &site->place))
         return -EPERM;
     if (!entry_get(stage->cache, dir, &parent) || parent.flags & ENTRY_DETACHED)
         return -ESTALE;
     if (!parent.names)
         return -ENOENT;
-    site->place = place_of(dir, name);
     site->unanswered = false;
     if (entry_load(stage->inodes, slot_get(stage->cache, &site->place).here, &site->entry))
         for_directory = S_ISDIR(site->entry.mode);
@@ -111,7 +111,7 @@ static void take_name(struct stage *stage, struct call *call, struct site *site)
 
 static int origin_can_hold(const struct stage *stage, const struct rule *rule, unsigned can)
 {
-    return !can || rule->kind == RULE_LOCAL || origin_can(stage->core, can) ? 0 : -EPERM;
+    return !can || rule->kind == RULE_LOCAL || origin_holds(stage, rule, can) ? 0 : -EPERM;
 }
 
 static unsigned type_needs(uint32_t mode)

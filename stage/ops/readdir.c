@@ -181,6 +181,8 @@ int op_readdir(struct stage *stage, struct call *call, struct reader *reader, of
             return 0;
     struct place place = seek(stage, reader, offset);
     while (entry_get(stage->cache, next_here(stage, &place), &entry)) {
+        if (packed_into(&entry))
+            continue;
         offset = offset_after(reader, offset, place.name);
         if (!each(context, place.name, entry.ino, entry.mode & S_IFMT, offset))
             break;

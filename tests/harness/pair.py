@@ -7,7 +7,6 @@ may still have for it; a barrier leaves only the latest. None stands for an abse
 import contextlib
 import os
 import shutil
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -32,8 +31,9 @@ forever/**  ttl=forever
 """
 NODES = 0, 1
 PATIENCE = "30s"
-FILE_DIRECTORIES = "flush", "hold", "local", "through", "private", "pin", "inplace", "fresh"
-DIRECTORIES = *FILE_DIRECTORIES, "log", "pack", "forever"
+FILE_DIRECTORIES = ("flush", "hold", "local", "through", "private", "pin", "inplace", "fresh",
+                    "pack")
+DIRECTORIES = *FILE_DIRECTORIES, "log", "forever"
 FILES = [f"{directory}/{name}" for directory in FILE_DIRECTORIES for name in "ab"]
 LOGS = ["log/a", "log/b"]
 MARKERS = [f"flush/done{node}" for node in NODES]
@@ -62,7 +62,7 @@ class Peer:
         self.start_afresh()
 
     def start_afresh(self):
-        self.local, self.packed = {}, {}
+        self.local = {}
         self.unflushed = set()
         self.written = set()  # those of `unflushed` whose last change was to their bytes
         self.stale = set(SHARED)  # not looked at since another node changed them
@@ -78,6 +78,8 @@ class Pair:
         self.top = Path(tempfile.mkdtemp(dir=os.getcwd()))
         self.origin = make_directory(self.top / "origin")
         populate(self.origin, {**dict.fromkeys(DIRECTORIES), **INPUTS})
+        stagefs("pack", "--remove", self.origin / "pack")
+        self.packs, self.members = None, {}
         self.meter = Meter(self.origin, self.top / "meter", self.top / "meter.log")
         self.peers = [Peer(mount(origin=self.meter, at=self.top / f"mount{node}", rules=RULES,
                                  state=self.top / f"state{node}", **self.options))
@@ -86,7 +88,6 @@ class Pair:
         self.possible = {path: {text} for path, text in self.latest.items()}
         self.moved_in = set()  # held names whose file the origin may know by another name
         self.vouched = {}  # a marker's text -> what is possible once the origin has that
-        self.packed, self.packed_sent = {}, set()
         self.serial = self.kills = 0
 
     def step(self, operation, *arguments):
@@ -94,26 +95,32 @@ class Pair:
         getattr(self, "on_" + operation)(*arguments)
         self.judge_origin()
 
+    def at_origin(self, path):
+        """A member goes only once an ordinary file hides it, so the packs are read first."""
+        packs = sorted((self.origin / "pack").glob("stagefs-*.tar"))
+        if word(path) == "pack" and packs != self.packs:
+            with tempfile.TemporaryDirectory(dir=self.top) as into:
+                for pack in packs:
+                    shutil.copy(pack, into)
+                stagefs("unpack", "--remove", into)
+                self.members = {f"pack/{name}": text for name, text in contents(into).items()}
+            self.packs = packs
+        text = text_of(self.origin / path)
+        return self.members.get(path) if text is None else text
+
     def judge_origin(self):
         """The flushers may be at work, so a marker is read before what it vouches for."""
         for marker in MARKERS:
             for path, texts in self.vouched.get(text_of(self.origin / marker), {}).items():
-                assert text_of(self.origin / path) in texts, f"{marker} came before {path}"
+                assert self.at_origin(path) in texts, f"{marker} came before {path}"
         for path, texts in self.possible.items():
-            text = text_of(self.origin / path)
+            text = self.at_origin(path)
             assert text in texts or self.half_written(path, text), f"the origin's {path} is wrong"
         assert os.listdir(self.origin / "local") == [], "a local file has left"
         for path in LOGS:
             assert_log((text_of(self.origin / path) or "").encode(),
                        [peer.lines[path] for peer in self.peers],
                        [peer.lines_sent[path] for peer in self.peers], cuts=self.kills)
-        members = {}
-        for archive in (self.origin / "pack").glob("[!.]*"):
-            assert archive.match("stagefs-*.tar"), f"{archive.name} was not packed"
-            with tarfile.open(archive) as tar:
-                members.update((f"pack/{member.name}", tar.extractfile(member).read().decode())
-                               for member in tar if member.isfile())
-        assert members.items() <= self.packed.items() and self.packed_sent <= members.keys()
 
     def half_written(self, path, text):
         """Under `inplace`, a file is empty between its creation or truncation and its one write."""
@@ -154,8 +161,6 @@ class Pair:
             self.moved_in.discard(path)
             if path in LOGS:
                 peer.lines_sent[path] = len(peer.lines[path])
-            elif path in self.packed:
-                self.packed_sent.add(path)
             else:
                 self.possible[path] = set()
                 self.allow(path, {self.latest[path]})
@@ -183,7 +188,7 @@ class Pair:
                 files = peer.written & changed if task else peer.written
                 self.vouched[self.latest[MARKERS[node]]] = {
                     path: {self.latest[path]} for path in files
-                    if path in FILES and (word(path) == "flush" or task)}
+                    if path in FILES and (word(path) in ("flush", "pack") or task)}
         peer.mount.sh("\n".join(lines), task=task)
         if task:
             self.settle(node, changed)
@@ -228,13 +233,6 @@ class Pair:
         self.peers[node].unflushed.add(path)
         return f"printf '{''.join(lines)}' >>{path}", path
 
-    def pack(self, node):
-        text, peer = self.new_text(node), self.peers[node]
-        path = f"pack/{self.serial}"
-        self.packed[path] = peer.packed[path] = text
-        peer.unflushed.add(path)
-        return f"printf '{text}' >{path}", path
-
     def on_sync(self, node, below):
         peer = self.peers[node]
         peer.mount.sync(below, timeout=PATIENCE)
@@ -254,7 +252,6 @@ class Pair:
         asks = task or directory in ("fresh", "through") or self.options["ttl"] == "0s"
         due = {path: self.seen_by(node, path) for path in FILES + MARKERS
                if path not in other.unflushed and (asks or path not in peer.stale)}
-        due.update({path: peer.packed.get(path) for path in self.packed})
         due.update({path: text_of(self.origin / path) for path in LOGS
                     if asks and path not in peer.unflushed | other.unflushed})
         due = {path: text for path, text in due.items() if word(path) == directory}
@@ -326,8 +323,7 @@ class Pair:
         stagefs("unpack", "--remove", self.origin)
         files = {path: text for path, text in contents(self.origin).items()
                  if text is not None and path not in LOGS}
-        assert files == {path: text for path, text in {**self.latest, **self.packed}.items()
-                         if text}
+        assert files == {path: text for path, text in self.latest.items() if text}
 
     def discard(self):
         for peer in self.peers:

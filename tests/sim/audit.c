@@ -127,8 +127,7 @@ static void look_at(struct view *view, const char *path)
         INSIST(view, path, sys_list(client, path, listing));
         for (unsigned i = 0; i < listing->count; i++) {
             auto_free char *child = path_join(path, listing->names[i]);
-            if (!is_archive(child))
-                look_at(view, child);
+            look_at(view, child);
         }
     }
 }

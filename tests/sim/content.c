@@ -71,7 +71,7 @@ static bool same_piece(char *theirs, const char *ours, uint64_t size)
     return ours ? !memcmp(theirs, ours, size) : !*theirs && !memcmp(theirs, theirs + 1, size - 1);
 }
 
-void content_read(const struct content *content, char *buffer, uint64_t offset, uint64_t size)
+void content_copy(const struct content *content, char *buffer, uint64_t offset, uint64_t size)
 {
     visit(content, buffer, offset, offset + size, copy_piece);
 }
@@ -93,8 +93,8 @@ bool content_is_partly(const struct content *after, const char *bytes, uint64_t 
         return false;
     auto_free char *old = must(malloc(size));
     auto_free char *new = must(malloc(size));
-    content_read(after->below, old, 0, size);
-    content_read(after, new, 0, size);
+    content_copy(after->below, old, 0, size);
+    content_copy(after, new, 0, size);
     for (uint64_t i = 0; i < size; i++)
         if (bytes[i] != old[i] && bytes[i] != new[i])
             return false;

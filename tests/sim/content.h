@@ -22,7 +22,7 @@ const char *content_noise(void);
 const struct content *content_write(const struct content *old, uint64_t offset, uint64_t size,
                                     const char *bytes);
 const struct content *content_resize(const struct content *old, uint64_t size);
-void content_read(const struct content *content, char *buffer, uint64_t offset, uint64_t size);
+void content_copy(const struct content *content, char *buffer, uint64_t offset, uint64_t size);
 /* Whether the content has these bytes at `offset`. */
 bool content_has(const struct content *content, const char *bytes, uint64_t offset, uint64_t size);
 bool content_is(const struct content *content, const char *bytes, uint64_t size);

@@ -6,15 +6,6 @@
 #include "tests/sim/model.h"
 #include "tests/sim/origin_burst.h"
 
-#define TAR_BLOCK 512
-#define TAR_SIZE_AT 124
-#define TAR_TYPE_AT 156
-
-bool is_archive(const char *path)
-{
-    return !strncmp(path_name(path), "stagefs-", strlen("stagefs-"));
-}
-
 static bool had_name(const struct past *past, const char *path)
 {
     for (size_t i = 0; past->last_names[i]; i++)
@@ -35,8 +26,7 @@ static unsigned version_with(const struct past *past, const char *bytes, uint64_
     return 0;
 }
 
-static void watch_file(struct model *model, const char *path, const char *bytes, uint64_t size,
-                       bool packed)
+static void watch_file(struct model *model, const char *path, const char *bytes, uint64_t size)
 {
     bool known = false;
 
@@ -49,26 +39,11 @@ static void watch_file(struct model *model, const char *path, const char *bytes,
         REQUIRE(!past->brief, "2 (stays)", "%s has left, though it was removed in time", path);
         if (past->vouches_for && !past->delivered)
             require_marker_in_order(model, path, past->vouches_for);
-        past->first = past->delivered || packed ? past->first : store_find(path);
+        past->first = past->delivered ? past->first : store_find(path);
         past->delivered = MAX(past->delivered, version);
-        past->packed = packed ? version : past->packed;
     }
     REQUIRE(known, "3 (whole)", "%s has %d bytes at the origin that it never had here", path,
             (int)size);
-}
-
-static void watch_archive(struct model *model, const struct object *archive)
-{
-    for (uint64_t at = 0, size; at + TAR_BLOCK <= archive->version.size && archive->bytes[at];
-         at += TAR_BLOCK + roundup(size, TAR_BLOCK)) {
-        const char *header = archive->bytes + at;
-        size = strtoull(header + TAR_SIZE_AT, NULL, 8);
-        REQUIRE(at + TAR_BLOCK + size <= archive->version.size, "3 (whole)", "a pack is cut short");
-        if (header[TAR_TYPE_AT] == '0') {
-            NOTE(rule_pack);
-            watch_file(model, header, header + TAR_BLOCK, size, true);
-        }
-    }
 }
 
 static void watch_log(const struct model *model, const char *path, const struct object *log)
@@ -107,12 +82,10 @@ void delivery_watch(struct model *model, const char *path, const struct object *
     tally->rare[rares[kind]]++;
     if (is_temporary(path))
         watch_temporary(model, path, object);
-    else if (is_archive(path))
-        watch_archive(model, object);
     else if (kind == RULE_LOG)
         watch_log(model, path, object);
     else
-        watch_file(model, path, object->bytes, object->version.size, false);
+        watch_file(model, path, object->bytes, object->version.size);
 }
 
 /* A file that has been moved may lose an old name at any time. */
@@ -128,13 +101,14 @@ void delivery_watch_removal(struct model *model, const char *path, const struct 
             return;
         found = past;
     }
-    if (found && found->removal && !found->moved && found->kinds == KIND(RULE_FLUSH))
+    if (found && found->removal && !found->moved && is_flushed_plainly(found))
         require_removal_in_order(path, found->removal);
 }
 
 static bool has_mtime(const struct inode *inode, const struct object *object)
 {
-    return !inode->mtime || object->version.mtime == store_time(inode->mtime);
+    return !inode->mtime || object->version.mtime == inode->mtime ||
+           object->version.mtime == store_time(inode->mtime);
 }
 
 static const char *origin_differs(const struct inode *inode, const struct object *object)
@@ -153,9 +127,9 @@ static const char *origin_differs(const struct inode *inode, const struct object
 static void require_name(const struct model *model, const struct name *name, const char *cause)
 {
     const struct inode *inode = &model->now.inodes[name->inode];
-    const struct object *object = store_find(name->path);
+    const struct object *object = shown_find(name->path);
 
-    if (kind_of(name->path) == RULE_LOCAL || model->pasts[name->inode]->packed == inode->version)
+    if (kind_of(name->path) == RULE_LOCAL)
         return;
     if (may_withhold(model, name->inode))
         return;
@@ -178,8 +152,8 @@ void require_names_in(struct model *model, const char *dir, const char *cause)
 {
     for (const struct name *name = model->now.names; name < model->now.names + model->now.count;
          name++)
-        if (is_child(name->path, dir) && model->pasts[name->inode]->kinds == KIND(RULE_FLUSH))
-            REQUIRE(store_find(name->path), "4 (arrives)", "%s is not at the origin after %s",
+        if (is_child(name->path, dir) && is_flushed_plainly(model->pasts[name->inode]))
+            REQUIRE(shown_find(name->path), "4 (arrives)", "%s is not at the origin after %s",
                     name->path, cause);
 }
 
@@ -189,10 +163,13 @@ static void require_directory_time(const struct model *model, const struct name 
                                    const char *cause)
 {
     const struct inode *inode = &model->now.inodes[name->inode];
-    const struct object *dir = store_find(name->path);
+    const struct object *dir = shown_find(name->path);
 
     if (!S_ISDIR(inode->mode) || dir->time_refused || !inode->mtime ||
         !model->pasts[name->inode]->own_time || !setup.ids || !(setup.roomy || setup.calm))
+        return;
+    /* A time alone is not worth another attempt, whatever has refused its pack. */
+    if (setup.packs && model->host->troubles)
         return;
     NOTE(directory_time_checked);
     REQUIRE(model->pasts[name->inode]->time_set ? has_mtime(inode, dir)
@@ -209,13 +186,13 @@ void require_tree(struct model *model, const char *top, const char *cause)
         if (!path_within(name->path, top))
             continue;
         require_name(model, name, cause);
-        const struct object *object = store_find(name->path);
+        const struct object *object = shown_find(name->path);
         REQUIRE(!object || !objects[name->inode] || objects[name->inode] == object, "4 (arrives)",
                 "%s is no hard link at the origin after %s", name->path, cause);
         require_directory_time(model, name, cause);
         objects[name->inode] = object ? object : objects[name->inode];
     }
-    for (const struct stored *at = NULL; (at = store_next(top, at));)
-        REQUIRE(is_hidden(at->path) || is_archive(at->path) || tree_find(&model->now, at->path),
-                "4 (arrives)", "%s is still at the origin after %s", at->path, cause);
+    for (const struct stored *at = NULL; (at = shown_next(top, at));)
+        REQUIRE(is_hidden(at->path) || tree_find(&model->now, at->path), "4 (arrives)",
+                "%s is still at the origin after %s", at->path, cause);
 }

@@ -1,12 +1,12 @@
 # The calls that the simulation takes over. The product's own code is linked unchanged.
 sim_wrapped = '''
-  clock_gettime getrandom gethostname geteuid process_read log_at
+  clock_gettime getrandom gethostname geteuid getpid kill process_read log_at
   pthread_create pthread_detach pthread_setname_np pthread_sigmask
   pthread_mutex_lock pthread_mutex_unlock
   pthread_rwlock_rdlock pthread_rwlock_wrlock pthread_rwlock_unlock
   pthread_cond_wait pthread_cond_timedwait pthread_cond_signal pthread_cond_broadcast
   sem_wait sem_post
-  open64 openat64 close closedir pread64 pwrite64 ftruncate64 fallocate64 unlinkat fstatvfs64
+  memfd_create open64 openat64 close closedir pread64 pwrite64 ftruncate64 fallocate64 unlinkat fstatvfs64
   renameat mdb_txn_begin mdb_txn_commit mdb_txn_abort mdb_env_close
 '''.split()
 
@@ -35,6 +35,7 @@ sim_sources = files(
   'scanner.c',
   'scenario.c',
   'sharer.c',
+  'shown.c',
   'store.c',
   'system.c',
   'threads.c',

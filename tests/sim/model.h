@@ -2,7 +2,7 @@
 #pragma once
 
 #include "tests/sim/kernel.h"
-#include "tests/sim/store.h"
+#include "tests/sim/shown.h"
 
 #define MOST_NAMES 48
 #define MOST_INODES 96
@@ -36,7 +36,7 @@ struct past {
     const struct content *torn; /* the latest write that a crash has interrupted */
     const char *last_names[16]; /* all that it has had */
     unsigned kinds;             /* the rules of those, as bits */
-    unsigned delivered, packed; /* the latest version under a name at the origin, and in a pack */
+    unsigned delivered;         /* the latest version under a name at the origin */
     uint64_t ino;               /* in the mount, once known */
     bool fixed;                 /* is never moved, linked or overwritten */
     bool brief;                 /* was removed within the delay, so it must never leave */
@@ -65,6 +65,11 @@ struct model {
 };
 
 #define KIND(kind) (1U << (kind))
+
+static inline bool is_flushed_plainly(const struct past *past)
+{
+    return past->kinds && !(past->kinds & ~(KIND(RULE_FLUSH) | KIND(RULE_PACK)));
+}
 
 static inline enum rule_kind kind_of(const char *path)
 {
@@ -126,4 +131,3 @@ void delivery_watch_removal(struct model *model, const char *path, const struct 
 void require_inode(struct model *model, unsigned inode, bool held_too, const char *cause);
 void require_names_in(struct model *model, const char *dir, const char *cause);
 void require_tree(struct model *model, const char *top, const char *cause);
-bool is_archive(const char *path);

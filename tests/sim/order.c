@@ -15,7 +15,7 @@ struct gate {
 
 static bool is_flush_file(const struct model *model, unsigned inode)
 {
-    return S_ISREG(model->now.inodes[inode].mode) && model->pasts[inode]->kinds == KIND(RULE_FLUSH);
+    return S_ISREG(model->now.inodes[inode].mode) && is_flushed_plainly(model->pasts[inode]);
 }
 
 static void add_closed_files(struct gate **gate, const struct model *model, bool of_task)
@@ -87,7 +87,7 @@ static bool waits_for_name(const struct awaited *file)
     for (unsigned version = file->version; version <= past->version_count; version++) {
         if (!past->versions[version]->size && file->model->has_freed_name)
             return true;
-        for (const struct stored *at = NULL; (at = store_next(file->model->top, at));)
+        for (const struct stored *at = NULL; (at = shown_next(file->model->top, at));)
             if (is_temporary(at->path) &&
                 content_is(past->versions[version], at->object->bytes, at->object->version.size)) {
                 NOTE(hidden_for_removal);

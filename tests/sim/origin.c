@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <sys/param.h>
 
+#include "origin/pack/pack.h"
 #include "tests/sim/fake.h"
 
 struct fake {
@@ -323,6 +324,17 @@ static int put_by_rename(struct origin *origin, struct origin_put *put, struct o
     return rc;
 }
 
+static bool is_over_quota(const struct origin_put *put)
+{
+    const size_t size = put->source.size;
+
+    if (!thread_host()->over_quota || !pack_is_name(path_name(put->path)))
+        return thread_host()->over_quota && strstr(put->path, OVER_QUOTA);
+    auto_free char *bytes = must(malloc(size));
+    return !put->source.read(put->source.context, bytes, size, 0) &&
+           memmem(bytes, size, OVER_QUOTA, strlen(OVER_QUOTA));
+}
+
 static int fake_put(struct origin *origin, struct origin_put *put, struct origin_stat *st)
 {
     uint32_t mode = setup.can & ORIGIN_MODES ? put->attrs.mode : S_IFREG | 0644;
@@ -333,7 +345,7 @@ static int fake_put(struct origin *origin, struct origin_put *put, struct origin
         return -ENOENT;
     if (must_change_in_place(put))
         return request(origin, true, "create", put->temporary) ?: -EACCES;
-    if (thread_host()->over_quota && strstr(put->path, OVER_QUOTA))
+    if (is_over_quota(put))
         return request(origin, true, "create", put->path) ?: trouble(-EDQUOT, sim_now);
     tally->rare[put->link                 ? RARE_step_link
                 : is_temporary(put->path) ? RARE_spill

@@ -69,7 +69,7 @@ int fake_hold(struct origin *origin, const char *path, const struct version *ver
 int fake_read_held(struct origin_file *file, const struct version *version, uint64_t offset,
                    uint64_t size, origin_sink_fn *sink, void *context)
 {
-    struct version unstamped = *version;
+    struct version unstamped = version ? *version : file->object->version;
     int rc = request(file->origin, false, "read", "a held file");
 
     unstamped.stamp = 0;

@@ -73,7 +73,7 @@ static void rename_namesake(struct rival *rival, unsigned round)
         sys_sync(CLIENT, RIVALS_DIR).failures)
         return;
     NOTE(namesake_renamed);
-    REQUIRE(store_find(after) || HOST->conflicts_logged > conflicts, "7 (conflict)",
+    REQUIRE(shown_find(after) || HOST->conflicts_logged > conflicts, "7 (conflict)",
             "%s is left behind by a rename, and nobody is told", before);
 }
 
@@ -98,7 +98,7 @@ void rivals_arrival(const char *path, const struct object *object)
     if (!suffix)
         return;
     auto_free char *name = must(strndup(path, suffix - path));
-    const struct object *first = store_find(name);
+    const struct object *first = shown_find(name);
     NOTE(new_name_conflict);
     /* Under `inplace`, the first may still have been empty when the second came. */
     if (rules_match(setup.rules, name, false).inplace && first && first->found_partial)
@@ -114,7 +114,7 @@ static void require_delivered(struct actor *actor)
     for (unsigned round = 0; round < rival->round; round++) {
         auto_free char *name = text_format(RIVALS_DIR "/%u-name", round);
         bool found = !rival->texts[round];
-        for (const struct stored *at = NULL; !found && (at = store_next(RIVALS_DIR, at));)
+        for (const struct stored *at = NULL; !found && (at = shown_next(RIVALS_DIR, at));)
             found = !strncmp(at->path, name, strlen(name)) &&
                     !strcmp(at->object->bytes, rival->texts[round]);
         REQUIRE(found, "7 (conflict)", "what %s wrote to %s is lost", HOST->name, name);

@@ -2,11 +2,14 @@
 #include <stdio.h>
 #include <sys/param.h>
 
+#include "origin/pack/pack.h"
+#include "origin/packed/packed.h"
 #include "tests/sim/actors.h"
 #include "tests/sim/model.h"
 #include "tests/sim/origin_burst.h"
 
 #define MOST_ACTORS 9
+#define MOST_WORKERS 3
 #define LONGEST_RUN (7200 * SECOND)
 #define AFTER_FAULTS (200 * SECOND) /* a few of the longest pauses between attempts */
 
@@ -26,7 +29,7 @@ void watch_arrival(const char *path, const struct object *object)
 {
     struct model *model = model_of(path);
 
-    if (is_being_built(path))
+    if (is_being_built(path) || pack_is_unfinished(path_name(path)))
         return;
     if (model)
         delivery_watch(model, path, object);
@@ -45,8 +48,8 @@ void watch_spill(const char *path)
 {
     const struct model *model = model_of(path);
 
-    REQUIRE(!setup.roomy || (model && model->has_freed_name), "2 (stays)",
-            "a file spills from a cache with room");
+    REQUIRE(!setup.roomy || pack_is_unfinished(path_name(path)) || (model && model->has_freed_name),
+            "2 (stays)", "a file spills from a cache with room");
 }
 
 void watch_name_freed(const char *path)
@@ -122,6 +125,12 @@ static void choose_setup(void)
     setup.crash_odds = PICK(crash_odds);
     setup.switch_odds = PICK(switch_odds);
     choose_origin();
+    for (unsigned i = 0; setup.packs && i < MOST_HOSTS * MOST_WORKERS; i++) {
+        auto_free char *line = text_format("w%u%u/** pack", i / MOST_WORKERS, 1 + i % MOST_WORKERS);
+        add_rules(line);
+    }
+    if (setup.packs)
+        add_rules(RIVALS_DIR "/** pack");
     add_rules("*.hold hold\n*.local local\n*.done marker\n*.thru through\n*/pk/u* pack\n"
               "*.priv private\n*.pin pin\n*.ttl ttl=1s\n*.inpl inplace\nr/*[0-3]-name inplace\n");
     if (setup.can & ORIGIN_APPEND)
@@ -186,9 +195,10 @@ static void run_daemon(void *argument)
 {
     struct machine *machine = argument;
     struct host *host = &machine->host;
+    const struct packed_options packs = {setup.rules, setup.cache_size, host->index};
     const struct stage_config config = {.state = host->state,
                                         .data = host->state,
-                                        .origin = machine->origin,
+                                        .origin = packed_open(machine->origin, &packs),
                                         .rules = setup.rules,
                                         .cache_size = setup.cache_size,
                                         .flush_delay = setup.flush_delay,
@@ -236,7 +246,7 @@ static void add_machine(unsigned index)
     REQUIRE(!mkdir(host->state, 0700), "setup", "cannot make %s", host->state);
     machine->origin = with_bursts(fake_origin_new());
     machine->actors[machine->actor_count++] = sharer_new(host);
-    for (unsigned i = index ? random_below(2) : 1 + random_below(3); i; i--) {
+    for (unsigned i = index ? random_below(2) : 1 + random_below(MOST_WORKERS); i; i--) {
         auto_free char *top = text_format("w%u%u", index, i);
         machine->actors[machine->actor_count++] = worker_new(host, top);
     }
@@ -368,14 +378,16 @@ static void direct(void *argument)
         REQUIRE(!threads_have_timer(&machines[i].host), "9 (idle)",
                 "n%u is idle, and has a timer or a request", i);
     for (const struct stored *at = NULL; (at = store_next("", at));)
-        REQUIRE(!is_hidden(at->path) || is_withheld_marker(at), "3 (whole)",
-                "%s is left at the origin", at->path);
+        REQUIRE(!is_hidden(at->path) || is_withheld_marker(at) ||
+                    pack_is_unfinished(path_name(at->path)),
+                "3 (whole)", "%s is left at the origin", at->path);
     _exit(0);
 }
 
 void scenario_run(uint64_t seed)
 {
     random_seed(seed);
+    setup.packs = seed % 4 == 2;
     setup.scanners = seed % 4 == 0;
     setup.crowds = seed % 4 == 1;
     threads_run(direct);

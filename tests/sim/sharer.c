@@ -284,7 +284,7 @@ static bool write_file(struct sharer *sharer, const char *path, const struct wri
     int64_t began = sim_now;
     struct file *file;
 
-    content_read(write->content, bytes, 0, size);
+    content_copy(write->content, bytes, 0, size);
     int rc = sys_open(CLIENT, path, O_WRONLY | O_CREAT | O_TRUNC, &file);
     if (!succeeded(sharer, rc, began))
         return false;

@@ -40,6 +40,7 @@
     X(quota_freed) X(steady_checked) X(new_name_conflict) X(namesake_renamed) \
     X(directory_time_checked) X(read_after_loss) X(read_after_touch) X(read_of_growth) \
     X(fetched_ahead) X(shared_sync) X(put_in_subdir) X(tree_published) X(tree_merged) X(tree_abandoned) \
+    X(member_moved) X(member_replaced) X(member_removed) X(member_covered) \
     X(rewrite_in_same_second) X(step_copy) X(step_rewrite) \
     X(edit_created) X(edit_extended) X(edit_overwrote) X(edit_resumed) X(edit_conflict)
 /* clang-format on */
@@ -71,6 +72,7 @@ struct setup {
     unsigned hosts, can;
     bool ids, crowds, rivals, scanners, growers;
     bool edits;         /* the origin can extend and change a file in place */
+    bool packs;         /* the directories of workers and rivals are under `pack` */
     bool holds;         /* the origin can hold a file for a reader */
     bool boundaries;    /* between its directories, which no rename of a file can cross */
     bool in_place;      /* it does not let a file be replaced by its own new version */
@@ -128,6 +130,7 @@ _Noreturn void broken(const char *promise, const char *format, ...) PRINTF(2, 3)
 /* threads.c */
 
 extern int64_t sim_now;
+extern bool threads_stand_still; /* thread_switch() does nothing */
 
 _Noreturn void threads_run(void (*first)(void *));
 /* The thread ends with the next crash of `host`, which may be NULL. */

@@ -2,7 +2,9 @@
 
 #include <stdio.h>
 
+#include "origin/pack/pack.h"
 #include "tests/sim/origin_burst.h"
+#include "tests/sim/shown.h"
 
 #define MOST_STORED 2048
 
@@ -173,6 +175,8 @@ static void take_name(const char *path, bool replaced)
 void store_unlink(const char *path)
 {
     take_name(path, false);
+    if (pack_is_name(path_name(path)))
+        shown_review(path);
 }
 
 void store_link(const char *path, struct object *object)
@@ -186,7 +190,10 @@ void store_link(const char *path, struct object *object)
         abort();
     table[count++].object = object;
     touch(object);
-    watch_arrival(path, object);
+    if (pack_is_name(path_name(path)))
+        shown_review(path);
+    else
+        watch_arrival(path, object);
 }
 
 void store_rename(const char *from, const char *to)
@@ -210,7 +217,7 @@ struct object *store_write(const char *path, const struct content *content)
     struct object *object = object_new(S_IFREG | 0644);
 
     object_resize(object, content->size);
-    content_read(content, object->bytes, 0, content->size);
+    content_copy(content, object->bytes, 0, content->size);
     store_link(path, object);
     return object;
 }

@@ -49,6 +49,20 @@ WRAP(uid_t, geteuid, void)
     return 0;
 }
 
+WRAP(pid_t, getpid, void)
+{
+    return thread_host() ? (pid_t)thread_host()->crashes + 1 : REAL(getpid)();
+}
+
+/* It is only asked whether an earlier daemon still runs. */
+WRAP(int, kill, pid_t pid, int signal)
+{
+    if (!thread_host())
+        return REAL(kill)(pid, signal);
+    errno = ESRCH;
+    return pid == getpid() ? 0 : -1;
+}
+
 WRAP(int, process_read, pid_t pid, struct process *process)
 {
     thread_switch();
@@ -102,6 +116,15 @@ WRAP(int, openat64, int dir, const char *path, int flags, mode_t mode)
         set_mtime(fd);
         crash_point(RARE_crash_at_body);
     }
+    return fd;
+}
+
+WRAP(int, memfd_create, const char *name, unsigned flags)
+{
+    int fd = REAL(memfd_create)(name, flags);
+
+    REQUIRE(fd >= 0 && fd < MOST_FILES, "8 (progress)", "descriptors leak");
+    owners[fd] = thread_host();
     return fd;
 }
 

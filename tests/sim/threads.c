@@ -41,6 +41,8 @@ struct thread {
 
 int64_t sim_now = 1000 * SECOND;
 
+bool threads_stand_still;
+
 static struct thread *threads[MOST_THREADS], *current, *spares;
 static unsigned thread_count;
 static uint64_t numbers, turns;
@@ -205,7 +207,7 @@ void thread_sleep(int64_t span)
 
 void thread_switch(void)
 {
-    if (!current || !one_in(setup.switch_odds))
+    if (!current || threads_stand_still || !one_in(setup.switch_odds))
         return;
     if (one_in(32))
         thread_sleep((int64_t)random_below(2 * MILLISECOND));

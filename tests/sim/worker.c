@@ -112,7 +112,7 @@ void remove_name(struct worker *worker, const char *path)
     int rc = sys_remove(CLIENT, path, directory);
     gate_call_ended(gate, worker->model->host);
     if (ended(worker, rc, expected, through) && kind_of(path) == RULE_THROUGH)
-        REQUIRE(!store_find(path), "4 (arrives)", "%s is still at the origin after its removal",
+        REQUIRE(!shown_find(path), "4 (arrives)", "%s is still at the origin after its removal",
                 path);
 }
 

@@ -239,8 +239,9 @@ void act_brief(struct worker *worker)
     if (!inode)
         return;
     remove_name(worker, path.text);
-    if (!setup.roomy || barriers != model->host->barriers_begun || tree_links(&model->now, inode) ||
-        sim_now - worker->began >= setup.flush_delay)
+    /* A pack takes along what is not due yet. */
+    if (setup.packs || !setup.roomy || barriers != model->host->barriers_begun ||
+        tree_links(&model->now, inode) || sim_now - worker->began >= setup.flush_delay)
         return;
     NOTE(brief_file);
     REQUIRE(!model->pasts[inode]->delivered, "2 (stays)", "%s has left too early", path.text);

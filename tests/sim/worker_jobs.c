@@ -109,7 +109,7 @@ void act_exceed_quota(struct worker *worker)
         remove_name(worker, old.text);
         sys_sync(CLIENT, worker->model->top);
         NOTE(quota_freed);
-        REQUIRE(setup.error_odds || !store_find(old.text), "10 (quota)",
+        REQUIRE(setup.error_odds || !shown_find(old.text), "10 (quota)",
                 "the removal of %s waits for a file whose failure was reported", old.text);
     }
     host->over_quota = false;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "cache/cache.h"
+#include "origin/packed/packed.h"
 #include "util/file.h"
 #include "util/tar.h"
 #include "util/text.h"
@@ -149,9 +150,10 @@ static void drop_name(void *context, uint64_t dir, const char *name)
 static void open_stage(void)
 {
     static const struct kernel kernel = {drop_attributes, drop_name};
+    const struct packed_options packs = {rig.rules, CACHE_SIZE};
     const struct stage_config config = {.state = rig.path,
                                         .data = rig.path,
-                                        .origin = rig.origin,
+                                        .origin = packed_open(rig.origin, &packs),
                                         .rules = rig.rules,
                                         .cache_size = CACHE_SIZE,
                                         .flush_delay = DELAY,

@@ -202,7 +202,7 @@ static int do_put(struct origin *origin, struct origin_put *put, struct origin_s
     const struct version *old = there_version(put->path);
     if (old && !(put->replaces && version_same(put->replaces, old)))
         return -ESTALE;
-    rc = put->publishing(put->context, NULL);
+    rc = put->publishing ? put->publishing(put->context, NULL) : 0;
     if (rc)
         return rc;
     return put->link

@@ -204,15 +204,29 @@ static void a_firm_snapshot_parks_an_overwrite_until_the_old_bytes_are_saved(voi
 
 /* Packs */
 
-static bool archived(const char *text)
+static int take_text(void *text, const void *bytes, size_t size, uint64_t offset)
 {
-    const char *path = there_find(".tar");
-
-    assert_non_null(path);
-    return memmem(there_text(path), there_version(path)->size, text, strlen(text));
+    memcpy((char *)text + offset, bytes, size);
+    return 0;
 }
 
-/* Leaves one op started that covers both members. */
+/* NULL stands for no such member. */
+static void assert_packed(const char *path, const char *text)
+{
+    struct origin *origin = stage->core->config.origin;
+    struct origin_stat st;
+    char found[64] = "";
+
+    assert_null(there_find(path));
+    assert_int_equal(origin->ops->stat(origin, path, &st), text ? 0 : -ENOENT);
+    if (!text)
+        return;
+    assert_int_equal(
+        origin->ops->read(origin, path, &st.version, 0, st.version.size, take_text, found), 0);
+    assert_string_equal(found, text);
+}
+
+/* Leaves one batch started that has both members. */
 static void begin_pack(void)
 {
     there_mkdir("p");
@@ -235,11 +249,12 @@ static void a_barrier_over_a_member_waits_for_the_archive(void **state)
 {
     begin_pack();
     struct barrier *barrier = task_end_of("p/b");
-    finish("pack");
     assert_false(ended(barrier));
-    finish("write p/stagefs-");
+    finish("pack");
     assert_true(verdict_of(barrier).ok);
-    assert_true(archived("first member") && archived("second member"));
+    assert_packed("p/a", "first member");
+    assert_packed("p/b", "second member");
+    assert_int_equal(there_count("put"), 1);
 }
 
 static void change_member(void)
@@ -257,69 +272,43 @@ static void remove_member(void)
     here_remove("p/b");
 }
 
-/* Takes the first archive away, and has the next one written. */
-static void next_archive(void)
-{
-    auto_free char *first = must(strdup(there_find(".tar")));
-
-    there_remove(first);
-    assert_true(sync_all().ok);
-    assert_unflushed(0);
-}
-
-static void flush_first_archive(void)
-{
-    finish("pack");
-    struct barrier *barrier = task_end_of("p/a");
-    finish("write p/stagefs-");
-    assert_true(verdict_of(barrier).ok);
-}
-
 static void a_member_that_changes_goes_into_a_later_archive(void **state)
 {
     begin_pack();
     change_member();
-    flush_first_archive();
-    assert_false(archived("second member") || archived("changed member"));
-    next_archive();
-    assert_true(archived("changed member"));
+    finish("pack");
+    assert_packed("p/a", "first member");
+    assert_packed("p/b", NULL);
+    assert_true(sync_all().ok);
+    assert_packed("p/b", "changed member");
 }
 
 static void a_member_that_changes_once_it_is_written_goes_again(void **state)
 {
     begin_pack();
     at_end_of_archive(change_member);
-    flush_first_archive();
-    assert_true(archived("second member"));
-    next_archive();
-    assert_true(archived("changed member"));
+    finish("pack");
+    assert_packed("p/b", "second member");
+    assert_true(sync_all().ok);
+    assert_packed("p/b", "changed member");
 }
 
-static void a_member_that_moves_once_it_is_written_goes_again(void **state)
+static void a_member_that_moves_once_it_is_written_is_renamed(void **state)
 {
     begin_pack();
     at_end_of_archive(move_member);
-    flush_first_archive();
-    next_archive();
-    assert_true(archived("renamed") && archived("second member"));
+    end_pack();
+    assert_packed("p/b", NULL);
+    assert_packed("p/renamed", "second member");
 }
 
-static void a_member_that_is_removed_once_it_is_written_leaves_nothing_pending(void **state)
+static void a_member_that_is_removed_once_it_is_written_goes(void **state)
 {
     begin_pack();
     at_end_of_archive(remove_member);
     end_pack();
-    assert_true(archived("first member"));
-    assert_int_equal(there_count("put"), 1);
-}
-
-static void a_member_that_is_removed_is_left_out(void **state)
-{
-    begin_pack();
-    here_remove("p/b");
-    end_pack();
-    assert_true(archived("first member"));
-    assert_false(archived("second member"));
+    assert_packed("p/a", "first member");
+    assert_packed("p/b", NULL);
 }
 
 static void a_member_that_is_moved_out_goes_as_a_file(void **state)
@@ -328,17 +317,24 @@ static void a_member_that_is_moved_out_goes_as_a_file(void **state)
     here_rename("p/a", "a");
     end_pack();
     assert_there("a", "first member");
-    assert_false(archived("first member"));
-    assert_true(archived("second member"));
+    assert_packed("p/a", NULL);
+    assert_packed("p/b", "second member");
 }
 
-static void with_no_member_left_there_is_no_archive(void **state)
+static void steps_that_come_during_a_batch_share_the_next(void **state)
 {
     begin_pack();
-    here_remove("p/a");
-    here_remove("p/b");
-    end_pack();
-    assert_null(there_find(".tar"));
+    here_write("p/c", "third member");
+    struct barrier *one = task_end_of("p/c");
+    here_write("p/d", "fourth member");
+    struct barrier *other = task_end_of("p/d");
+    assert_int_equal(started(""), 1);
+    finish("pack");
+    finish("pack");
+    assert_int_equal(started(""), 0);
+    assert_true(verdict_of(one).ok);
+    assert_true(verdict_of(other).ok);
+    assert_packed("p/d", "fourth member");
 }
 
 int main(void)
@@ -362,11 +358,10 @@ int main(void)
         RIG_TEST(a_barrier_over_a_member_waits_for_the_archive),
         RIG_TEST(a_member_that_changes_goes_into_a_later_archive),
         RIG_TEST(a_member_that_changes_once_it_is_written_goes_again),
-        RIG_TEST(a_member_that_moves_once_it_is_written_goes_again),
-        RIG_TEST(a_member_that_is_removed_once_it_is_written_leaves_nothing_pending),
-        RIG_TEST(a_member_that_is_removed_is_left_out),
+        RIG_TEST(a_member_that_moves_once_it_is_written_is_renamed),
+        RIG_TEST(a_member_that_is_removed_once_it_is_written_goes),
         RIG_TEST(a_member_that_is_moved_out_goes_as_a_file),
-        RIG_TEST(with_no_member_left_there_is_no_archive),
+        RIG_TEST(steps_that_come_during_a_batch_share_the_next),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
