@@ -2,9 +2,11 @@
 
 import errno
 import itertools
+import mmap
 import os
 import pwd
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -93,6 +95,19 @@ def test_what_a_pack_cannot_hold_stays(origin):
     assert len(packs(origin / "inner")) == 1 and (origin / "d").stat().st_mtime == mtime
 
 
+def test_a_file_that_is_only_mapped_for_writing_stays(origin):
+    populate(origin, {"mapped": "x", "read": "x"})
+    with open(origin / "mapped", "r+b") as file:
+        mapping = mmap.mmap(file.fileno(), 0)
+    # The mapping has a descriptor of its own, which now comes to stand for the other file.
+    [fd] = (int(link.name) for link in Path("/proc/self/fd").iterdir()
+            if link.resolve() == origin / "mapped")
+    with mapping, open(origin / "read") as other:
+        os.dup2(other.fileno(), fd)
+        stagefs("pack", "--remove", origin)
+    assert ordinary(origin) == {"mapped": "x"}
+
+
 @pytest.mark.slow
 def test_the_largest_file_is_packed(origin):
     populate(origin, {"f": random_bytes(64 * MIB), "g": "after it"})
@@ -118,6 +133,21 @@ def test_others_can_read_no_more_than_before(origin, work):
                                           status=1).stderr
     assert contents(into) == {"public": "for all", "closed": None}
     assert unpacked(origin, work, user=USER)["secret"] == "mine alone"
+
+
+def test_read_only_directories_are_emptied_and_keep_their_mode(origin, meter):
+    populate(origin, {"gone/f": "x", "stays/f": "x"})
+    sh(f"mkfifo stays/pipe; chmod 555 gone stays; chown -R {USER}: .", cwd=origin)
+    before = snapshot(origin)
+    with meter.hold("unlink rename", "*/f") as removing:
+        job = spawn("stagefs", "pack", "--remove", meter)
+        removing.wait()
+        job.kill()
+    job.wait()
+    stagefs("pack", "--remove", origin, user=USER)
+    assert sorted(path.name for path in origin.glob("*/*")) == ["pipe"]
+    stagefs("unpack", "--remove", origin, user=USER)
+    assert_same_tree(origin, before)
 
 
 def test_each_user_packs_and_gets_back_their_own(origin):

@@ -9,6 +9,9 @@
 
 #include "origin/pack/format.h"
 #include "util/cleanup.h"
+#include "util/file.h"
+#include "util/text.h"
+#include "util/units.h"
 
 static int by_path(const void *a, const void *b)
 {
@@ -30,20 +33,42 @@ static void sort(struct busy *busy)
 }
 
 /* The mode of such a link says how its file was opened. */
+static void add_link(struct busy *busy, const char *directory, const char *link)
+{
+    char target[PATH_MAX] = "";
+    struct stat st;
+
+    if (readlink(link, target, sizeof target - 1) > 0 &&
+        !strncmp(target, directory, strlen(directory)) && lstat(link, &st) == 0 &&
+        st.st_mode & S_IWUSR)
+        add(busy, directory, target);
+}
+
+static void add_mappings(struct busy *busy, const char *directory, const char *maps)
+{
+    auto_free char *text = NULL;
+
+    if (file_load(maps, 64 * MIB, &text, NULL) < 0)
+        return;
+    for (char *rest = text, *line; (line = strsep(&rest, "\n"));) {
+        const char *access = strchr(line, ' '), *path = strchr(line, '/');
+
+        if (access && path && strlen(access) > 4 && access[2] == 'w' && access[4] == 's')
+            add(busy, directory, path);
+    }
+}
+
 void busy_find_users(struct busy *busy, const char *directory)
 {
-    glob_t links = {0};
+    glob_t found = {0};
 
-    glob("/proc/[0-9]*/{cwd,fd/*,map_files/*}", GLOB_BRACE | GLOB_NOSORT, NULL, &links);
-    for (size_t i = 0; i < links.gl_pathc; i++) {
-        char target[PATH_MAX] = "";
-        struct stat st;
-
-        if (lstat(links.gl_pathv[i], &st) == 0 && st.st_mode & S_IWUSR &&
-            readlink(links.gl_pathv[i], target, sizeof target - 1) > 0)
-            add(busy, directory, target);
-    }
-    globfree(&links);
+    glob("/proc/[0-9]*/{cwd,fd/*,maps}", GLOB_BRACE | GLOB_NOSORT, NULL, &found);
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        if (strcmp(path_name(found.gl_pathv[i]), "maps"))
+            add_link(busy, directory, found.gl_pathv[i]);
+        else
+            add_mappings(busy, directory, found.gl_pathv[i]);
+    globfree(&found);
     sort(busy);
 }
 

@@ -218,6 +218,13 @@ static mode_t open_mode(const struct record *record)
     return (record->mode & (ACCESSPERMS | S_ISVTX | S_ISGID)) | S_IRWXU;
 }
 
+static bool was_closed(const struct arrival *arrival)
+{
+    const struct stat *there = &arrival->there;
+
+    return there->st_mode && !(there->st_mode & S_IWUSR) && there->st_uid == geteuid();
+}
+
 /* Its owner has every permission until it is full. */
 static int open_directory(struct arrival *arrival)
 {
@@ -231,6 +238,8 @@ static int open_directory(struct arrival *arrival)
         openat(arrival->in->fd, arrival->name, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     if (arrival->fd < 0 || fstat(arrival->fd, &arrival->there) < 0)
         return -errno;
+    if (!made && was_closed(arrival))
+        return fchmodat(arrival->fd, ".", arrival->there.st_mode | S_IWUSR, 0) < 0 ? -errno : 0;
     if (!made)
         return 0;
     const mode_t inherited = arrival->there.st_mode & S_ISGID;
@@ -250,6 +259,8 @@ static int close_directory(struct arrival *arrival)
     const struct timespec times[] = {{.tv_nsec = UTIME_OMIT},
                                      clock_to_timespec(MAX(before, record->mtime))};
 
+    if (was_closed(arrival) && fchmodat(arrival->fd, ".", there->st_mode, 0) < 0)
+        return -errno;
     if (record->flags & RECORD_IMPLIED || there->st_uid != record->uid)
         return 0;
     if (utimensat(arrival->fd, ".", times, 0) < 0)

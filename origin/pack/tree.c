@@ -192,16 +192,33 @@ static void remove_files(struct tree *tree, struct ordinary **files, size_t coun
     }
 }
 
-/* One that stays gets back the time that the removals have moved. */
-static void remove_directory(struct tree *tree, struct ordinary *directory)
+static bool is_read_only(const struct ordinary *file)
 {
-    const struct origin_attrs attrs = {ORIGIN_SET_MTIME, S_IFDIR,
-                                       .mtime = directory->version.mtime};
+    return S_ISDIR(file->version.mode) && !(file->version.mode & S_IWUSR) && !file->left;
+}
+
+static void set_attrs(struct tree *tree, const struct ordinary *directory, unsigned set,
+                      uint32_t mode)
+{
+    const struct origin_attrs attrs = {set, mode, .mtime = directory->version.mtime};
     auto_free char *path = tree_path(tree, directory);
     struct origin_stat st;
+    int rc = set ? tree->origin->ops->setattr(tree->origin, path, &attrs, &st) : 0;
+
+    if (rc < 0 && rc != -ENOENT)
+        tree_fail(tree, "set the attributes of", path, rc);
+}
+
+/* One that stays gets back its mode, and the time that the removals have moved. */
+static void remove_directory(struct tree *tree, struct ordinary *directory)
+{
+    const bool retime = tree->origin->can & ORIGIN_MTIMES && tree->counts->removed;
+    auto_free char *path = tree_path(tree, directory);
 
     if (directory->left)
         return;
+    const unsigned set =
+        (is_read_only(directory) ? ORIGIN_SET_MODE : 0) | (retime ? ORIGIN_SET_MTIME : 0);
     if (may_go(tree, directory)) {
         remove_file(tree, directory);
         if (!directory->error || directory->error == -ENOENT)
@@ -209,12 +226,15 @@ static void remove_directory(struct tree *tree, struct ordinary *directory)
         if (directory->error != -ENOTEMPTY)
             tree_fail(tree, "remove", path, directory->error);
     }
-    if (tree->origin->can & ORIGIN_MTIMES && tree->counts->removed)
-        tree->origin->ops->setattr(tree->origin, path, &attrs, &st);
+    set_attrs(tree, directory, set, directory->version.mode);
 }
 
 static void remove_packed(struct tree *tree)
 {
+    for (size_t i = 0; i < tree->count; i++)
+        if (is_read_only(tree->files[i]))
+            set_attrs(tree, tree->files[i], ORIGIN_SET_MODE,
+                      tree->files[i]->version.mode | S_IWUSR);
     for (size_t done = 0, count; done < tree->count; done += count) {
         struct ordinary *some[REMOVED_AT_ONCE];
 

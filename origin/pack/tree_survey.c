@@ -248,6 +248,10 @@ static int take_directory(struct tree *tree, struct ordinary *directory)
 
     if (rc < 0 && rc != -ENOENT)
         return rc;
+    /* An interrupted run may have made it writable, to remove what it holds. */
+    if (rc == 0 && tree->options->remove &&
+        directory->version.mode == (entry.st.version.mode | S_IWUSR))
+        directory->version.mode = entry.st.version.mode;
     if (rc == 0 && !entry.implied && has_same_attrs(&entry.st.version, &directory->version))
         return 0;
     directory->is_new = rc < 0;
