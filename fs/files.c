@@ -1,13 +1,8 @@
-/* Requests about open files. Locks and copy_file_range are left to the kernel, which does both. */
+/* Requests about open files. copy_file_range is left to the kernel. */
 #include <string.h>
 
 #include "fs/request.h"
 #include "util/cleanup.h"
-
-static struct handle *handle_of(const struct request *r)
-{
-    return (struct handle *)(uintptr_t)r->file.fh;
-}
 
 #if HAVE_PASSTHROUGH
 static int back(void *context, int fd)
@@ -40,7 +35,7 @@ static void describe(struct request *r, const struct opening *opening)
     r->file.keep_cache = opening->keep_cache && !opening->backing;
     r->file.direct_io = opening->direct;
 #if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 11)
-    r->file.noflush = !opening->flush;
+    r->file.noflush = !r->session->flushes;
 #endif
 #if HAVE_PASSTHROUGH
     r->file.backing_id = opening->backing;
@@ -51,7 +46,7 @@ static void describe(struct request *r, const struct opening *opening)
 static int release(struct request *r)
 {
     r->session->open_files--;
-    return op_release(r->stage, handle_of(r));
+    return op_release(r->stage, request_handle(r));
 }
 
 static int serve_open(struct request *r)
@@ -117,7 +112,7 @@ static void on_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi
 static int serve_read(struct request *r)
 {
     auto_free char *bytes = must(malloc(r->size));
-    ssize_t n = op_read(r->stage, &r->call, handle_of(r), bytes, r->size, r->offset);
+    ssize_t n = op_read(r->stage, &r->call, request_handle(r), bytes, r->size, r->offset);
 
     if (n < 0)
         return (int)n;
@@ -136,13 +131,14 @@ static int serve_write(struct request *r)
 {
     /* The kernel's idea of where a log ends may be out of date. */
     uint64_t offset = r->file.flags & O_APPEND && !r->file.writepage ? AT_END : r->offset;
-    ssize_t n = r->written ? r->written
-                           : op_write(r->stage, &r->call, handle_of(r), r->data, r->size, offset);
+    ssize_t n = r->written
+                    ? r->written
+                    : op_write(r->stage, &r->call, request_handle(r), r->data, r->size, offset);
 
     if (n < 0)
         return (int)n;
     r->written = n;
-    int rc = r->file.flags & O_DSYNC && handle_is_direct(handle_of(r))
+    int rc = r->file.flags & O_DSYNC && handle_is_direct(request_handle(r))
                  ? op_fsync(r->stage, &r->call, r->ino)
                  : 0;
     if (rc)
@@ -162,8 +158,14 @@ static void on_write(fuse_req_t req, fuse_ino_t ino, const char *bytes, size_t s
 /* ENOSYS stops these requests for the whole mount. */
 static int serve_flush(struct request *r)
 {
-    return r->session->flushes ? request_done(r, op_flush(r->stage, &r->call, handle_of(r)))
-                               : -ENOSYS;
+    if (!r->session->flushes)
+        return -ENOSYS;
+    int rc =
+        r->unlocked ? 0 : op_close_locks(r->stage, &r->call, request_handle(r), r->file.lock_owner);
+    if (rc)
+        return rc;
+    r->unlocked = true;
+    return request_done(r, op_flush(r->stage, &r->call, request_handle(r)));
 }
 
 static void on_flush(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *file)
@@ -184,7 +186,7 @@ static void on_fsync(fuse_req_t req, fuse_ino_t ino, int data_only, struct fuse_
 static int serve_fallocate(struct request *r)
 {
     return request_done(
-        r, op_fallocate(r->stage, &r->call, handle_of(r), r->flags, r->offset, r->size));
+        r, op_fallocate(r->stage, &r->call, request_handle(r), r->flags, r->offset, r->size));
 }
 
 static void on_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset, off_t size,
@@ -197,7 +199,7 @@ static void on_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset,
 static int serve_lseek(struct request *r)
 {
     uint64_t found = 0;
-    int rc = op_seek(r->stage, &r->call, handle_of(r), r->offset, r->flags, &found);
+    int rc = op_seek(r->stage, &r->call, request_handle(r), r->offset, r->flags, &found);
 
     if (rc)
         return rc;

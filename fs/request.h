@@ -17,7 +17,7 @@
     X(lookup) X(getattr) X(setattr) X(readlink) X(mknod) X(mkdir) X(unlink) X(rmdir) X(symlink) \
     X(rename) X(link) X(create) X(open) X(read) X(write) X(flush) X(release) X(fsync) X(opendir) \
     X(readdir) X(releasedir) X(statfs) X(getxattr) X(setxattr) X(fallocate) X(lseek) \
-    X(access)
+    X(access) X(lock)
 /* clang-format on */
 
 #define REQUEST_ENUM(name) REQUEST_##name,
@@ -72,9 +72,11 @@ struct request {
     size_t size;
     uint64_t offset;
     int flags;
+    bool unlocked;   /* a close has released its locks */
     ssize_t written; /* by an earlier attempt at this request */
     struct making making;
     struct change change;
+    struct locking locking;
     struct fuse_file_info file;
 
     struct session *session;
@@ -85,6 +87,11 @@ struct request {
     struct call call;
 };
 
+static inline struct handle *request_handle(const struct request *request)
+{
+    return (struct handle *)(uintptr_t)request->file.fh;
+}
+
 void request_run(fuse_req_t req, struct request *request);
 /* Ends the request's part in the stage, and returns what to reply to. */
 fuse_req_t request_end(struct request *request);
@@ -94,9 +101,10 @@ int request_done(struct request *request, int rc);
 int request_found(struct request *request, int rc, const struct found *found);
 struct fuse_entry_param request_entry(const struct found *found);
 
-/* These fill in their requests: fs/names.c and fs/files.c. */
+/* These fill in their requests: fs/names.c, fs/files.c and fs/locks.c. */
 void serve_names(struct fuse_lowlevel_ops *ops, bool xattrs);
 void serve_files(struct fuse_lowlevel_ops *ops);
+void serve_locks(struct fuse_lowlevel_ops *ops);
 
 /* walk.c */
 void walk_note(const struct request *lookup, fuse_ino_t ino);

@@ -107,6 +107,11 @@ static void drop_attributes(void *context, uint64_t ino)
     fuse_lowlevel_notify_inval_inode(((struct session *)context)->fuse, ino, -1, 0);
 }
 
+static void drop_pages(void *context, uint64_t ino)
+{
+    fuse_lowlevel_notify_inval_inode(((struct session *)context)->fuse, ino, 0, 0);
+}
+
 static void drop_name(void *context, uint64_t dir, const char *name)
 {
     fuse_lowlevel_notify_inval_entry(((struct session *)context)->fuse, dir, name, strlen(name));
@@ -154,6 +159,8 @@ static int mount_session(struct session *session, struct why *why)
 
     serve_names(&ops, serves_xattrs(session));
     serve_files(&ops);
+    if (stage_keeps_locks(session->stage))
+        serve_locks(&ops);
     fuse_opt_add_opt(&options, "subtype=stagefs,nosuid,nodev");
     if (!stage_config(session->stage)->checks_access)
         fuse_opt_add_opt(&options, "default_permissions");
@@ -202,6 +209,7 @@ int session_start(const struct session_config *config, struct stage *stage, stru
         return rc;
     stage_attach(stage, &(struct kernel){.drop_attributes = drop_attributes,
                                          .drop_name = drop_name,
+                                         .drop_pages = drop_pages,
                                          .drain = drain,
                                          .context = session});
     rc = servers_start(session, why);

@@ -20,6 +20,7 @@
 #include <sys/statvfs.h>
 #include <sys/types.h>
 
+#include "origin/direct.h"
 #include "util/log.h"
 #include "util/version.h"
 
@@ -360,6 +361,9 @@ struct origin_ops {
     int (*abandon)(struct origin *, const char *path, const char *temporary);
     /* Optional. Makes all the changes whose result is 0 at one instant, for the cost of one. */
     int (*batch)(struct origin *, struct origin_batch *batch);
+    /* Optional. Opens the regular file with that id, for O_RDONLY, O_WRONLY or O_RDWR. */
+    int (*open_direct)(struct origin *, const char *path, uint64_t id, int access,
+                       struct origin_direct **file);
     void (*close)(struct origin *);
 };
 

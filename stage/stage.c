@@ -85,6 +85,8 @@ static struct stage *stage_new(const struct stage_config *config, struct cache *
                              &(struct space_events){on_pressure, relieve, is_unflushed, stage});
     stage->fetcher = fetcher_new(core, stage->inodes, stage->space);
     stage->flusher = flusher_new(core, stage->inodes, stage->space, stage->fetcher);
+    stage->locks =
+        config->origin && rules_use(config->rules, RULE_THROUGH) ? locks_new(stage) : NULL;
     return stage;
 }
 

@@ -170,6 +170,7 @@ int dir_open(const char *location, struct traffic *traffic, struct origin **orig
                                           .abandon = dir_abandon,
                                           .remove = dir_remove,
                                           .setattr = dir_setattr,
+                                          .open_direct = dir_open_direct,
                                           .close = dir_close};
     auto_free char *name = realpath(location, NULL);
     auto_close int root = name ? open(location, O_PATH | O_DIRECTORY | O_CLOEXEC) : -1;

@@ -32,6 +32,7 @@ struct dir {
     const char *opaque_acl; /* the attribute that holds ACLs of another kind, or NULL */
     _Atomic enum support noreplace, exchange, links;
     atomic_flag warned_of_xattrs;
+    atomic_bool locks_reach[2]; /* other hosts: those of fcntl, and of flock */
 };
 
 /* Starts to act as origin_user. Returns 1, or 0 if there is none or the thread does so already. */
@@ -189,6 +190,8 @@ int dir_read_held(struct origin_file *file, const struct version *version, uint6
                   uint64_t size, origin_sink_fn *sink, void *context);
 int dir_stat_held(struct origin_file *file, struct origin_stat *st);
 void dir_let_go(struct origin_file *file);
+int dir_open_direct(struct origin *origin, const char *path, uint64_t id, int access,
+                    struct origin_direct **file);
 int dir_acls(struct origin *origin, const char *path, struct origin_xattrs *acls);
 int dir_access(struct origin *origin, const char *path, int mask);
 int dir_mkdir(struct origin *origin, const char *path, const struct origin_attrs *attrs,

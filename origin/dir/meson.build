@@ -4,6 +4,7 @@ origin_sources += files(
   'change.c',
   'copy.c',
   'dir.c',
+  'direct.c',
   'inplace.c',
   'lookup.c',
   'move.c',

@@ -204,6 +204,16 @@ static int inputs_hold(struct origin *origin, const char *path, const struct ver
     return inputs->inner->ops->hold(inputs->inner, path, version, file);
 }
 
+static int inputs_open_direct(struct origin *origin, const char *path, uint64_t id, int access,
+                              struct origin_direct **file)
+{
+    struct inputs *inputs = (struct inputs *)origin;
+
+    if (locate(inputs, path, NULL) != PLACE_INNER)
+        return -ESTALE;
+    return inputs->inner->ops->open_direct(inputs->inner, path, id, access, file);
+}
+
 static int inputs_statfs(struct origin *origin, struct statvfs *st)
 {
     struct origin *inner = ((struct inputs *)origin)->inner;
@@ -419,6 +429,7 @@ int inputs_open(struct origin *inner, const struct origin_options *options, stru
     inputs->ops.edit = inner->ops->edit ? inputs_edit : NULL;
     inputs->ops.copy = inner->ops->copy ? inputs_copy : NULL;
     inputs->ops.remove_copied = inner->ops->copy ? inputs_remove_copied : NULL;
+    inputs->ops.open_direct = inner->ops->open_direct ? inputs_open_direct : NULL;
     inputs->ops.read_held = inner->ops->read_held;
     inputs->ops.stat_held = inner->ops->stat_held;
     inputs->ops.let_go = inner->ops->let_go;

@@ -127,6 +127,18 @@ static bool parent_was_packed(struct origin *origin, struct site *site, int rc)
            !site_find(origin, site->way.path, ages_since(clock_now()), site) && !site->way.direct;
 }
 
+int packed_open_direct(struct origin *origin, const char *path, uint64_t id, int access,
+                       struct origin_direct **file)
+{
+    struct origin *inner = packed_of(origin)->inner;
+    auto_site site = {0};
+    int rc = site_find_target(origin, path, &site);
+
+    if (!rc && is_member(&site))
+        return why_set(origin_detail(), -EOPNOTSUPP, "it is in a pack; unpack it first");
+    return rc ?: inner->ops->open_direct(inner, path, id, access, file);
+}
+
 int packed_mkdir(struct origin *origin, const char *path, const struct origin_attrs *attrs,
                  struct origin_stat *st)
 {

@@ -266,6 +266,8 @@ struct origin_attrs attrs_of(const struct origin_stat *st);
 
 /* change.c */
 
+int packed_open_direct(struct origin *origin, const char *path, uint64_t id, int access,
+                       struct origin_direct **file);
 int packed_mkdir(struct origin *origin, const char *path, const struct origin_attrs *attrs,
                  struct origin_stat *st);
 int packed_put(struct origin *origin, struct origin_put *put, struct origin_stat *st);

@@ -69,6 +69,11 @@ A path has one of these:
 	that call is *close*(2). The origin decides *mkdir*(2) and *O_EXCL*, so they
 	work as locks between nodes.
 
+	So do *flock*(2) and *fcntl*(2) locks, which are taken at the origin. What
+	was changed under an exclusive lock is flushed before its release, and is
+	seen by the next holder. An origin without such locks gives *ENOLCK*. A
+	file that a directory origin has already is changed in place, by each write.
+
 It may also have any of these. A later line takes one back with *-private*,
 *-pin*, *-inplace* or *-ttl*.
 

@@ -15,6 +15,7 @@ static const struct {
     [LANE_COPY] = {"copy", 4},
     [LANE_RESUME] = {"resume", 4},
     [LANE_NOTICE] = {"notice", 8},
+    [LANE_DIRECT] = {"direct", UINT16_MAX},
 };
 
 /* Whether this thread's transfer has a journal to wait for, and its count at the latest lock. */

@@ -66,6 +66,8 @@ struct kernel {
     /* Returns once all requests that have been read are served or parked. */
     void (*drain)(void *context);
     void *context;
+    /* Optional. Writes back the dirty ones first. */
+    void (*drop_pages)(void *context, uint64_t ino);
 };
 
 /* An entry, and how long the kernel may keep its name and its attributes. */
@@ -137,6 +139,7 @@ enum lane {
     LANE_COPY, /* between files on this node */
     LANE_RESUME,
     LANE_NOTICE,
+    LANE_DIRECT, /* files that are open at the origin; a wait for a lock takes a thread */
     LANE_COUNT
 };
 
@@ -206,6 +209,9 @@ struct call {
     uint64_t flushed_first[4];
     uint64_t opening, opening_at; /* the entry whose first fetch it has begun, and where */
     uint64_t closes_mark;
+    struct work *work;                 /* on a direct file */
+    uint64_t lock_owner, lock_blocker; /* while it waits for an fcntl lock */
+    bool unlock_flushed;
     LIST_ENTRY(call) waiting, timed;
     struct job job;
 };
@@ -232,6 +238,10 @@ void task_renew(struct core *core, uint64_t number);
 unsigned task_count(const struct core *core);
 /* When the latest task began; ANY_TIME while none runs. */
 int64_t task_latest_start(const struct core *core);
+/* While some may have locks at the origin, all calls need news from after the latest was taken, as
+ * if a task had begun then. Neither needs the lock. */
+void task_count_lockers(struct core *core, int step);
+void task_lock_taken(struct core *core);
 /* Finds the call's task, if it has not yet. It may read /proc: call it without the lock. */
 void task_identify(struct core *core, struct call *call);
 

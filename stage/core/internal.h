@@ -13,6 +13,8 @@ struct tasks {
     int64_t latest_start;
     struct map lineage; /* pid -> task, for a short while; needs `lock` alone */
     int64_t lineage_since;
+    _Atomic unsigned lockers; /* these two need neither */
+    _Atomic int64_t lock_taken;
 };
 
 /* `lock` guards them, and is taken last. */

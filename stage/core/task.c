@@ -1,4 +1,6 @@
 /* Which task a request comes from: the nearest of its process's ancestors that has registered. */
+#include <sys/param.h>
+
 #include "stage/core/internal.h"
 #include "util/cleanup.h"
 #include "util/process.h"
@@ -71,9 +73,32 @@ unsigned task_count(const struct core *core)
     return core->state->tasks.count;
 }
 
+void task_count_lockers(struct core *core, int step)
+{
+    core->state->tasks.lockers += step;
+}
+
+void task_lock_taken(struct core *core)
+{
+    struct tasks *tasks = &core->state->tasks;
+
+    pthread_mutex_lock(&tasks->lock);
+    tasks->lock_taken = clock_now();
+    pthread_mutex_unlock(&tasks->lock);
+}
+
+/* Or 0. */
+static int64_t latest_lock(const struct tasks *tasks)
+{
+    return tasks->lockers ? tasks->lock_taken : 0;
+}
+
 int64_t task_latest_start(const struct core *core)
 {
-    return task_count(core) ? core->state->tasks.latest_start : ANY_TIME;
+    const struct tasks *tasks = &core->state->tasks;
+    int64_t task = task_count(core) ? tasks->latest_start : 0, lock = latest_lock(tasks);
+
+    return MAX(task, lock) ?: ANY_TIME;
 }
 
 /* Releases `tasks->lock` while it reads /proc. */
@@ -101,7 +126,10 @@ void task_identify(struct core *core, struct call *call)
 {
     struct tasks *tasks = &core->state->tasks;
 
-    if (TAKE_AS(call->task_known, true) || !tasks->count)
+    if (TAKE_AS(call->task_known, true))
+        return;
+    call->task_began = latest_lock(tasks);
+    if (!tasks->count)
         return;
     pthread_mutex_lock(&tasks->lock);
     if (call->began - tasks->lineage_since > LINEAGE_LASTS) {
@@ -111,6 +139,6 @@ void task_identify(struct core *core, struct call *call)
     uint64_t number = task_of(tasks, call->pid, MOST_GENERATIONS);
     const struct task_root *root = map_get(&tasks->by_number, number).pointer;
     call->task = root ? root->number : 0;
-    call->task_began = root ? root->began : 0;
+    call->task_began = MAX(call->task_began, root ? root->began : 0);
     pthread_mutex_unlock(&tasks->lock);
 }

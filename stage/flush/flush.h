@@ -53,6 +53,7 @@ bool flush_relieve(struct flusher *flusher);
 
 /* Questions */
 
+bool flush_is_idle(const struct flusher *flusher);
 bool flush_is_pending(const struct flusher *flusher, uint64_t ino);
 /* Whether it has changes here that news from the origin must not undo. */
 bool flush_overrides_origin(const struct flusher *flusher, uint64_t ino);
@@ -77,12 +78,17 @@ int flush_call(struct flusher *flusher, struct call *call, uint64_t a, uint64_t 
 int flush_call_leniently(struct flusher *flusher, struct call *call, uint64_t ino);
 /* Also covers the names made and removed in the directory, but no file in progress. */
 int flush_call_directory(struct flusher *flusher, struct call *call, uint64_t dir);
+/* Covers what the call's user has changed since flush_mark(), but for `hold` files. */
+int flush_call_since(struct flusher *flusher, struct call *call, uint64_t mark);
+uint64_t flush_mark(struct flusher *flusher);
 int flush_call_resume(struct call *call);
 
 /* Flushes that must come before a call. Each returns PARKED, and then 0 whatever the outcome; the
  * call starts again each time. */
 
 int flush_first(struct flusher *flusher, struct call *call, uint64_t ino);
+/* As flush_call_since(). */
+int flush_first_since(struct flusher *flusher, struct call *call, uint64_t mark);
 /* Only what other users have left unflushed, and bears on the caller's change: on the entry, or on
  * the permissions of the directories above it. With `below`, on all that is in it too. */
 int flush_others_first(struct flusher *flusher, struct call *call, uint64_t ino, bool below);

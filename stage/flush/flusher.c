@@ -38,8 +38,9 @@ static unsigned activity(void *context, uint64_t ino)
     bool writing =
         open.writers && !(dirty && dirty_overdue(dirty) && !open.rewriters && !open.mapped);
 
-    return (open.opens || open.mapped ? ACTIVE_OPEN : 0) | (writing ? ACTIVE_WRITER : 0) |
-           (dirty ? ACTIVE_PENDING : 0) | (dirty && dirty_urgent(dirty) ? ACTIVE_URGENT : 0) |
+    return ((open.opens && !open.direct) || open.mapped ? ACTIVE_OPEN : 0) |
+           (writing ? ACTIVE_WRITER : 0) | (dirty ? ACTIVE_PENDING : 0) |
+           (dirty && dirty_urgent(dirty) ? ACTIVE_URGENT : 0) |
            (dirty && op_is_gathered(flusher, dirty->op) ? ACTIVE_GATHERED : 0) |
            (dirty && is_foreign(flusher, dirty) ? ACTIVE_FOREIGN : 0);
 }

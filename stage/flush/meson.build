@@ -32,6 +32,7 @@ stage_sources += files(
   'task.c',
   'times.c',
   'tree.c',
+  'unlock.c',
   'user.c',
   'wait.c',
 )

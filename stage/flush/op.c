@@ -241,6 +241,9 @@ static void load_attrs(struct flusher *flusher, struct flush_op *op, const struc
     load_acls(flusher, op, entry);
     op->digest = digest_at_stake(flusher, &op->intent, entry->ino);
     op->exclusive = entry->flags & ENTRY_EXCLUSIVE;
+    op->opens_any = !op->exclusive && !entry->size && !entry->seen.mode && S_ISREG(entry->mode) &&
+                    flusher->core->config.origin->ops->open_direct &&
+                    entry_rule(flusher->core, entry).kind == RULE_THROUGH;
     op->removed = !entry->names;
     op->alone =
         kind == STEP_APPEND && !op->intent.replaced && entry_rule(flusher->core, entry).private;
@@ -341,6 +344,12 @@ static void commit_intent(struct flusher *flusher, struct flush_op *op, struct e
         intent->taken =
             entry->flags & ENTRY_CHANGES & (intent->kind == STEP_SETATTR ? ENTRY_NEW_ATTRS : ~0U);
     intent->seen = version_seen(entry);
+    /* What is open at the origin itself is that file, whoever has written to it. */
+    if (open_info(flusher->inodes, entry->ino).direct &&
+        (intent->kind == STEP_REMOVE || intent->kind == STEP_SETATTR)) {
+        intent->seen = version_growing(intent->seen);
+        intent->seen.size = 0;
+    }
     intent->sent = entry->sent;
     intent->expected.mtime = entry->mtime;
     if (intent->kind == STEP_SETATTR && dirty_find(flusher, entry->ino)->times_only)

@@ -94,6 +94,7 @@ struct flush_op {
     bool shared;         /* a log, which is ours to change whoever has appended to it */
     const char *earlier; /* the path of the entry's older copy, as origin_put has it */
     bool alone;          /* a new log that no other node writes */
+    bool opens_any;      /* an empty `through` file, for which one made meanwhile will do */
     bool exclusive;      /* the name must have been free, even of equal bytes */
     /* If not 0: the digest (util/digest.h) of what it replaces, removes or changes, whose version
      * came too early to be trusted alone. */

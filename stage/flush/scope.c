@@ -152,8 +152,10 @@ static bool others_bear_on(struct flusher *flusher, const struct call *call, uin
 
 int flush_others_first(struct flusher *flusher, struct call *call, uint64_t ino, bool below)
 {
-    if (!flusher->has_users || (call->first && barrier_start_first(call->first, call)))
-        return call->first ? PARKED : 0;
+    if (call->first && barrier_start_first(call->first, call))
+        return PARKED;
+    if (!flusher->has_users)
+        return 0;
     if (!below)
         return others_bear_on(flusher, call, ino) && note_first(call, ino)
                    ? flush_with_path(flusher, call, ino)

@@ -161,7 +161,10 @@ static enum outcome adopt_if_equal(struct origin *origin, struct flush_op *op)
         return OUTCOME_UNDONE;
     if (!rc && (!step_same_type(op, &op->st) || op->st.fixed))
         return OUTCOME_CONFLICT;
-    if (!rc && op->snapshot)
+    /* It is as if the other node had opened ours, and written what the next look will find. */
+    if (!rc && op->opens_any && !op->intent.bytes.end)
+        op->st.version.size = 0;
+    else if (!rc && op->snapshot)
         rc = compare_bytes(origin, op);
     else if (!rc)
         rc = origin->ops->readlink(origin, op->claim.to, &target)

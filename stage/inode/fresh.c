@@ -16,7 +16,7 @@ int64_t rule_ttl(const struct core *core, const struct rule *rule)
 
 int64_t fresh_for_task(const struct call *call, const struct rule *rule)
 {
-    return call->task && rule->ttl != FOREVER ? call->task_began : ANY_TIME;
+    return call->task_began && rule->ttl != FOREVER ? call->task_began : ANY_TIME;
 }
 
 int64_t fresh_for_ttl(const struct core *core, const struct call *call, const struct rule *rule)

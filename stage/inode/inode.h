@@ -255,6 +255,7 @@ struct open_info {
     bool passthrough;   /* the kernel uses the body itself */
     bool overwritten;   /* and may change any part of it, unannounced */
     bool mapped;        /* even after the last close */
+    bool direct;        /* its bytes are only at the origin */
     uint64_t size;
     uint64_t cursor;   /* of the latest read, or NO_CURSOR */
     uint64_t last_dir; /* of a file without a name: near where it may spill, or 0 */
@@ -289,6 +290,16 @@ void open_file_created(struct open_file *file, const struct entry *entry);
 void open_file_begin_flush(struct open_file *file, struct entry *entry);
 /* Brings what the open bodies occupy into the cache's totals. */
 void open_files_measure(struct inodes *inodes);
+
+/* Direct files have no body and no writer, and follow the origin's file however it changes. */
+
+/* Puts the entry. -EBUSY if it is unflushed, -EAGAIN while it is being fetched, or -EOPNOTSUPP. */
+int open_file_begin_direct(struct open_file *file, struct entry *entry);
+void open_file_end_direct(struct open_file *file);
+/* It had those attributes at `time`. */
+void learn_direct(struct open_file *file, const struct origin_stat *st, int64_t time);
+/* Waits for the kernel, which may first send writes: call it without the lock. */
+void kernel_drop_pages(struct inodes *inodes, uint64_t ino);
 
 /* The bytes of an open file. Those that say so release the lock. */
 

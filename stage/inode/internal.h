@@ -78,8 +78,10 @@ struct open_file {
     bool growing;       /* the latest write went on from the end */
     bool ahead;         /* the body may hold space past its end */
     bool noted_read;    /* it is in `read` */
+    bool direct;        /* see direct.c */
     bool evicted;       /* bytes that may have been read are gone */
     uint64_t stored, unmeasured;
+    int64_t stated; /* when the origin gave the attributes of a direct file */
 
     LIST_HEAD(, fill) fills;
     uint64_t last_dir, cursor;
@@ -127,6 +129,10 @@ void kernel_drop_miss(struct inodes *inodes, const struct place *place);
 
 /* misses.c: the name may be about to appear, by no call of the kernel's. */
 void miss_revoke(struct inodes *inodes, const struct place *place);
+
+/* direct.c: what the origin had under a direct file's name. Returns whether it is that file. */
+bool learn_direct_name(struct inodes *inodes, struct entry *entry, const struct origin_stat *st,
+                       int64_t time);
 
 /* fresh.c */
 void place_note_answer(struct inodes *inodes, const struct place *place, int64_t time);

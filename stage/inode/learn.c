@@ -319,7 +319,7 @@ bool entry_may_follow(const struct inodes *inodes, const struct entry *entry)
 
     return S_ISREG(entry->mode) && entry->seen.mode && !(entry->flags & ours) &&
            source_is_plain(entry) &&
-           !(file && (file->evicted || (file->passthrough.on && file->writers)));
+           !(file && (file->direct || file->evicted || (file->passthrough.on && file->writers)));
 }
 
 /* Whether an open may be under way: the kernel asks again between its lookup and its open, and
@@ -356,6 +356,8 @@ static bool learn_known(struct inodes *inodes, const struct place *place, struct
         place_note_answer(inodes, place, time);
     if (entry->checked > time || !entry_follows_origin(inodes, entry))
         return true;
+    if (open_info(inodes, entry->ino).direct)
+        return learn_direct_name(inodes, entry, st, time);
     if (same_type && !(entry->flags & ENTRY_UNSTATED) && follow_log(inodes, entry, &st->version)) {
         confirm(inodes, entry, st, NULL, time);
         return true;

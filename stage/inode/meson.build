@@ -2,6 +2,7 @@ stage_sources += files(
   'acl.c',
   'closes.c',
   'contents.c',
+  'direct.c',
   'entries.c',
   'fill.c',
   'fresh.c',

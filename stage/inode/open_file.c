@@ -24,6 +24,7 @@ struct open_info open_info(const struct inodes *inodes, uint64_t ino)
                               .passthrough = file->passthrough.on,
                               .overwritten = file->passthrough.overwriters,
                               .mapped = file->passthrough.mapped,
+                              .direct = file->direct,
                               .size = file->size,
                               .cursor = file->cursor,
                               .last_dir = file->last_dir};
@@ -119,8 +120,8 @@ void open_file_adopt_mtime(struct inodes *inodes, uint64_t ino, int64_t mtime)
 
 int open_file_body(struct open_file *file, struct entry *entry)
 {
-    if (file->fd >= 0)
-        return 0;
+    if (file->fd >= 0 || file->direct)
+        return file->direct ? -EBUSY : 0;
     bool exists = entry->flags & ENTRY_BODY;
     auto_close int fd = exists ? body_open(file->inodes->cache, entry->ino, O_RDWR)
                                : body_create(file->inodes->cache, entry->ino);

@@ -109,6 +109,11 @@ static int change_attributes(struct stage *stage, struct call *call, uint64_t in
                                  S_ISDIR(entry.mode) &&
                                      change->set & (CHANGE_MODE | CHANGE_UID | CHANGE_GID));
     if (!rc && change->set & CHANGE_SIZE)
+        rc = direct_for_entry(stage, call, &entry, &rule, true);
+    /* The origin sets the times and the mode that go with it. */
+    if (rc > 0)
+        return direct_resize(stage, call, &entry, change->size, change->set & CHANGE_BY_HANDLE);
+    if (!rc && change->set & CHANGE_SIZE)
         rc = S_ISREG(entry.mode) ? resize(stage, call, &entry, change->size) : -EINVAL;
     if (rc)
         return rc;

@@ -19,6 +19,9 @@ struct handle {
     bool writer, rewriter;
     bool direct;  /* its writes come to the daemon, past the kernel's cache */
     bool through; /* a close flushes it */
+    int access;   /* O_RDONLY and so on */
+    char *path;   /* that it was opened by, under `through` */
+    struct channel *channel;
     struct passthrough_use passthrough;
     uint64_t next, run; /* where a sequential reader goes on, and how far it has come */
 };
@@ -71,6 +74,48 @@ int truncate_entry(struct stage *stage, struct call *call, struct open_file *fil
  * that is waited for, unless the file is open for writing. */
 int attributes_changed(struct stage *stage, struct call *call, struct entry *entry,
                        const struct rule *rule, uint32_t flags);
+
+/* direct_io.c: files whose reads and writes go to the origin's own copy; see direct.h. */
+
+bool direct_is(const struct stage *stage, uint64_t ino);
+/* Both return whether the file is direct, as a change may make it; or PARKED. */
+int direct_for_entry(struct stage *stage, struct call *call, const struct entry *entry,
+                     const struct rule *rule, bool changing);
+int direct_for_write(struct stage *stage, struct call *call, const struct handle *handle);
+/* For every new handle. Returns whether it has chosen the I/O path, as the file may be direct. */
+bool direct_prepare(struct stage *stage, const struct entry *entry, const struct rule *rule,
+                    struct opening *opening);
+void direct_release(struct stage *stage, struct handle *handle);
+/* The kernel looks a name up and then opens it, and tries that only twice. A lock file that other
+ * nodes keep removing could never be opened. So one that a lookup has just found, and that has gone
+ * since, counts as opened before its removal. */
+void direct_note_lookup(struct stage *stage, const struct entry *entry, const struct rule *rule);
+bool direct_just_removed(const struct stage *stage, const struct entry *entry);
+/* These stand in for the calls on a direct file. The last accepts any file. */
+int direct_open(struct stage *stage, struct call *call, uint64_t ino, const struct rule *rule,
+                struct opening *opening);
+int direct_open_removed(struct stage *stage, struct call *call, uint64_t ino,
+                        struct opening *opening);
+int direct_read(struct stage *stage, struct call *call, struct handle *handle, void *buffer,
+                size_t size, uint64_t offset);
+int direct_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
+                 size_t size, uint64_t offset);
+int direct_resize(struct stage *stage, struct call *call, struct entry *entry, uint64_t size,
+                  bool by_handle);
+int direct_allocate(struct stage *stage, struct call *call, struct handle *handle, int mode,
+                    uint64_t offset, uint64_t size);
+int direct_seek(struct stage *stage, uint64_t ino, uint64_t offset, int whence, uint64_t *found);
+int direct_sync(struct stage *stage, struct call *call, uint64_t ino);
+
+/* direct.c: ends a direct file that nothing uses; and the call's part in its work, if any. */
+void direct_review(struct stage *stage, uint64_t ino);
+void work_abandon(struct call *call);
+
+/* locks.c: releases the locks of an open file description; ends a call's wait. */
+void locks_release(struct stage *stage, const struct handle *handle);
+void locks_call_ended(struct call *call);
+/* Removing a lock file lets the next one in, so it flushes as a release does. May park. */
+int locks_before_removal(struct stage *stage, struct call *call, uint64_t ino);
 
 /* The mode that a write by an ordinary user, or a chown, leaves. */
 static inline uint32_t without_set_id(uint32_t mode)

@@ -33,6 +33,11 @@ ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, v
 {
     core_lock(stage->core);
     call->user = handle->user;
+    if (direct_is(stage, handle->ino)) {
+        int n = direct_read(stage, call, handle, buffer, size, offset);
+        core_unlock(stage->core);
+        return n;
+    }
     int rc = prepare_read(stage, call, handle, (struct range){offset, offset + size});
     if (!rc)
         return contents_read(handle->file, buffer, size, offset);
@@ -96,6 +101,12 @@ ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, 
 {
     core_lock(stage->core);
     call->user = handle->user;
+    int direct = direct_for_write(stage, call, handle);
+    if (direct) {
+        direct = direct < 0 ? direct : direct_write(stage, call, handle, bytes, size, offset);
+        core_unlock(stage->core);
+        return direct;
+    }
     passthrough_look(stage->inodes, handle->ino);
     uint64_t start = offset == AT_END ? open_info(stage->inodes, handle->ino).size : offset;
     struct range range = {start, start + size};
@@ -158,6 +169,9 @@ int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, 
     if (mode & ~(zeroing | FALLOC_FL_KEEP_SIZE))
         return -EOPNOTSUPP;
     SERVING(stage, call);
+    int direct = direct_for_write(stage, call, handle);
+    if (direct)
+        return direct < 0 ? direct : direct_allocate(stage, call, handle, mode, offset, size);
     passthrough_look(stage->inodes, handle->ino);
     uint64_t end = open_info(stage->inodes, handle->ino).size;
     struct range inside = {offset, MIN(offset + size, end)};
@@ -204,6 +218,8 @@ int op_seek(struct stage *stage, struct call *call, struct handle *handle, uint6
 
     LOCKED(stage->core);
     call->user = handle->user;
+    if (direct_is(stage, handle->ino))
+        return direct_seek(stage, handle->ino, offset, whence, found);
     off_t at = contents_seek(handle->file, MAX(offset, call->opening_at), whence);
     if (at < 0)
         return (int)at;

@@ -34,6 +34,7 @@ int op_lookup(struct stage *stage, struct call *call, uint64_t dir, const char *
     kernel_describe(stage->inodes, &entry, &rule, found);
     found->name_lease = alike ? found->name_lease : 0;
     kernel_refer(stage->inodes, entry.ino);
+    direct_note_lookup(stage, &entry, &rule);
     return 0;
 }
 
@@ -49,7 +50,8 @@ static int load_fresh(struct stage *stage, struct call *call, uint64_t ino, stru
 {
     passthrough_look(stage->inodes, ino);
     if (!entry_load(stage->inodes, ino, entry) ||
-        (entry->flags & ENTRY_DETACHED && !open_info(stage->inodes, ino).opens))
+        (entry->flags & ENTRY_DETACHED && !open_info(stage->inodes, ino).opens &&
+         !direct_just_removed(stage, entry)))
         return -ESTALE;
     *rule = entry_rule(stage->core, entry);
     int rc = fetch_entry(stage->fetcher, call, entry, rule, fresh_since(stage->core, call, rule));

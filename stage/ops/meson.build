@@ -1,7 +1,12 @@
 stage_sources += files(
   'access.c',
   'attributes.c',
+  'direct.c',
+  'direct_io.c',
   'io.c',
+  'lock_origin.c',
+  'lock_table.c',
+  'locks.c',
   'lookup.c',
   'mount.c',
   'names.c',

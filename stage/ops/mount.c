@@ -32,11 +32,13 @@ void call_hurry(struct stage *stage, struct call *call)
 
 void call_finish(struct stage *stage, struct call *call)
 {
-    if (!call->barrier && !call->first && !call->opening)
+    if (!call->barrier && !call->first && !call->opening && !call->work)
         return;
     LOCKED(stage->core);
     if (call->opening)
         fetch_count_openers(stage->fetcher, TAKE_AS(call->opening, 0), -1);
+    locks_call_ended(call);
+    work_abandon(call);
     flush_call_abandon(call);
 }
 

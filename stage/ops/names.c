@@ -304,6 +304,7 @@ int op_remove(struct stage *stage, struct call *call, uint64_t dir, const char *
         rc = flush_others_first(stage->flusher, call, site.entry.ino, false);
     if (!rc && directory)
         rc = flush_others_first(stage->flusher, call, site.entry.ino, true);
+    rc = rc ? rc : locks_before_removal(stage, call, site.entry.ino);
     if (rc)
         return rc;
     uint64_t there = slot_get(stage->cache, &site.place).there;
@@ -320,7 +321,8 @@ int op_remove(struct stage *stage, struct call *call, uint64_t dir, const char *
 /* What cannot follow a rename is refused as it is between filesystems, so that mv copies it. */
 static int check_move(struct stage *stage, const struct entry *entry, const struct rule *to)
 {
-    if (packed_in_place(entry))
+    if (packed_in_place(entry) ||
+        (direct_is(stage, entry->ino) && (to->kind == RULE_LOCAL || to->kind == RULE_LOG)))
         return -EXDEV;
     if (to->kind != RULE_LOCAL)
         return origin_can_hold(stage, to, type_needs(entry->mode));

@@ -123,7 +123,8 @@ int open_entry(struct stage *stage, struct call *call, struct entry *entry, cons
                                        writer && !(opening->flags & O_APPEND)};
     opening->flush = rule->kind == RULE_THROUGH && (writer || opening->flags & O_CREAT);
     opening->handle->through = opening->flush;
-    choose_path(stage, entry, rule, opening);
+    if (!direct_prepare(stage, entry, rule, opening))
+        choose_path(stage, entry, rule, opening);
     open_file_count_opens(file, 1);
     open_file_count_rewriters(file, opening->handle->rewriter);
     return 0;
@@ -162,8 +163,12 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
         before_mapping(stage, call, ino))
         return PARKED;
     passthrough_look(stage->inodes, ino);
-    if (!entry_load(stage->inodes, ino, &entry) || entry.flags & ENTRY_DETACHED ||
-        (!entry.names && !open_info(stage->inodes, ino).opens))
+    if (!entry_load(stage->inodes, ino, &entry))
+        return -ESTALE;
+    if (direct_just_removed(stage, &entry))
+        return check_open(stage, call, &entry, opening->flags, writer)
+                   ?: direct_open_removed(stage, call, ino, opening);
+    if (entry.flags & ENTRY_DETACHED || (!entry.names && !open_info(stage->inodes, ino).opens))
         return -ESTALE;
     rule = entry_rule(stage->core, &entry);
     int rc = writer ? entry_for_change(stage, call, ino, &entry, &rule) : 0;
@@ -171,6 +176,9 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
         rc = await_version(stage, call, &entry);
     rc = rc ? rc : fetch_entry(stage->fetcher, call, &entry, &rule, fresh_for_task(call, &rule));
     rc = rc ? rc : check_open(stage, call, &entry, opening->flags, writer);
+    rc = rc ? rc : direct_for_entry(stage, call, &entry, &rule, writer);
+    if (rc > 0)
+        return direct_open(stage, call, ino, &rule, opening);
     rc = rc ? rc : try_version(stage, call, &entry, &rule, opening->flags);
     if (!writer)
         fetch_ahead(stage->fetcher, call, ino, &rule, true, rc == PARKED);
@@ -187,6 +195,8 @@ int op_release(struct stage *stage, struct handle *handle)
     struct entry entry;
 
     LOCKED(stage->core);
+    locks_release(stage, handle);
+    direct_release(stage, handle);
     open_file_count_opens(handle->file, -1);
     open_file_count_rewriters(handle->file, -handle->rewriter);
     fetch_closed(stage->fetcher, handle->ino);
@@ -197,6 +207,7 @@ int op_release(struct stage *stage, struct handle *handle)
              !open_info(stage->inodes, handle->ino).opens)
         flush_review(stage->flusher, handle->ino);
     open_file_release(handle->file);
+    direct_review(stage, handle->ino);
     flush_released(stage->flusher, handle->ino);
     free(handle);
     if (backing)
@@ -211,7 +222,7 @@ int op_flush(struct stage *stage, struct call *call, struct handle *handle)
     if (!handle->through)
         return 0;
     return call->barrier ? flush_call_resume(call)
-                         : flush_call(stage->flusher, call, handle->ino, 0, 0);
+                         : direct_sync(stage, call, handle->ino) ?: flush_call(stage->flusher, call, handle->ino, 0, 0);
 }
 
 int op_fsync(struct stage *stage, struct call *call, uint64_t ino)
@@ -227,5 +238,5 @@ int op_fsync(struct stage *stage, struct call *call, uint64_t ino)
     if (kind == RULE_HOLD || kind == RULE_LOCAL)
         return 0;
     return S_ISDIR(entry.mode) ? flush_call_directory(stage->flusher, call, ino)
-                               : flush_call(stage->flusher, call, ino, 0, 0);
+                               : direct_sync(stage, call, ino) ?: flush_call(stage->flusher, call, ino, 0, 0);
 }

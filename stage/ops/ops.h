@@ -10,6 +10,7 @@
 #include <sys/statvfs.h>
 
 #include "stage/core/core.h"
+#include "util/map.h"
 
 /* A stage is its modules. Each calls only those before it. */
 struct stage {
@@ -19,7 +20,10 @@ struct stage {
     struct space *space;
     struct fetcher *fetcher;
     struct flusher *flusher;
-    struct call_list reopeners; /* wait for a file to leave passthrough */
+    struct locks *locks;        /* NULL where the kernel keeps them */
+    struct map direct_files;    /* ino -> struct direct_file */
+    struct map just_found;      /* ino -> the path of an empty `through` file that was looked up */
+    struct call_list reopeners; /* wait for a file to leave passthrough, or for its fetches */
     unsigned warned;            /* of what the origin cannot hold */
 };
 
@@ -133,6 +137,24 @@ int op_seek(struct stage *stage, struct call *call, struct handle *handle, uint6
 int op_flush(struct stage *stage, struct call *call, struct handle *handle);
 /* For a directory: the changes to its names. */
 int op_fsync(struct stage *stage, struct call *call, uint64_t ino);
+
+struct locking {
+    struct file_lock lock;
+    uint64_t owner; /* of an fcntl lock */
+    pid_t pid;
+    bool wait;
+    bool test;        /* only replace `lock` and `pid` by what is in the way */
+    bool interrupted; /* give the wait up, with -EINTR */
+};
+
+/* Only a stage with a `through` rule keeps locks. It must then be told of every close. */
+struct locks *locks_new(struct stage *stage);
+bool stage_keeps_locks(const struct stage *stage);
+int op_lock(struct stage *stage, struct call *call, const struct handle *handle,
+            struct locking *locking);
+/* Releases the fcntl locks that `owner` has on the file. Comes before op_flush. */
+int op_close_locks(struct stage *stage, struct call *call, const struct handle *handle,
+                   uint64_t owner);
 
 struct reader;
 /* Returns false if the name does not fit. `next` is the offset after it. */

@@ -1,0 +1,74 @@
+/* Direct files. Other nodes may lock a `through` file, and a lock belongs to the origin's inode, so
+ * that must never be replaced. Once such a file is at the origin, and is opened for writing or
+ * locked, all its reads and writes therefore go to the origin's own copy, until its last close.
+ *
+ * The lock guards everything here, but for what a work's thread is said to own.
+ */
+#pragma once
+
+#include "stage/ops/internal.h"
+
+/* One descriptor at the origin, which the first work that needs it opens. */
+struct channel {
+    struct job closing;
+    unsigned users;
+    int access, fallback; /* O_RDWR and so on; the second is for where the first is refused */
+    pthread_mutex_t opening;
+    _Atomic(struct origin_direct *) file;
+};
+
+struct direct_file {
+    struct stage *stage;
+    uint64_t ino, id;
+    struct open_file *open;
+    char *path;
+    struct channel *first; /* that was opened: the others are made from it, whatever its name */
+    unsigned users;        /* works, and holders of locks */
+    _Atomic uint64_t changes, synced;
+};
+
+/* Some calls to the origin, on a thread of their own. It outlives a call that is given up. */
+struct work {
+    const char *operation;
+    struct direct_file *file;
+    struct channel *channel;
+    /* Without the lock. The thread owns the fields down to `thread`. */
+    int (*perform)(struct work *work, struct origin_direct *file);
+    /* Under the lock, whatever the outcome. May be NULL. */
+    void (*finish)(struct work *work);
+    bool changes, stats; /* it changes the file; it is followed by a look at the attributes */
+    bool waits;          /* for a lock, which is no stall */
+    char *bytes;
+    uint64_t offset, size;
+    int mode;
+    struct file_lock lock;
+    struct holder *holder;
+    int rc;
+    struct why detail;
+
+    _Atomic pid_t thread; /* while it waits for a lock */
+    atomic_bool cancelled;
+    bool done, abandoned;
+    struct channel *source;
+    char *path;
+    struct transfer transfer;
+    struct call_list waiters;
+    LIST_ENTRY(work) waiting;
+};
+
+/* direct.c */
+
+struct direct_file *direct_find(const struct stage *stage, uint64_t ino);
+/* Makes the open file direct, if it is not. `path` is for one that has lost its name here. Returns
+ * 0 or PARKED; -EBUSY if it cannot be flushed; -EOPNOTSUPP if it cannot be direct. */
+int direct_begin(struct stage *stage, struct call *call, uint64_t ino, const char *path);
+
+struct channel *channel_new(int access, int fallback);
+/* Accepts NULL. */
+void channel_release(struct stage *stage, struct channel *channel);
+
+/* Starts a copy of `work` for the call, unless it has that one already. Returns PARKED until it is
+ * done, and then its result. `bytes`, if not NULL, are copied for it. */
+int work_call(struct call *call, const struct work *work, const void *bytes);
+/* Makes the file's changes durable, from a work's thread. */
+int work_sync(struct work *work, struct origin_direct *file);
