@@ -79,12 +79,13 @@ static json_t *await_barrier(const struct connection *connection, struct barrier
 
 static json_t *answer_status(struct connection *connection, const json_t *request)
 {
-    return daemon_status(connection->daemon);
+    return daemon_status(connection->daemon, connection->user);
 }
 
 static json_t *answer_pending(struct connection *connection, const json_t *request)
 {
-    return json_pack("{so}", "pending", stage_pending(connection->daemon->stage));
+    return json_pack("{so}", "pending",
+                     stage_pending_for(connection->daemon->stage, connection->user));
 }
 
 /* "path" and "directory"; the reply has "words". */
@@ -152,7 +153,8 @@ struct sync {
 static json_t *sync_path(void *context, const char *path)
 {
     const struct sync *sync = context;
-    struct barrier *barrier = stage_sync(sync->connection->daemon->stage, path, BARRIER_ALL);
+    struct barrier *barrier =
+        stage_sync_for(sync->connection->daemon->stage, sync->connection->user, path);
     int64_t left = sync->deadline == FOREVER ? FOREVER : sync->deadline - clock_now();
 
     return await_barrier(sync->connection, barrier, left > 0 ? left : 0);
@@ -248,7 +250,8 @@ static json_t *answer_begin(struct connection *connection, const json_t *request
     daemon->tasks += !ending;
     pthread_mutex_unlock(&daemon->lock);
     if (!ending)
-        connection->task = stage_task_begin(daemon->stage, connection->pid, inherited, count);
+        connection->task = stage_task_begin_for(daemon->stage, connection->user, connection->pid,
+                                                inherited, count);
     return json_pack("{sb}", "ending", ending);
 }
 
@@ -304,21 +307,35 @@ static json_t *answer_evict(struct connection *connection, const json_t *request
 static const struct {
     const char *name;
     json_t *(*answer)(struct connection *connection, const json_t *request);
+    bool for_users; /* of a shared mount */
 } answers[] = {
-    {"status", answer_status}, {"pending", answer_pending}, {"set", answer_set},
-    {"sync", answer_sync},     {"hold", answer_hold},       {"stop", answer_stop},
-    {"begin", answer_begin},   {"end", answer_end},         {"prefetch", answer_prefetch},
-    {"evict", answer_evict},   {"rules", answer_rules},     {"hurry", answer_hurry},
-    {"renew", answer_renew},
+    {"status", answer_status, true},
+    {"pending", answer_pending, true},
+    {"set", answer_set},
+    {"sync", answer_sync, true},
+    {"hold", answer_hold},
+    {"stop", answer_stop},
+    {"begin", answer_begin, true},
+    {"end", answer_end, true},
+    {"prefetch", answer_prefetch},
+    {"evict", answer_evict},
+    {"rules", answer_rules},
+    {"hurry", answer_hurry},
+    {"renew", answer_renew, true},
 };
 
 json_t *answer(struct connection *connection, const json_t *request)
 {
     const char *name = json_string_value(json_object_get(request, "request"));
 
-    for (size_t i = 0; name && i < COUNT(answers); i++)
-        if (!strcmp(name, answers[i].name))
-            return must(answers[i].answer(connection, request));
+    for (size_t i = 0; name && i < COUNT(answers); i++) {
+        if (strcmp(name, answers[i].name) != 0)
+            continue;
+        if (connection->user != ALL_USERS && !answers[i].for_users)
+            return refuse("permission denied: on a shared mount only root may do that; users have "
+                          "exec, sync, status and pending");
+        return must(answers[i].answer(connection, request));
+    }
     return refuse("the daemon (version " STAGEFS_VERSION ") does not know this request; use the "
                   "stagefs that started it");
 }

@@ -127,7 +127,7 @@ bool daemon_rescue_helps(struct stage_amount left);
 /* For a state that holds nothing unflushed, or whose changes an archive holds. */
 void daemon_remove_state(struct daemon *daemon);
 
-json_t *daemon_status(struct daemon *daemon);
+json_t *daemon_status(struct daemon *daemon, uid_t user);
 
 /* Adds the host, the state and the mount point to a message, and returns it. */
 json_t *daemon_add_identity(const struct daemon *daemon, json_t *message);
@@ -139,6 +139,7 @@ struct connection {
     struct daemon *daemon;
     int fd;
     pid_t pid;
+    uid_t user; /* on a shared mount, the one to whose files it keeps; otherwise ALL_USERS */
     struct task *task;
     bool waiter, owed;
 };

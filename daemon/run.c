@@ -55,7 +55,7 @@ json_t *daemon_add_identity(const struct daemon *daemon, json_t *message)
     return message;
 }
 
-json_t *daemon_status(struct daemon *daemon)
+json_t *daemon_status(struct daemon *daemon, uid_t user)
 {
     auto_free char *sink = log_get_sink();
 
@@ -68,7 +68,7 @@ json_t *daemon_status(struct daemon *daemon)
                   "uptime", (double)(clock_now() - daemon->started) / SECOND, "ending", ending,
                   "log_level", log_level_name(log_get_level()), "log", text_json(sink), "io",
                   "none", "io_reason", "a recovery mounts nothing"));
-    json_auto_t *stage = stage_status(daemon->stage);
+    json_auto_t *stage = stage_status_for(daemon->stage, user);
     json_auto_t *session = daemon->session ? session_status(daemon->session) : json_object();
     json_object_update(status, session);
     json_object_update(status, stage);
@@ -246,7 +246,7 @@ static void save_stats(struct daemon *daemon)
 {
     if (daemon->stats < 0)
         return;
-    json_auto_t *status = daemon_status(daemon);
+    json_auto_t *status = daemon_status(daemon, ALL_USERS);
     setting_describe(status, json_string_value(json_object_get(status, "origin")) ?: "");
     json_object_set_new(status, "format", json_string("stagefs-stats"));
     json_object_set_new(status, "version", json_integer(1));

@@ -128,17 +128,18 @@ static void choose_io(struct session *session)
 {
     const struct session_config *config = &session->config;
     struct statvfs st;
+    bool shares = config->allow_other && !geteuid();
 
     session->passthrough =
         session_io_mode(config->io, config->data, &session->io_reason) == IO_PASSTHROUGH;
     session->pass_writes =
         config->io == IO_PASSTHROUGH ||
-        (!statvfs(config->data, &st) && st.f_blocks &&
+        (!shares && !statvfs(config->data, &st) && st.f_blocks &&
          st.f_blocks * st.f_frsize / 2 <= stage_config(session->stage)->cache_size);
     if (session->passthrough && !session->pass_writes)
         why_set(&session->io_reason, 0,
-                "for reading only, since the bodies' filesystem would not stop a write near the "
-                "cache's limit");
+                "for reading only, since the bodies' filesystem would not stop a write near %s",
+                shares ? "a user's share of the cache" : "the cache's limit");
 }
 
 static int check_io(const struct session *session, struct why *why)

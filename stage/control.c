@@ -21,6 +21,11 @@ struct stage_amount stage_unflushed(struct stage *stage)
 
 json_t *stage_status(struct stage *stage)
 {
+    return stage_status_for(stage, ALL_USERS);
+}
+
+json_t *stage_status_for(struct stage *stage, uid_t user)
+{
     const struct stage_config *config = &stage->core->config;
     json_t *sent = traffic_json(config->origin->traffic);
 
@@ -33,21 +38,31 @@ json_t *stage_status(struct stage *stage)
                   "unflushed", (json_int_t)space_unflushed(stage->space), "entries",
                   (json_int_t)totals->entries, "metadata", (json_int_t)totals->metadata, "fetching",
                   fetcher_running(stage->fetcher), "tasks", task_count(stage->core), "sent", sent);
-    json_auto_t *flusher = flush_status(stage->flusher);
+    json_auto_t *flusher = flush_status(stage->flusher, user);
     json_object_update(status, flusher);
     return status;
 }
 
 json_t *stage_pending(struct stage *stage)
 {
+    return stage_pending_for(stage, ALL_USERS);
+}
+
+json_t *stage_pending_for(struct stage *stage, uid_t user)
+{
     LOCKED(stage->core);
     passthrough_look_all(stage->inodes);
-    return flush_listing(stage->flusher);
+    return flush_listing(stage->flusher, user);
 }
 
 struct barrier *stage_sync(struct stage *stage, const char *path, enum barrier_scope scope)
 {
-    return flush_sync(stage->flusher, path, scope);
+    return flush_sync(stage->flusher, ALL_USERS, path, scope);
+}
+
+struct barrier *stage_sync_for(struct stage *stage, uid_t user, const char *path)
+{
+    return flush_sync(stage->flusher, user, path, BARRIER_ALL);
 }
 
 bool barrier_wait(struct barrier *barrier, int64_t timeout, struct stage_amount *left,
@@ -64,7 +79,13 @@ json_t *barrier_finish(struct barrier *barrier)
 struct task *stage_task_begin(struct stage *stage, pid_t pid, const uint64_t *inherited,
                               size_t count)
 {
-    struct task *task = flush_task_begin(stage->flusher, pid, inherited, count);
+    return stage_task_begin_for(stage, ALL_USERS, pid, inherited, count);
+}
+
+struct task *stage_task_begin_for(struct stage *stage, uid_t user, pid_t pid,
+                                  const uint64_t *inherited, size_t count)
+{
+    struct task *task = flush_task_begin(stage->flusher, user, pid, inherited, count);
 
     kernel_revoke(stage->inodes);
     return task;

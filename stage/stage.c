@@ -66,9 +66,19 @@ static void on_pressure(void *stage)
     flush_pressure(flusher_of(stage));
 }
 
-static bool relieve(void *stage)
+static bool relieve(void *stage, uid_t user)
 {
-    return flush_relieve(flusher_of(stage));
+    return flush_relieve(flusher_of(stage), user);
+}
+
+static void count_held(void *stage, struct map *held)
+{
+    flush_count_held(flusher_of(stage), held);
+}
+
+static int refusal(void *stage, uid_t user, uint64_t held)
+{
+    return flush_refusal(flusher_of(stage), user, held);
 }
 
 static struct stage *stage_new(const struct stage_config *config, struct cache *cache)
@@ -81,8 +91,9 @@ static struct stage *stage_new(const struct stage_config *config, struct cache *
         inodes_new(core, &(struct inode_events){on_written, on_closed, on_closes_known, on_learned,
                                                 on_conflict, overrides_origin, on_grew,
                                                 on_entry_added, stage});
-    stage->space = space_new(core, stage->inodes,
-                             &(struct space_events){on_pressure, relieve, is_unflushed, stage});
+    stage->space = space_new(
+        core, stage->inodes,
+        &(struct space_events){on_pressure, relieve, is_unflushed, count_held, refusal, stage});
     stage->fetcher = fetcher_new(core, stage->inodes, stage->space);
     stage->flusher = flusher_new(core, stage->inodes, stage->space, stage->fetcher);
     stage->locks =

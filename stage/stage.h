@@ -72,6 +72,14 @@ void stage_task_renew(struct stage *stage, pid_t pid);
 /* Frees the task, and returns the barrier over what it changed. */
 struct barrier *stage_task_end(struct task *task);
 
+/* For a user of root's shared mount: as the calls above, but they cover that user's changes only,
+ * and name no others. The figures of the cache and of the traffic remain the whole mount's. */
+json_t *stage_status_for(struct stage *stage, uid_t user);
+json_t *stage_pending_for(struct stage *stage, uid_t user);
+struct barrier *stage_sync_for(struct stage *stage, uid_t user, const char *path);
+struct task *stage_task_begin_for(struct stage *stage, uid_t user, pid_t pid,
+                                  const uint64_t *inherited, size_t count);
+
 /* Fetches all of a file that has just been looked up in the mount. Blocks. */
 int stage_prefetch(struct stage *stage, const char *path, uint64_t *bytes, struct why *why);
 /* Drops the clean bodies at and below `path`, but for pinned and open ones. */

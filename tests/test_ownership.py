@@ -74,7 +74,9 @@ def test_another_user_can_neither_read_the_state_nor_command_the_daemon(mount, o
             m.state.chmod(0o755)
             (m.state / "control").chmod(0o777)
         for command in ["status"], ["sync"], ["umount", "--force"], ["set", "--max-ops", "1"]:
-            stagefs(*command, m.point, user=OTHER_USER, status=1)
+            # On a shared mount they have the first two, for files of their own.
+            allowed = not opened and len(command) == 1
+            stagefs(*command, m.point, user=OTHER_USER, status=0 if allowed else 1)
     assert m.mounted() and contents(origin) == {} and m.status()["sent"]["max_ops"] == 0
 
 

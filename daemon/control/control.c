@@ -2,11 +2,13 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "daemon/mounts/mounts.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
 #include "util/text.h"
@@ -80,9 +82,56 @@ int control_listen(const char *state)
     return open_socket(state, true, 0);
 }
 
+static char *shared_topic(const char *state, dev_t device)
+{
+    return text_format("shared-%jx-%016" PRIx64, (uintmax_t)device,
+                       text_hash(0, state, strlen(state)));
+}
+
+int control_listen_shared(const char *state, dev_t device)
+{
+    auto_free char *topic = shared_topic(state, device);
+
+    return public_listen(topic);
+}
+
+struct search {
+    const char *state;
+    int fd;
+};
+
+static void try_shared(void *context, const struct mount *mount)
+{
+    struct search *search = context;
+
+    if (search->fd >= 0 || strcmp(mount->state, search->state) != 0)
+        return;
+    auto_free char *topic = shared_topic(mount->state, mount->device);
+    auto_free int *sockets = NULL;
+    size_t count = public_connect(topic, &sockets);
+    for (size_t i = 0; i < count; i++) {
+        auto_close int fd = sockets[i];
+        struct ucred peer;
+        socklen_t size = sizeof peer;
+        /* Anybody may listen under such a name. */
+        if (search->fd < 0 && !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) && !peer.uid &&
+            !fcntl(fd, F_SETFL, 0))
+            search->fd = TAKE_FD(fd);
+    }
+}
+
+static int reach(const char *state, int flags)
+{
+    struct search search = {state, open_socket(state, false, flags)};
+
+    if (geteuid() && (search.fd == -EACCES || search.fd == -ENOENT))
+        mounts_each(try_shared, &search);
+    return search.fd;
+}
+
 int control_connect_now(const char *state)
 {
-    int fd = open_socket(state, false, SOCK_NONBLOCK);
+    int fd = reach(state, SOCK_NONBLOCK);
 
     if (fd >= 0)
         fcntl(fd, F_SETFL, 0);
@@ -91,12 +140,14 @@ int control_connect_now(const char *state)
 
 int control_connect(const char *state, struct why *why)
 {
-    int fd = open_socket(state, false, 0);
+    int fd = reach(state, 0);
 
     if (fd >= 0)
         return fd;
     if (fd == -EACCES)
-        return why_set(why, fd, "permission denied: only its owner and root may use the state %s",
+        return why_set(why, fd,
+                       "permission denied: only its owner and root may use the state %s, unless "
+                       "root has mounted it with --allow-other and its daemon runs",
                        state);
     if (fd == -ECONNREFUSED || (fd == -ENOENT && !access(state, F_OK)))
         return why_set(why, -ECONNREFUSED, "the daemon is not running; %s",

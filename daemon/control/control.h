@@ -33,6 +33,10 @@ int control_connect(const char *state, struct why *why);
 /* Gives -EAGAIN and does not wait where a daemon has long accepted nobody. */
 int control_connect_now(const char *state);
 
+/* The socket for the users of root's shared mount, to which those two lead whoever cannot reach the
+ * state. `device` is the mount's. */
+int control_listen_shared(const char *state, dev_t device);
+
 /* Makes a read give -EAGAIN after this long a silence, which may be FOREVER. */
 void control_set_timeout(int fd, int64_t timeout);
 

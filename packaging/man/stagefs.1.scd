@@ -145,7 +145,9 @@ archives there; for root, everyone's.
 
 *--prometheus*
 	Print metrics for node_exporter's textfile collector. Without _MOUNTPOINT_,
-	covers every mount that you may ask. A dead one has *stagefs_up* 0.
+	covers every mount that you may ask. A dead one has *stagefs_up* 0, and shows
+	what is pending in it. The labels are *mountpoint*, *user*, *batch_job* and
+	*ordinal*, which numbers the mounts that agree in the others.
 
 *--watch*
 	Repeat, with rates, until interrupted or until the mount ends.
@@ -170,7 +172,7 @@ Changes a live mount, until it is unmounted.
 	Change all your mounts on this node; for root, everyone's.
 
 *--max-ops* _N_, *--max-bandwidth* _SIZE_
-	As in MOUNT OPTIONS. *0* lifts the limit.
+	As in MOUNT OPTIONS. *0* lifts the limit, up to the site's ceiling.
 
 *--log-level* _LEVEL_, *--log* _SINK_
 	As in MOUNT OPTIONS. Naming the same file again reopens it, as log rotation
@@ -389,7 +391,8 @@ are in _MOUNTPOINT/.meter_.
 
 # MOUNT OPTIONS
 
-*stagefs.conf*(5) sets a site's defaults for these. In the names that *--log*,
+*stagefs.conf*(5) sets a site's defaults and ceilings for these.
+In the names that *--log*,
 *--stats* and *--trace* take, *%h* stands for the host and *%p* for the process.
 
 *--state* _DIR_
@@ -456,7 +459,9 @@ are in _MOUNTPOINT/.meter_.
 *--allow-other*
 	Let other users in, under the files' modes and ACLs. A root daemon acts at the
 	origin as the user who made the call, so that quotas and root squash apply too.
-	Under any other daemon they can only read.
+	Each user has *exec*, *sync*, *status* and *pending* for their own files, which
+	unflushed may take just under half of the cache that others leave. Under any
+	other daemon they can only read.
 
 *--user* _NAME_
 	As root: mount for this user. The daemon takes their ids and groups before it
@@ -498,7 +503,7 @@ flushed.
 # ENVIRONMENT
 
 *STAGEFS_CONFIG*
-	The site's defaults. See *stagefs.conf*(5).
+	The site's defaults. It lifts no ceiling. See *stagefs.conf*(5).
 
 *STAGEFS_MOUNT*
 	Set by *run* to its mount point.

@@ -49,6 +49,9 @@ struct stage_config {
     struct stage_journal journal;
 };
 
+/* In place of the user to whose changes a report or a barrier keeps. */
+#define ALL_USERS ((uid_t)-1)
+
 struct stage_amount {
     uint64_t entries, bytes;
 };

@@ -1,6 +1,7 @@
 /* Barriers. Each waits for a set of dirty entries, and ends when every one has flushed what it had
  * changed by then, or has failed. Barriers that want one entry share its ops.
  */
+#include <string.h>
 #include <sys/param.h>
 
 #include "stage/flush/order.h"
@@ -17,6 +18,7 @@ struct barrier {
     struct map dirs;      /* those whose times it covers, unless it covers all */
     struct stage_amount total, kept;
     uint64_t failed;
+    uid_t user;
     json_t *failures;
     int error;
     bool passing, lenient;
@@ -45,8 +47,9 @@ static void record(struct barrier *barrier, int error, const char *path, const c
 
 void barrier_add_conflict(struct barrier *barrier, uint64_t ino, const char *path, const char *text)
 {
+    if (barrier->user != ALL_USERS && barrier->user != conflict_uid(barrier->flusher->cache, ino))
+        return;
     struct map_slot *slot = map_put(&barrier->conflicts, ino);
-
     if (slot->number) {
         json_array_set_new(barrier->failures, slot->number - 1, failure_json(path, text, true));
         return;
@@ -96,7 +99,10 @@ static void give_up(struct barrier *barrier, struct dirty_entry *dirty, int erro
     auto_free char *path =
         barrier->failed < MOST_LISTED ? entry_path_any(barrier->flusher->cache, dirty->ino) : NULL;
 
-    record(barrier, error, path, text, false);
+    if (dirty_belongs_to(dirty, barrier->user))
+        record(barrier, error, path, text, false);
+    else
+        record(barrier, error, "another user's change, which yours needs", strerror(-error), false);
     barrier->passing |= error != -ETIME && !failure_lasts(error);
     barrier->kept.entries++;
     barrier->kept.bytes += wait_remove(&barrier->wait, dirty);
@@ -118,7 +124,8 @@ static void on_failed(struct wait *wait, struct dirty_entry *dirty, const struct
 
     if ((failure_lasts(failure->error) && failure->seq > wait->seq) ||
         failure->last - MAX(failure->first, barrier->began) > PATIENCE) {
-        if (!barrier->lenient)
+        /* Only a report that its user may read lets that user's removals go ahead. */
+        if (!barrier->lenient && dirty_belongs_to(dirty, barrier->user))
             order_failure_reported(barrier->flusher, dirty);
         give_up(barrier, dirty, failure->error, failure->text);
     }
@@ -156,10 +163,16 @@ struct barrier *barrier_new(struct flusher *flusher, enum urgency urgency)
                                 trace_cause,
                                 clock_now(),
                                 trace_begin(),
+                                .user = ALL_USERS,
                                 .failures = json_array()};
     if (urgency == URGENT_TASK)
         flusher->task_barrier = barrier->wait.seq;
     return barrier;
+}
+
+void barrier_keep_to(struct barrier *barrier, uid_t user)
+{
+    barrier->user = user;
 }
 
 void barrier_start(struct barrier *barrier)

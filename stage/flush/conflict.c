@@ -7,12 +7,26 @@
 
 #include "stage/flush/order.h"
 
-void conflict_show(struct flusher *flusher, const char *path, const char *text)
+/* The blob is the path, the text and the uid, with a NUL between each two. */
+uid_t conflict_uid(struct cache *cache, uint64_t ino)
 {
+    size_t size = 0, at = 0;
+    auto_free char *blob = blob_get(cache, BLOB_CONFLICT, ino, &size);
+
+    for (int field = 0; field < 2 && at < size; field++)
+        at += strlen(blob + at) + 1;
+    return at < size ? strtoul(blob + at, NULL, 10) : 0;
+}
+
+void conflict_show(struct flusher *flusher, uint64_t ino, const char *path, const char *text)
+{
+    uid_t uid = conflict_uid(flusher->cache, ino);
+
     if (json_array_size(flusher->conflicts) == MOST_LISTED)
         json_array_remove(flusher->conflicts, 0);
     json_array_append_new(flusher->conflicts,
-                          json_pack("{so so}", "path", text_json(path), "error", text_json(text)));
+                          json_pack("{so so so*}", "path", text_json(path), "error",
+                                    text_json(text), "uid", uid ? json_integer(uid) : NULL));
     flusher->conflict_count++;
 }
 
@@ -30,14 +44,16 @@ char *conflict_load(struct cache *cache, uint64_t ino, const char **text)
 
 void flush_conflict(struct flusher *flusher, uint64_t ino, const char *path, const char *text)
 {
-    auto_free char *both = text_format("%s/%s", path, text);
-    size_t size = strlen(both);
+    const struct dirty_entry *dirty = dirty_find(flusher, ino);
+    const struct origin_user *user = dirty ? dirty->user : user_stored(flusher, ino);
+    auto_free char *blob = text_format("%s/%s/%u", path, text, user ? user->uid : 0);
+    size_t size = strlen(blob);
 
-    both[strlen(path)] = 0;
-    blob_put(flusher->cache, BLOB_CONFLICT, ino, both, size);
+    blob[strlen(path)] = blob[strlen(path) + 1 + strlen(text)] = 0;
+    blob_put(flusher->cache, BLOB_CONFLICT, ino, blob, size);
     log_at(flusher->core->config.quiet_conflicts ? LEVEL_INFO : LEVEL_WARNING, "conflict at %s: %s",
            path, text);
-    conflict_show(flusher, path, text);
+    conflict_show(flusher, ino, path, text);
     if (dirty_find(flusher, ino))
         waits_conflict(dirty_find(flusher, ino), path, text);
     markers_withhold(flusher, ino, path);

@@ -71,6 +71,11 @@ void dirty_set_user(struct dirty_entry *dirty, const struct origin_user *user)
     dirty->user = user;
 }
 
+void dirty_set_mixed(struct dirty_entry *dirty)
+{
+    dirty->mixed = true;
+}
+
 void dirty_set_times_only(struct dirty_entry *dirty)
 {
     dirty->times_only = true;

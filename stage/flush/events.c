@@ -9,8 +9,11 @@ static void take_for_user(struct flusher *flusher, const struct call *call,
     struct dirty_entry *dirty = dirty_find(flusher, entry->ino);
 
     if (dirty && entry->names && !dirty->times_only &&
-        dirty_uid(dirty) != (call->user ? call->uid : 0))
+        dirty_uid(dirty) != (call->user ? call->uid : 0)) {
+        if (call->user)
+            dirty_set_mixed(dirty);
         return;
+    }
     user_store(flusher, entry->ino, call->user);
     if (dirty)
         dirty_set_user(dirty, call->user);

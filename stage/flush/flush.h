@@ -47,9 +47,13 @@ void flush_conflict(struct flusher *flusher, uint64_t ino, const char *path, con
  * flush in progress, and otherwise 0. */
 int flush_before_overwrite(struct flusher *flusher, struct call *call, uint64_t ino,
                            struct range range);
-/* The cache is filling up; and it is full. The second returns whether anything may still leave. */
+/* The cache is filling up; and it is full, or a user's share is. The second returns whether
+ * anything may still leave. */
 void flush_pressure(struct flusher *flusher);
-bool flush_relieve(struct flusher *flusher);
+bool flush_relieve(struct flusher *flusher, uid_t user);
+/* As `count_held` and `refusal` in struct space_events. */
+void flush_count_held(struct flusher *flusher, struct map *held);
+int flush_refusal(struct flusher *flusher, uid_t user, uint64_t held);
 
 /* Questions */
 
@@ -63,9 +67,9 @@ bool flush_reads_body(const struct flusher *flusher, uint64_t ino);
 struct stage_amount flush_amount(struct flusher *flusher, bool local);
 /* Calls `each` for every pending entry. */
 void flush_each(struct flusher *flusher, void (*each)(void *context, uint64_t ino), void *context);
-/* The flusher's parts of stage_status(), and all of stage_pending(). */
-json_t *flush_status(struct flusher *flusher);
-json_t *flush_listing(struct flusher *flusher);
+/* The flusher's parts of stage_status_for(), and all of stage_pending_for(). */
+json_t *flush_status(struct flusher *flusher, uid_t user);
+json_t *flush_listing(struct flusher *flusher, uid_t user);
 /* Whether the entry's stored intent, or the lack of one, is as it should be. */
 bool flush_intent_sound(struct cache *cache, const struct entry *entry);
 
@@ -98,14 +102,15 @@ void flush_call_abandon(struct call *call);
 /* Other barriers. Each flushes what had changed when it began. These calls take the lock. */
 
 /* Covers `path` and everything below it, `hold` files too. */
-struct barrier *flush_sync(struct flusher *flusher, const char *path, enum barrier_scope scope);
+struct barrier *flush_sync(struct flusher *flusher, uid_t user, const char *path,
+                           enum barrier_scope scope);
 
 /* As barrier_wait() and barrier_finish() in stage.h. */
 bool flush_barrier_wait(struct barrier *barrier, int64_t timeout, struct stage_amount *left,
                         struct stage_amount *total);
 json_t *flush_barrier_finish(struct barrier *barrier);
 
-/* As stage_task_begin() and stage_task_end(). */
-struct task *flush_task_begin(struct flusher *flusher, pid_t pid, const uint64_t *inherited,
-                              size_t count);
+/* As stage_task_begin_for() and stage_task_end(). */
+struct task *flush_task_begin(struct flusher *flusher, uid_t user, pid_t pid,
+                              const uint64_t *inherited, size_t count);
 struct barrier *flush_task_end(struct task *task);

@@ -71,6 +71,9 @@ static int adopt(struct flusher *flusher, const struct entry *entry, struct map 
     if (!flusher->core->config.origin)
         return 0;
     flusher->has_archives |= packed_into(entry);
+    /* Who else has changed it is not stored. */
+    if (entry->mode & (S_IWGRP | S_IWOTH) || entry->uid != dirty_uid(dirty))
+        dirty_set_mixed(dirty);
     if (dirty->kind != RULE_HOLD)
         map_put(unflushed, entry->ino)->number = 1;
     order_note(flusher, dirty);
@@ -109,7 +112,7 @@ int flusher_recover(struct flusher *flusher, struct why *why)
     for (uint64_t ino = 0; (ino = blob_next(flusher->cache, BLOB_CONFLICT, ino));) {
         const char *text;
         auto_free char *path = conflict_load(flusher->cache, ino, &text);
-        conflict_show(flusher, path, text);
+        conflict_show(flusher, ino, path, text);
     }
     return rc;
 }

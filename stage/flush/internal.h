@@ -96,6 +96,7 @@ struct dirty_entry {
     bool urgent_at_close; /* it becomes urgent when its last writer closes it */
     bool changed_in_op;
     bool alone;           /* no batch takes its next step */
+    bool mixed;           /* it may hold changes of others than `user` */
     bool settled;         /* it is closed, and no step is left for it as things stand */
     bool times_only;      /* a directory that just needs its mtime back, which goes last */
     bool times_again;     /* a flush that a barrier wants has moved that since its op began */
@@ -130,6 +131,11 @@ static inline bool dirty_urgent(const struct dirty_entry *dirty)
 static inline uid_t dirty_uid(const struct dirty_entry *dirty)
 {
     return dirty->user ? dirty->user->uid : 0;
+}
+
+static inline bool dirty_belongs_to(const struct dirty_entry *dirty, uid_t user)
+{
+    return user == ALL_USERS || dirty_uid(dirty) == user;
 }
 
 /* wait.c: the one way in which a barrier, a marker or a step waits for other entries */
@@ -188,6 +194,7 @@ void dirty_note_change(struct dirty_entry *dirty, const struct call *call);
 void dirty_restart_delay(struct flusher *flusher, struct dirty_entry *dirty,
                          const struct entry *entry, bool fresh);
 void dirty_set_user(struct dirty_entry *dirty, const struct origin_user *user);
+void dirty_set_mixed(struct dirty_entry *dirty);
 void dirty_set_times_only(struct dirty_entry *dirty);
 void dirty_want_times_again(struct dirty_entry *dirty);
 bool dirty_overdue(const struct dirty_entry *dirty);
@@ -249,14 +256,18 @@ int64_t schedule_on_time(struct timer *timer, int64_t now);
 /* Gives the entry a conflict name instead of `place`. */
 void conflict_rename(struct flusher *flusher, uint64_t ino, const struct place *place);
 /* Lists it for `status`. */
-void conflict_show(struct flusher *flusher, const char *path, const char *text);
+void conflict_show(struct flusher *flusher, uint64_t ino, const char *path, const char *text);
 /* The stored conflict's path, for the caller to free; its text follows the NUL. */
 char *conflict_load(struct cache *cache, uint64_t ino, const char **text);
+/* Whose change it was. */
+uid_t conflict_uid(struct cache *cache, uint64_t ino);
 
 /* barrier.c */
 
 /* Add to it, then start it. */
 struct barrier *barrier_new(struct flusher *flusher, enum urgency urgency);
+/* It reports only that user's conflicts, and names only that user's entries. */
+void barrier_keep_to(struct barrier *barrier, uid_t user);
 void barrier_start(struct barrier *barrier);
 /* Covers the entry; with what its path depends on; a conflict that it has had. */
 void barrier_join(struct barrier *barrier, struct dirty_entry *dirty);
@@ -273,6 +284,7 @@ int barrier_start_for(struct barrier *barrier, struct call *call, bool lenient);
 struct task {
     struct flusher *flusher;
     uint64_t number;
+    uid_t user; /* who may learn of its barrier, or ALL_USERS */
     struct map changed;
     size_t pruned;
 };

@@ -9,6 +9,7 @@ stage_sources += files(
   'events.c',
   'flusher.c',
   'in_place.c',
+  'held.c',
   'marker.c',
   'old_name.c',
   'op.c',

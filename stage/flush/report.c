@@ -28,20 +28,26 @@ static bool pending_local(struct flusher *flusher, const struct entry *entry)
     return true;
 }
 
-struct stage_amount flush_amount(struct flusher *flusher, bool local)
+static struct stage_amount amount_for(struct flusher *flusher, uid_t user, bool local)
 {
     struct stage_amount amount = {0};
     struct entry entry;
 
     map_each (slot, &flusher->dirty) {
         bool kind_local = ((const struct dirty_entry *)slot->pointer)->kind == RULE_LOCAL;
-        if (entry_load(flusher->inodes, slot->key, &entry) &&
+        if (dirty_belongs_to(slot->pointer, user) &&
+            entry_load(flusher->inodes, slot->key, &entry) &&
             ((kind_local || entry.names > 1) && pending_local(flusher, &entry)) == local) {
             amount.entries++;
             amount.bytes += bytes_to_send(&entry);
         }
     }
     return amount;
+}
+
+struct stage_amount flush_amount(struct flusher *flusher, bool local)
+{
+    return amount_for(flusher, ALL_USERS, local);
 }
 
 void flush_each(struct flusher *flusher, void (*each)(void *context, uint64_t ino), void *context)
@@ -76,24 +82,45 @@ static void list_error(struct flusher *flusher, struct listing *listing,
                                                     text_json(text), "age", seconds(age)));
 }
 
-static void list_stuck(struct flusher *flusher, struct listing *stuck, int64_t now)
+static void list_stuck(struct flusher *flusher, uid_t user, struct listing *stuck, int64_t now)
 {
     for (const struct transfer *transfer = NULL;
          (transfer = transfer_next(flusher->core, transfer));)
-        if (now - transfer->progressed > STUCK_AFTER && list_more(stuck))
+        if (now - transfer->progressed > STUCK_AFTER &&
+            (user == ALL_USERS || (transfer->user && transfer->user->uid == user)) &&
+            list_more(stuck))
             json_array_append_new(stuck->items,
                                   json_pack("{so ss sf}", "path", text_json(transfer->path),
                                             "operation", transfer->operation, "age",
                                             seconds(now - transfer->progressed)));
 }
 
-json_t *flush_status(struct flusher *flusher)
+static struct listing list_conflicts(const struct flusher *flusher, uid_t user)
+{
+    struct listing own = {json_array()};
+
+    if (user == ALL_USERS)
+        own.count = (json_int_t)(flusher->conflict_count - json_array_size(flusher->conflicts));
+    for (size_t i = 0; i < json_array_size(flusher->conflicts); i++) {
+        const json_t *conflict = json_array_get(flusher->conflicts, i);
+        if (user == ALL_USERS || json_integer_value(json_object_get(conflict, "uid")) == user) {
+            json_array_append_new(own.items, json_deep_copy(conflict));
+            own.count++;
+        }
+    }
+    return own;
+}
+
+json_t *flush_status(struct flusher *flusher, uid_t user)
 {
     struct listing failed = {json_array()}, stuck = {json_array()}, withheld = {json_array()};
+    struct listing conflicts = list_conflicts(flusher, user);
     int64_t now = clock_now(), oldest = now;
 
     map_each (slot, &flusher->dirty) {
         const struct dirty_entry *dirty = slot->pointer;
+        if (!dirty_belongs_to(dirty, user))
+            continue;
         const struct failure *failure = dirty->failure;
         bool marker = dirty->kind == RULE_MARKER;
         auto_free char *why =
@@ -106,17 +133,15 @@ json_t *flush_status(struct flusher *flusher)
             list_error(flusher, marker && failure->inherited ? &withheld : &failed, dirty,
                        failure->text, now - failure->first);
     }
-    list_stuck(flusher, &stuck, now);
-    json_t *pending = amount_json(flush_amount(flusher, false));
+    list_stuck(flusher, user, &stuck, now);
+    json_t *pending = amount_json(amount_for(flusher, user, false));
     json_object_set_new(pending, "oldest", json_real(seconds(now - oldest)));
-    json_t *counts =
-        json_pack("{sI sI sI sI}", "failed", failed.count, "stuck", stuck.count, "conflicts",
-                  (json_int_t)flusher->conflict_count, "withheld", withheld.count);
+    json_t *counts = json_pack("{sI sI sI sI}", "failed", failed.count, "stuck", stuck.count,
+                               "conflicts", conflicts.count, "withheld", withheld.count);
     return json_pack("{so so si so so so so so}", "pending", pending, "local",
-                     amount_json(flush_amount(flusher, true)), "flushing", flusher->running_count,
-                     "failed", failed.items, "stuck", stuck.items, "conflicts",
-                     json_deep_copy(flusher->conflicts), "withheld", withheld.items, "counts",
-                     counts);
+                     amount_json(amount_for(flusher, user, true)), "flushing",
+                     flusher->running_count, "failed", failed.items, "stuck", stuck.items,
+                     "conflicts", conflicts.items, "withheld", withheld.items, "counts", counts);
 }
 
 static const char *change_of(struct flusher *flusher, const struct entry *entry)
@@ -184,7 +209,7 @@ static int by_age(const void *a, const void *b)
                                 : (x->ino > y->ino) - (x->ino < y->ino);
 }
 
-json_t *flush_listing(struct flusher *flusher)
+json_t *flush_listing(struct flusher *flusher, uid_t user)
 {
     json_t *list = json_array();
     struct entry entry;
@@ -192,7 +217,8 @@ json_t *flush_listing(struct flusher *flusher)
 
     auto_free void **sorted = must(calloc(flusher->dirty.count + 1, sizeof *sorted));
     map_each (slot, &flusher->dirty)
-        sorted[count++] = slot->pointer;
+        if (dirty_belongs_to(slot->pointer, user))
+            sorted[count++] = slot->pointer;
     qsort(sorted, count, sizeof *sorted, by_age);
     for (size_t i = 0; i < count; i++) {
         const struct dirty_entry *dirty = sorted[i];

@@ -29,9 +29,12 @@ static void wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct 
         return;
     }
     auto_free char *path = entry_path_any(flusher->cache, other->ino);
-    auto_free char *text = other->failure->inherited
-                               ? must(strdup(other->failure->text))
-                               : text_format("waits for %s: %s", path, other->failure->text);
+    /* A user reads this, and must not learn another's names from it. */
+    auto_free char *text =
+        dirty->user && dirty_uid(other) != dirty_uid(dirty)
+            ? text_format("waits for another user's change: %s", strerror(-other->failure->error))
+        : other->failure->inherited ? must(strdup(other->failure->text))
+                                    : text_format("waits for %s: %s", path, other->failure->text);
     dirty_fail(flusher, dirty, ++flusher->seq, other->failure->error, text, true);
 }
 

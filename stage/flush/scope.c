@@ -66,24 +66,38 @@ static bool named_within(struct flusher *flusher, uint64_t ino, const char *top)
     return !*top;
 }
 
-struct barrier *flush_sync(struct flusher *flusher, const char *path, enum barrier_scope scope)
+static bool concerns(const struct dirty_entry *dirty, uid_t user)
+{
+    return dirty_belongs_to(dirty, user) || dirty->mixed;
+}
+
+struct barrier *flush_sync(struct flusher *flusher, uid_t user, const char *path,
+                           enum barrier_scope scope)
 {
     LOCKED(flusher->core);
     struct barrier *barrier = barrier_new(flusher, URGENT_SYNC);
+    barrier_keep_to(barrier, user);
     map_each (slot, &flusher->dirty) {
-        if (!named_within(flusher, slot->key, path))
+        if (!concerns(slot->pointer, user) || !named_within(flusher, slot->key, path))
             continue;
         /* It may be closed already: the kernel tells us only after close() has returned. */
         if (scope == BARRIER_CLOSED && open_info(flusher->inodes, slot->key).writers)
             dirty_urge_at_close(slot->pointer);
-        else if (*path)
+        else if (*path || user != ALL_USERS)
             barrier_add(barrier, slot->key);
         else
             barrier_join(barrier, slot->pointer);
     }
     uint64_t top = entry_at(flusher->cache, path);
-    if (top)
+    if (top && user == ALL_USERS)
         barrier_add(barrier, top);
+    /* A file that is flushed is not at its path until the user's directories above it have moved.
+     */
+    for (struct place place = {top};
+         top && user != ALL_USERS && link_find(flusher->cache, place.dir, HERE, &place);)
+        if (flush_overrides_origin(flusher, place.dir) &&
+            concerns(dirty_find(flusher, place.dir), user))
+            barrier_add(barrier, place.dir);
     for (uint64_t ino = 0; (ino = blob_next(flusher->cache, BLOB_CONFLICT, ino));) {
         const char *text;
         auto_free char *at = conflict_load(flusher->cache, ino, &text);
@@ -182,6 +196,7 @@ struct barrier *flush_task_end(struct task *task)
 
     LOCKED(flusher->core);
     struct barrier *barrier = barrier_new(flusher, URGENT_TASK);
+    barrier_keep_to(barrier, task->user);
     map_each (slot, &task->changed)
         barrier_add(barrier, slot->key);
     order_end_task(flusher, task->number, &task->changed);

@@ -29,7 +29,7 @@ static bool spill_if_unlinked(void *context, uint64_t ino)
 }
 
 /* Starts on what has not been tried, and returns whether anything may still leave. */
-static bool seek_relief(struct flusher *flusher, uint64_t least)
+static bool seek_relief(struct flusher *flusher, uid_t user, uint64_t least)
 {
     int64_t now = clock_now();
     uint64_t spilling = 0;
@@ -39,7 +39,8 @@ static bool seek_relief(struct flusher *flusher, uint64_t least)
     map_each (slot, &flusher->dirty) {
         struct dirty_entry *dirty = slot->pointer;
         const struct failure *failure = dirty->failure;
-        if (!entry_get(flusher->cache, dirty->ino, &entry) || entry.stored < least)
+        if (!dirty_belongs_to(dirty, user) || !entry_get(flusher->cache, dirty->ino, &entry) ||
+            entry.stored < least)
             continue;
         if (dirty->state == DIRTY_RETRY && now - failure->last > RETRY_AFTER) {
             dirty_queue_now(flusher, dirty);
@@ -61,11 +62,27 @@ void flush_pressure(struct flusher *flusher)
         timer_arm(flusher->core, &flusher->timer, 0);
 }
 
-bool flush_relieve(struct flusher *flusher)
+/* One user does not wait for the others' flushes, which may never end. */
+static bool under_way(struct flusher *flusher, uid_t user)
 {
-    if (flusher->running_count || flusher->queue.count ||
-        seek_relief(flusher, space_limit(flusher->space) / 64))
+    struct entry entry;
+
+    if (user == ALL_USERS)
+        return flusher->running_count || flusher->queue.count;
+    map_each (slot, &flusher->dirty) {
+        const struct dirty_entry *dirty = slot->pointer;
+        if (dirty_uid(dirty) == user &&
+            (dirty->state == DIRTY_RUNNING || dirty->state == DIRTY_QUEUED) &&
+            entry_get(flusher->cache, dirty->ino, &entry) && entry.stored)
+            return true;
+    }
+    return false;
+}
+
+bool flush_relieve(struct flusher *flusher, uid_t user)
+{
+    if (under_way(flusher, user) || seek_relief(flusher, user, space_limit(flusher->space) / 64))
         return true;
     open_files_each(flusher->inodes, spill_if_unlinked, flusher);
-    return flusher->queue.count || seek_relief(flusher, 1);
+    return under_way(flusher, user) || seek_relief(flusher, user, 1);
 }

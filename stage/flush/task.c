@@ -43,15 +43,23 @@ const struct map *task_changes(const struct flusher *flusher, uint64_t number)
     return task ? &task->changed : NULL;
 }
 
-struct task *flush_task_begin(struct flusher *flusher, pid_t pid, const uint64_t *inherited,
-                              size_t count)
+static bool opened_by(struct flusher *flusher, uint64_t ino, uid_t user)
+{
+    const struct origin_user *stored = user_stored(flusher, ino);
+    const struct dirty_entry *dirty = dirty_find(flusher, ino);
+
+    return (stored && stored->uid == user) || (dirty && dirty->mixed);
+}
+
+struct task *flush_task_begin(struct flusher *flusher, uid_t user, pid_t pid,
+                              const uint64_t *inherited, size_t count)
 {
     struct task *task = NEW(struct task);
 
     LOCKED(flusher->core);
-    *task = (struct task){flusher, task_register(flusher->core, pid)};
+    *task = (struct task){flusher, task_register(flusher->core, pid), user};
     for (size_t i = 0; i < count; i++)
-        if (inherited[i])
+        if (inherited[i] && (user == ALL_USERS || opened_by(flusher, inherited[i], user)))
             map_put(&task->changed, inherited[i])->number = 1;
     map_put(&flusher->tasks, task->number)->pointer = task;
     return task;

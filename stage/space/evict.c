@@ -97,6 +97,18 @@ void evict_open(struct space *space, uint64_t target)
     open_files_each(space->inodes, evict_far_parts, &(struct eviction){space, target});
 }
 
+static bool evict_if_written(void *context, uint64_t ino)
+{
+    const struct eviction *eviction = context;
+
+    return !open_info(eviction->space->inodes, ino).writers || evict_far_parts(context, ino);
+}
+
+void evict_written(struct space *space)
+{
+    open_files_each(space->inodes, evict_if_written, &(struct eviction){space, 0});
+}
+
 void space_shrink(struct space *space, uint64_t bytes)
 {
     open_files_measure(space->inodes);

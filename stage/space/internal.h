@@ -18,6 +18,10 @@ struct space {
     bool pressure;
     struct call_list space_waiters;
 
+    struct map held;     /* uid -> unflushed bytes: as counted, and those claimed since */
+    uint64_t held_total; /* space_unflushed() at that count, and all claims since */
+    int64_t held_at, share_short_until;
+
     struct timer sweep_timer;
     uint64_t sweep_at, sweep_above, sweep_asked;
     unsigned sweep_rounds;
@@ -33,6 +37,13 @@ static inline uint64_t space_occupied(const struct space *space)
 /* evict.c: each evicts until no more than `target` bytes are used. */
 void evict_closed(struct space *space, uint64_t target);
 void evict_open(struct space *space, uint64_t target);
+/* What the origin has of the files that are open for writing. */
+void evict_written(struct space *space);
+
+/* share.c: whether so many more bytes would take a user past their share; and that they took them.
+ * Unless `exact`, the first may go by a recent count. */
+bool share_exceeded(struct space *space, uid_t user, uint64_t bytes, bool exact);
+void share_taken(struct space *space, uid_t user, uint64_t bytes);
 
 /* sweep.c: evicts some clean entries if there are too many. */
 int64_t sweep(struct timer *timer, int64_t now);

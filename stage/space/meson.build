@@ -1,5 +1,6 @@
 stage_sources += files(
   'evict.c',
+  'share.c',
   'space.c',
   'sweep.c',
 )

@@ -5,6 +5,7 @@
 
 #define RESERVE (2 * MIB) /* of the bodies' filesystem, for the namespace to grow */
 #define PROBE_EVERY (4 * MIB)
+#define SHARE_SHORT (3 * SECOND) /* longer than a writer is parked */
 
 struct space *space_new(struct core *core, struct inodes *inodes, const struct space_events *events)
 {
@@ -84,7 +85,27 @@ void space_make_room(struct space *space)
     make_room(space, 0);
 }
 
-int space_claim(struct space *space, struct call *call, uint64_t bytes)
+static int claim_share(struct space *space, struct call *call, uint64_t bytes)
+{
+    const uid_t user = call->user->uid;
+
+    /* What was spilled for a writer that waited would count again from its next write. */
+    if (clock_now() < space->share_short_until)
+        evict_written(space);
+    if (!share_exceeded(space, user, bytes, false))
+        return 0;
+    open_files_measure(space->inodes);
+    int rc = space->events.refusal(space->events.context, user, map_get(&space->held, user).number);
+    if (!rc) {
+        space->share_short_until = clock_now() + SHARE_SHORT;
+        press(space);
+        if (space->events.relieve(space->events.context, user))
+            return call_park(space->core, call, &space->space_waiters, clock_now() + SECOND);
+    }
+    return share_exceeded(space, user, bytes, true) ? rc ?: -ENOSPC : 0;
+}
+
+static int claim_room(struct space *space, struct call *call, uint64_t bytes)
 {
     make_room(space, bytes);
     if (space_used(space) + bytes > space->limit)
@@ -93,9 +114,20 @@ int space_claim(struct space *space, struct call *call, uint64_t bytes)
     if (space_used(space) + bytes <= space->limit || !space_unflushed(space))
         return 0;
     press(space);
-    if (inodes_usage(space->inodes).incoming || space->events.relieve(space->events.context))
+    if (inodes_usage(space->inodes).incoming ||
+        space->events.relieve(space->events.context, ALL_USERS))
         return call_park(space->core, call, &space->space_waiters, clock_now() + SECOND);
     return -ENOSPC;
+}
+
+int space_claim(struct space *space, struct call *call, uint64_t bytes)
+{
+    int rc = call->user ? claim_share(space, call, bytes) : 0;
+
+    rc = rc ?: claim_room(space, call, bytes);
+    if (!rc && call->user)
+        share_taken(space, call->user->uid, bytes);
+    return rc;
 }
 
 void space_review(struct space *space)

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "stage/inode/inode.h"
+#include "util/map.h"
 
 struct space;
 
@@ -14,9 +15,14 @@ struct space;
 struct space_events {
     /* From now on space_pressure() holds. */
     void (*pressure)(void *context);
-    /* Start on what has not been tried. Returns whether anything may still leave the cache. */
-    bool (*relieve)(void *context);
+    /* Start on what has not been tried. Returns whether anything of the user's, or of ALL_USERS,
+     * may still leave the cache. */
+    bool (*relieve)(void *context, uid_t user);
     bool (*unflushed)(void *context, uint64_t ino);
+    /* Adds each user's unflushed bytes to a map from uids. */
+    void (*count_held)(void *context, struct map *held);
+    /* The error with which the origin has just refused most of the user's `held` bytes, or 0. */
+    int (*refusal)(void *context, uid_t user, uint64_t held);
     void *context;
 };
 
@@ -36,7 +42,8 @@ bool space_ample(struct space *space);
 /* The cache's own figures. */
 void space_describe(struct space *space, struct statvfs *st);
 
-/* Takes room for bytes that a writer adds. Returns 0, PARKED or -ENOSPC. */
+/* Takes room for bytes that a writer adds. Returns 0, PARKED or -ENOSPC; or for a user who has
+ * their share of a shared mount, the error that keeps their files from leaving. */
 int space_claim(struct space *space, struct call *call, uint64_t bytes);
 /* Makes what room it can for bytes that have come, or are being fetched. */
 void space_make_room(struct space *space);
