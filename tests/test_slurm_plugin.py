@@ -156,7 +156,7 @@ def test_srun_and_salloc_take_the_option(site):
 
 def test_a_job_that_a_job_submits_has_only_its_own_options(site):
     job = site.start().batch("""mkdir sub; cd sub
-        sbatch --wait --nodes=2 --output=plain --wrap 'srun sh -c "! stagefs sync . 2>/dev/null"'
+        sbatch --wait -N2 --output=plain --wrap 'srun sh -c "! findmnt -t fuse.stagefs -T ."'
         sbatch --wait --stagefs --output=own --wrap 'echo $STAGEFS_MOUNT'
         cat plain own""")
     assert site.wait(job) == ["COMPLETED"]
