@@ -35,24 +35,18 @@ def counted(site: Site, work: Callable[[], object]) -> Sample:
             **{kind: float(count - before[kind]) for kind, count in site.requests().items()}}
 
 
-def in_mount(site: Site, origin: Path, top: str, job: Job, *words: object) -> None:
-    program, point = site.options.build / "stagefs", site.directory()
-    run(program, "mount", "--state", site.directory(), "--rule", f"/{top}/** pack", *words, origin,
-        point)
-    try:
-        job(point)
-    finally:
-        run(program, "umount", point)
+def in_mount(site: Site, origin: Path, top: str, job: Job, *words: str) -> None:
+    place = site.stagefs("daemon", origin, "--rule", f"/{top}/** pack", *words)
+    job(place.path)
+    run(place.program, "umount", place.path)
 
 
 def in_image(site: Site, image: Path, top: str, job: Job) -> None:
     point = site.directory() / top
     point.mkdir()
-    run("squashfuse", image, point)
-    try:
-        job(point.parent)
-    finally:
-        run("umount", point)
+    site.serve(point, "squashfuse", "-f", image, point)
+    job(point.parent)
+    run("umount", point)
 
 
 def compare_readers(site: Site, top: str, job: Job) -> Samples:
@@ -68,7 +62,7 @@ def compare_readers(site: Site, top: str, job: Job) -> Samples:
         "direct": partial(job, origin / "plain"),
         "squashfuse": partial(in_image, site, origin / "image", top, job),
         "pack": partial(in_mount, site, origin / "packed", top, job),
-        "second": partial(in_mount, site, origin / "packed", top, job, "--input-cache", cache)}
+        "second": partial(in_mount, site, origin / "packed", top, job, "--input-cache", str(cache))}
     counted(site, ways["second"])
     samples: Samples = {name: [] for name in ways}
     for name in list(ways) * site.options.rounds:
