@@ -137,6 +137,7 @@ def test_unpack_refuses_to_work_inside_a_mount(mount):
 
 @pytest.mark.once
 @pytest.mark.unsanitized
+@pytest.mark.slow
 def test_the_example_of_a_data_set(work):
     assert run(SOURCE / "examples/packs/dataset.sh", work / "shared").stdout.splitlines()[-2:] == [
         "samples: 951, held out: 50", "files at the origin: 1"]

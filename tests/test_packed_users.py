@@ -1,0 +1,52 @@
+"""Several users, each with a mount of their own, share one tree of packs."""
+
+import pytest
+
+from harness import contents, run, sh
+from harness.people import account_files
+
+RULES = "out/** pack"
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture
+def team(mount, origin, work):
+    for copy, original in account_files(work).items():
+        run("mount", "--bind", copy, original)
+    sh("mkdir out; chown ann:team out; chmod 2775 out", cwd=origin)
+    return [mount(origin=str(origin), rules=RULES, user=name, flush_delay="1h")
+            for name in ("ann", "bob", "eve")]
+
+
+def test_colleagues_change_what_their_group_may(team):
+    ann, bob, eve = team
+    ann.exec("mkdir -m 775 out/open; mkdir out/hers; echo a >out/open/a; echo h >out/hers/h")
+    bob.exec("echo b >out/open/b; mv out/open/a out/open/moved; ! touch out/hers/b")
+    eve.exec("! touch out/open/e && ! rm -f out/open/b")
+    for each in team:
+        assert each.exec("cat out/*/*; ls out/open").stdout == "h\nb\na\nb\nmoved\n"
+
+
+def test_a_colleague_loses_only_what_is_made_private(team):
+    ann, bob, _ = team
+    ann.exec("echo secret >out/s; echo public >out/p")
+    assert bob.exec("cat out/s").stdout == "secret\n"
+    ann.exec("chmod 600 out/s")
+    assert bob.exec("cat out/p; ! cat out/s").stdout == "public\n"
+    assert ann.exec("cat out/s").stdout == "secret\n"
+
+
+def test_who_may_not_write_beside_the_packs_gets_ordinary_files(team, origin):
+    ann, _, eve = team
+    sh("mkdir out/eve; chown eve out/eve", cwd=origin)
+    eve.exec("echo e >out/eve/e")
+    assert contents(origin / "out") == {"eve": None, "eve/e": "e\n"}
+    assert ann.exec("cat out/eve/e").stdout == "e\n"
+
+
+def test_a_large_file_gets_into_a_tree_that_is_read_only_above_it(team):
+    ann, bob, _ = team
+    ann.exec("mkdir -p out/a/b; chmod 555 out/a")
+    ann.exec("head -c 2M /dev/zero >out/a/b/large")
+    assert bob.exec("stat -c %a out/a; wc -c <out/a/b/large").stdout == "2555\n2097152\n"
