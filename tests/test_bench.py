@@ -257,3 +257,12 @@ def test_advice_names_the_costly_directory_and_helps(work):
 @pytest.mark.parametrize("job", ["results", "untar", "clone", "scan", "import"])
 def test_advice_helps_each_everyday_job(job):
     assert follow_advice("--job", job)
+
+
+@pytest.mark.once
+@pytest.mark.unsanitized
+@pytest.mark.slow
+def test_the_benchmarks_of_packs_count_requests(build):
+    script("packs", build, "--members=2000", "--packs=8", "members", "packs")
+    assert samples()["members"]["pack"][0]["total"] <= 30
+    assert list(samples()["packs"]) == ["2", "4", "8"]
