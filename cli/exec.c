@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -27,7 +28,7 @@
 struct task_request {
     const char *mount_path;
     int64_t timeout;
-    char **command;
+    char **command;  /* NULL: the task is the process that has started this one */
     char *directory; /* NULL if it has no path */
 };
 
@@ -56,14 +57,15 @@ static void note_if_written(void *context, int fd)
 }
 
 /* Returns the task's connection; -EAGAIN if the mount is going away. */
-static int begin(const struct mount *mount, struct why *why)
+static int begin(const struct task_request *task, const struct mount *mount, struct why *why)
 {
     struct inheritance inheritance = {mount->device, must(json_array())};
     json_auto_t *reply = NULL;
     struct mount now;
 
     descriptors_each(note_if_written, &inheritance);
-    json_auto_t *request = json_pack("{ssso}", "request", "begin", "inherited", inheritance.inodes);
+    json_auto_t *request = json_pack("{ss so sb}", "request", "begin", "inherited",
+                                     inheritance.inodes, "parent", !task->command);
     auto_close int control = control_connect(mount->state, why);
     int rc = control < 0 ? control : control_call(control, TAKE(request), NULL, &reply, why);
     if (rc == -ENOENT && !(mounts_holding(mount->mountpoint, &now) && now.device == mount->device))
@@ -94,7 +96,7 @@ static int join(const struct task_request *request, struct mount *mount, struct 
     int64_t deadline = clock_now() + HANDOVER_TIMEOUT;
     int rc = find(request, mount, why);
 
-    rc = rc ? rc : begin(mount, why);
+    rc = rc ? rc : begin(request, mount, why);
     for (int tries = 0; rc < 0 && origin; tries++) {
         bool passing = rc == -EAGAIN || rc == -EBUSY || rc == -EPIPE || rc == -ECONNREFUSED;
         if (tries && (!passing || clock_now() > deadline))
@@ -102,7 +104,7 @@ static int join(const struct task_request *request, struct mount *mount, struct 
         if (tries)
             usleep(HANDOVER_PAUSE_US);
         rc = demand_mount(origin, point, mount, why);
-        rc = rc ? rc : begin(mount, why);
+        rc = rc ? rc : begin(request, mount, why);
     }
     return rc;
 }
@@ -117,7 +119,8 @@ static int run_bare(const struct task_request *request, const struct why *cause)
                   cause->text);
         return EXIT_FAILURE;
     }
-    log_warning("%s; running %s without stagefs", cause->text, request->command[0]);
+    log_warning("%s; running %s without stagefs", cause->text,
+                request->command ? request->command[0] : "the task");
     return EXIT_SUCCESS;
 }
 
@@ -146,6 +149,27 @@ static int run_task(struct task_request *request)
     keeper_exit(flush_report(rc, outcome, mount.state, &why));
 }
 
+/* It mounts nothing on demand, since the caller would stay in the directory below the mount. */
+static int attach(struct task_request *request)
+{
+    auto_free char *directory = request->directory = directory_current();
+    json_auto_t *outcome = NULL;
+    struct mount mount = {0};
+    struct why why;
+    int control = find(request, &mount, &why) ?: begin(request, &mount, &why);
+
+    if (control < 0 && (control != -ENODEV ? fail(&why) : run_bare(request, &why)))
+        return EXIT_FAILURE;
+    puts("ready");
+    fflush(stdout);
+    while (getchar() != EOF)
+        continue;
+    if (control < 0)
+        return EXIT_SUCCESS;
+    int rc = flush_await(control, flush_request("end", request->timeout), NULL, &outcome, &why);
+    return flush_report(rc, outcome, mount.state, &why) ? EXIT_SUCCESS : EXIT_UNFLUSHED;
+}
+
 int exec_alias(char *program, char **argv)
 {
     argv[0] = program;
@@ -155,10 +179,12 @@ int exec_alias(char *program, char **argv)
 int command_exec(int argc, char **argv)
 {
     struct task_request request = {.timeout = FOREVER};
+    bool attached = false;
     const struct flag flags[] = {
         FLAG_TEXT("mount", "PATH", &request.mount_path,
                   "The mount (the current directory's, or $STAGEFS_MOUNT)"),
         FLAG_DURATION("timeout", &request.timeout, "Give the task's flush this long"),
+        FLAG_SWITCH("attach", &attached, "No command: the caller is the task, until input ends"),
         {0}};
     const struct usage usage = {
         "exec [options] -- COMMAND...",
@@ -170,7 +196,7 @@ int command_exec(int argc, char **argv)
         flags, .command = &request.command};
 
     options_parse(&usage, argc, argv);
-    if (!request.command)
-        usage_error(&usage, "the command is missing");
-    return run_task(&request);
+    if (attached == !!request.command)
+        usage_error(&usage, attached ? "--attach takes no command" : "the command is missing");
+    return attached ? attach(&request) : run_task(&request);
 }

@@ -13,6 +13,7 @@
 #include "origin/origin.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
+#include "util/process.h"
 #include "util/site.h"
 #include "util/text.h"
 
@@ -232,8 +233,8 @@ static json_t *answer_stop(struct connection *connection, const json_t *request)
     }
 }
 
-/* The client becomes a task's root. "inherited" lists inode numbers. The reply has "ending" if the
- * mount is going away instead. */
+/* The client, or with "parent" that, becomes a task's root. "inherited" lists inode numbers. The
+ * reply has "ending" if the mount is going away instead. */
 static json_t *answer_begin(struct connection *connection, const json_t *request)
 {
     struct daemon *daemon = connection->daemon;
@@ -243,6 +244,11 @@ static json_t *answer_begin(struct connection *connection, const json_t *request
 
     if (connection->task)
         return refuse("this connection has a task already");
+    pid_t root = json_is_true(json_object_get(request, "parent"))
+                     ? process_own_parent(connection->pid)
+                     : connection->pid;
+    if (root < 0)
+        return refuse("the process that started stagefs is gone, or is another user's");
     for (size_t i = 0; i < count; i++)
         inherited[i] = json_integer_value(json_array_get(list, i));
     pthread_mutex_lock(&daemon->lock);
@@ -250,8 +256,8 @@ static json_t *answer_begin(struct connection *connection, const json_t *request
     daemon->tasks += !ending;
     pthread_mutex_unlock(&daemon->lock);
     if (!ending)
-        connection->task = stage_task_begin_for(daemon->stage, connection->user, connection->pid,
-                                                inherited, count);
+        connection->task =
+            stage_task_begin_for(daemon->stage, connection->user, root, inherited, count);
     return json_pack("{sb}", "ending", ending);
 }
 

@@ -1,5 +1,5 @@
 # Each name N stands for profiles/N.rules, which is built into the program and also installed.
-profiles = ['parsl', 'snakemake', 'swift', 'swift-submit', 'batch']
+profiles = ['parsl', 'snakemake', 'swift', 'swift-submit', 'batch', 'nextflow']
 
 profile_rows = ''
 foreach name : profiles

@@ -1,11 +1,15 @@
-"""The examples for Parsl, Snakemake and make, run as their comments say."""
+"""The examples for Parsl, Snakemake, Nextflow and make, run as their comments say."""
 
+import errno
 import os
+import re
+import subprocess
+import sys
 
 import pytest
 
 from cluster import Cluster, assert_outputs, run_offline, set_up_example
-from harness import Node, contents, need, run, wait_until
+from harness import SOURCE, Node, contents, need, populate, run, spawn, stagefs, wait_until
 
 pytestmark = [pytest.mark.once, pytest.mark.unsanitized]
 
@@ -83,7 +87,66 @@ def test_parsl_with_worker_pools_on_two_nodes(work, origin, mount, script_in_mou
     assert cluster.dispatched() == ["stagefs"] * 2
     assert_outputs(origin, 20)
     streams = [path.read_text() for path in origin.glob("runinfo/000/task_logs/*/*.stderr")]
-    assert len(streams) == 40
+    assert len(streams) == 20
     assert all(text.endswith("--> end executable <--\n") for text in streams)
     wait_until(lambda: len(list(origin.glob("runinfo/000/staged/*/*/manager.log"))) == 2,
                "the pools' logs")
+
+
+ATTACHED = """
+import subprocess, sys
+open("before", "w").close()
+task = subprocess.Popen(["stagefs", "exec", "--attach"], stdin=-1, stdout=-1)
+assert task.stdout.readline() == b"ready\\n"
+with open("out", "w") as out:
+    out.write(open("in").read())
+task.communicate()
+sys.exit(task.returncode)
+"""
+
+
+def test_a_running_process_becomes_a_task(mount, meter, origin):
+    fs = mount(origin=meter, flush_delay="1h", ttl="1h")
+    populate(origin, {"in": "old"})
+    assert (fs / "in").read_text() == "old"
+    populate(origin, {"in": "newer"})
+    run(sys.executable, "-c", ATTACHED, cwd=fs.point)
+    assert contents(origin) == {"in": "newer", "out": "newer"}
+    with meter.refuse("create", "*", errno.EDQUOT):
+        assert "out: Disk quota" in run(sys.executable, "-c", ATTACHED, cwd=fs.point,
+                                        status=75).stderr
+    assert "takes no command" in stagefs("exec", "--attach", "--", "true", status=2).stderr
+    assert stagefs("exec", "--attach", cwd=origin).stdout == "ready\n"
+
+
+# What matters of Nextflow's .command.run, in its order.
+NEXTFLOW_WRAPPER = """set -eu
+trap 'printf $? >{task}/.exitcode' EXIT
+cd {task}
+touch {task}/.command.begin
+{before_script}
+ln -s ../../../input input
+(set -o pipefail; (bash -ue .command.sh | tee .command.out) 3>&1 1>&2 2>&3 | tee .command.err) &
+wait $!
+"""
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_nextflows_exit_file_comes_after_the_outputs(meter, origin, status):
+    config = (SOURCE / "examples/nextflow/nextflow.config").read_text()
+    task = "work/ab/cdef"
+    populate(origin, {
+        "input": "data\n",
+        f"{task}/.command.sh": f"cp input tmp; cp tmp result; rm tmp; echo done; exit {status}",
+        f"{task}/.command.run": NEXTFLOW_WRAPPER.format(
+            task=meter.point / task, before_script=re.search("beforeScript = '(.*)'", config)[1])})
+    scratch, announced = meter.watch("create", "*/tmp"), meter.watch("link rename", "*/.exitcode")
+    with meter.hold("link rename", "*/result") as result:
+        wrapper = spawn("bash", origin / task / ".command.run", stderr=subprocess.DEVNULL)
+        wait_until(lambda: result.seen, "the output's flush")
+        assert announced.seen == [] and not (origin / task / ".exitcode").exists()
+    assert wrapper.wait() == status
+    left = contents(origin / task)
+    assert [left[name] for name in (".exitcode", "result", ".command.out")] == [
+        str(status), "data\n", "done\n"]
+    assert scratch.seen == [] and announced.seen

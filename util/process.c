@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "util/check.h"
 #include "util/cleanup.h"
@@ -62,4 +63,21 @@ int process_groups(pid_t pid, gid_t **groups)
     for (; (*groups)[count] = strtoul(at, &end, 10), end > at; at = end)
         count++;
     return count;
+}
+
+static int stat_process(pid_t pid, struct stat *st)
+{
+    char path[32];
+
+    snprintf(path, sizeof path, "/proc/%d", pid);
+    return stat(path, st) < 0 ? -errno : 0;
+}
+
+pid_t process_own_parent(pid_t pid)
+{
+    struct process process = {0};
+    struct stat child = {0}, parent = {0};
+    int rc = process_read(pid, &process) ?: stat_process(pid, &child) ?: stat_process(process.parent, &parent);
+
+    return rc ?: child.st_uid == parent.st_uid ? process.parent : -EPERM;
 }

@@ -120,6 +120,9 @@ are in _/usr/share/stagefs/profiles_.
 *snakemake*
 	Snakemake on a compute node.
 
+*nextflow*
+	Nextflow on a compute node, mounted at a task's directory.
+
 # SEE ALSO
 
 *stagefs*(1), *gitignore*(5)

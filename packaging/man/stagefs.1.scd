@@ -115,6 +115,10 @@ engines that take only a program's name.
 *--timeout* _D_
 	Give up on the flush after this long.
 
+*--attach*
+	Take no command: the process that has started *stagefs* is the task. Print
+	*ready* once it has begun, and flush when standard input ends.
+
 ## sync [options] PATH...
 
 Flushes everything at and below each _PATH_.
