@@ -15,8 +15,10 @@
 #include "util/text.h"
 #include "util/units.h"
 
-/* Steps that come within this time share one commit. */
-#define COMMIT_PAUSE (20 * MILLISECOND)
+/* After a commit, the next one waits this long for each step that the last has served, so that many
+ * steps share one, and a few are not held up. */
+#define PAUSE_PER_STEP MILLISECOND
+#define MOST_PAUSES 10
 /* For an origin that hangs. The archive is right without its last commit. */
 #define END_TIMEOUT (2 * SECOND)
 #define REMOVAL_TIMEOUT (30 * SECOND)
@@ -44,6 +46,7 @@ struct rescue {
     pthread_cond_t changed;
     enum phase phase;
     uint64_t begun, ended, wanted; /* commits */
+    unsigned steps;                /* that wait for the next */
 };
 
 static struct rescue *rescue_of(struct daemon *daemon)
@@ -79,6 +82,7 @@ static void await_commit(void *context)
     struct rescue *rescue = context;
 
     pthread_mutex_lock(&rescue->lock);
+    rescue->steps++;
     for (uint64_t number = want_commit(rescue);
          rescue->ended < number && rescue->phase != PHASE_WITHOUT;)
         condition_wait(&rescue->changed, &rescue->lock, FOREVER);
@@ -145,6 +149,7 @@ static void *keep_committing(void *argument)
         while (rescue->phase == PHASE_OPEN && rescue->wanted <= rescue->begun && clock_now() < beat)
             condition_wait(&rescue->changed, &rescue->lock, beat);
         uint64_t number = ++rescue->begun;
+        unsigned steps = TAKE_AS(rescue->steps, 0);
         bool ending = rescue->phase == PHASE_ENDING;
         pthread_mutex_unlock(&rescue->lock);
         if (ending)
@@ -157,7 +162,7 @@ static void *keep_committing(void *argument)
         rescue->ended = rc ? rescue->ended : number;
         pthread_cond_broadcast(&rescue->changed);
         pthread_mutex_unlock(&rescue->lock);
-        nanosleep(&(struct timespec){.tv_nsec = COMMIT_PAUSE}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = MIN(steps, MOST_PAUSES) * PAUSE_PER_STEP}, NULL);
     }
     rc = rc ?: let_go(daemon);
     if (rc)

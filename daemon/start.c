@@ -424,8 +424,7 @@ static int open_stage(struct daemon *daemon, struct why *why)
                                   .data_in_memory = storage_in_memory(state->data),
                                   .shared = settings->allow_other,
                                   .checks_access = !kernel_checks_access(daemon),
-                                  .quiet_conflicts =
-                                      daemon->launch.role >= ROLE_RUN && !settings->log};
+                                  .quiet = daemon->launch.role >= ROLE_RUN && !settings->log};
 
     daemon_rescue_configure(daemon, &config);
     umask(0);

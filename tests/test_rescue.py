@@ -284,13 +284,15 @@ class KillSweep:
         for step in MORE_STEPS:
             step(mount.path)
         mount.kill()
+        # It would lead the other nodes to the state.
+        run("umount", "--lazy", mount.point)
         verdict = errno.EIO if number % 3 == 0 else 0
         seen = self.killed_at(number, verdict, "--rescue", "--state", mount.state)
         self.killed_at(number // 3, 0, mount.origin)
         if number % 2:
             run(*ON_A_NODE, "stagefs", "recover", mount.origin)
         # The first node's state has survived, and must not deliver anything again.
-        if mount.state.exists() and number % 4 < 2:
+        if (mount.state / "stagefs.lock").exists() and number % 4 < 2:
             stagefs("recover", "--state", mount.state)
         mount.start().umount()
         for draft in origin.glob(".stagefs-rescue-*/*.part"):

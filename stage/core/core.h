@@ -43,9 +43,9 @@ struct stage_config {
     int64_t flush_delay, ttl;
     bool fsync_local, xattrs;
     bool data_in_memory;
-    bool shared;          /* other users may use the mount */
-    bool checks_access;   /* the kernel leaves permissions to the stage */
-    bool quiet_conflicts; /* whoever reads the log also gets the last barrier's report */
+    bool shared;        /* other users may use the mount */
+    bool checks_access; /* the kernel leaves permissions to the stage */
+    bool quiet;         /* whoever reads the log also gets the last barrier's report */
     struct stage_journal journal;
 };
 
@@ -89,6 +89,7 @@ struct core {
     bool acls;                      /* the origin's are fetched and shown */
     const struct origin_user *self; /* the daemon's own ids */
     struct core_state *state;
+    atomic_uint failures_logged;
 };
 
 /* These two need no lock. Timers fire only after the second. */
@@ -103,6 +104,14 @@ static inline bool origin_can(const struct core *core, unsigned can)
 static inline void origin_cannot(struct core *core, unsigned can)
 {
     core->can &= ~can;
+}
+
+/* How to log a flush's lasting failure. A job's own stderr gets the first few, and none that a
+ * barrier `reports`. */
+static inline enum log_level core_failure_level(struct core *core, bool reports)
+{
+    return core->config.quiet && (reports || ++core->failures_logged > 3) ? LEVEL_INFO
+                                                                          : LEVEL_WARNING;
 }
 
 /* The lock */

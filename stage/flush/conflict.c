@@ -51,8 +51,8 @@ void flush_conflict(struct flusher *flusher, uint64_t ino, const char *path, con
 
     blob[strlen(path)] = blob[strlen(path) + 1 + strlen(text)] = 0;
     blob_put(flusher->cache, BLOB_CONFLICT, ino, blob, size);
-    log_at(flusher->core->config.quiet_conflicts ? LEVEL_INFO : LEVEL_WARNING, "conflict at %s: %s",
-           path, text);
+    log_at(flusher->core->config.quiet ? LEVEL_INFO : LEVEL_WARNING, "conflict at %s: %s", path,
+           text);
     conflict_show(flusher, ino, path, text);
     if (dirty_find(flusher, ino))
         waits_conflict(dirty_find(flusher, ino), path, text);

@@ -329,7 +329,8 @@ void dirty_fail(struct flusher *flusher, struct dirty_entry *dirty, uint64_t att
 
     if (!inherited && (!failure->attempts || failure->error != error)) {
         auto_free char *path = entry_path_any(flusher->cache, dirty->ino);
-        log_at(failure_lasts(error) ? LEVEL_WARNING : LEVEL_INFO,
+        log_at(failure_lasts(error) ? core_failure_level(flusher->core, dirty_urgent(dirty))
+                                    : LEVEL_INFO,
                "cannot flush %s: %s; it is kept on this node, and will be tried again", path, text);
     }
     free(failure->text);
