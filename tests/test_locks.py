@@ -217,7 +217,7 @@ def test_a_removed_lock_file_says_so(two, origin):
     (origin / "a.lock").unlink()
     assert agent(TAKE["flock"]) is None
     assert agent("os.fstat(f).st_nlink") == 0
-    assert "a.lock was removed or replaced at the origin" in two[0].log()
+    wait_until(lambda: "a.lock was removed or replaced at the origin" in two[0].log())
 
 
 def test_a_mapping_is_written_back_and_renewed(two, origin):
@@ -312,7 +312,7 @@ def test_a_file_that_cannot_reach_the_origin_cannot_be_locked(mount, meter):
     fs = mount(origin=meter, rules=RULES)
     with meter.refuse("create", "*", errno.EDQUOT):
         assert Agent(fs.point)(TAKE["flock"]) == -errno.ENOLCK
-    assert "cannot lock a.lock at the origin" in fs.log()
+    wait_until(lambda: "cannot lock a.lock at the origin" in fs.log(), "the message")
 
 
 @pytest.mark.once
