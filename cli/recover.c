@@ -12,6 +12,7 @@
 #include "cli/archives.h"
 #include "cli/commands.h"
 #include "cli/flush.h"
+#include "cli/salvage.h"
 #include "cli/settings.h"
 #include "daemon/control/control.h"
 #include "daemon/daemon.h"
@@ -127,25 +128,26 @@ bool recover_dead_states(const struct settings *given, int64_t timeout, unsigned
     return ok;
 }
 
-static bool recover_origin(struct settings *settings, struct launch launch, int64_t timeout)
+static int list_archives(const char *origin, bool tidy, json_t **names, struct why *why)
 {
-    auto_free char *origin = NULL;
+    auto_rescue_dir struct rescue_dir *dir = rescue_dir_open(origin, geteuid(), NULL);
+
+    return dir ? rescue_list(dir, tidy, names, why)
+               : why_set(why, -errno, "cannot open the origin %s: %m; check the path", origin);
+}
+
+static bool deliver_origin(const struct settings *settings, struct launch launch, int64_t timeout)
+{
     json_auto_t *names = NULL;
     unsigned found = 0;
     struct why why;
-
-    if (archives_origin(settings->origin, &origin, &why) < 0)
-        return !fail(&why);
-    settings->origin = origin;
     bool states_ok = recover_dead_states(settings, timeout, &found), ok = true;
-    auto_rescue_dir struct rescue_dir *dir = rescue_dir_open(origin, geteuid(), NULL);
-    if (!dir)
-        why_set(&why, -errno, "cannot open the origin %s: %m; check the path", origin);
-    if (!dir || rescue_list(dir, true, &names, &why) < 0)
+
+    if (list_archives(settings->origin, true, &names, &why) < 0)
         return !fail(&why);
     if (!found && !json_array_size(names))
         log_warning("you have no rescue archive in %s, and no dead state of it on this node",
-                    origin);
+                    settings->origin);
     /* A later job's changes may build on an earlier one's. */
     for (size_t i = 0; ok && i < json_array_size(names); i++) {
         auto_free char *name = text_unescape(json_string_value(json_array_get(names, i)));
@@ -155,16 +157,52 @@ static bool recover_origin(struct settings *settings, struct launch launch, int6
     return ok && states_ok;
 }
 
+/* The newest goes first, since a copy replaces nothing. */
+static bool copy_origin(const struct settings *settings, const char *directory)
+{
+    json_auto_t *names = NULL;
+    struct why why;
+    bool ok = true;
+
+    if (list_archives(settings->origin, false, &names, &why) < 0)
+        return !fail(&why);
+    if (!json_array_size(names))
+        log_error("you have no rescue archive in %s", settings->origin);
+    for (size_t i = json_array_size(names); i--;) {
+        auto_free char *name = text_unescape(json_string_value(json_array_get(names, i)));
+        auto_state struct state *state = NULL;
+        if (archive_copy_state(settings, name, &state, &why) < 0 ||
+            salvage_to_directory(state, directory, &why) < 0)
+            ok = !fail(&why);
+        if (state)
+            state_remove(state);
+    }
+    return ok && json_array_size(names);
+}
+
+static bool recover_origin(struct settings settings, struct launch launch, int64_t timeout,
+                           const char *copy_to)
+{
+    auto_free char *origin = NULL;
+    struct why why;
+
+    if (archives_origin(settings.origin, &origin, &why) < 0)
+        return !fail(&why);
+    settings.origin = origin;
+    return copy_to ? copy_origin(&settings, copy_to) : deliver_origin(&settings, launch, timeout);
+}
+
 int command_recover(int argc, char **argv)
 {
     struct settings *settings = settings_load(NULL);
-    const char *state = NULL;
+    const char *state = NULL, *copy_to = NULL;
     int64_t timeout = FOREVER;
     struct launch launch = {0};
     bool all = false, ok = true;
     const struct flag flags[] = {
         FLAG_TEXT("state", "DIR", &state, "The state to recover"),
         FLAG_SWITCH("all", &all, "Recover all your dead states; for root, everyone's"),
+        FLAG_TEXT("copy-to", "DIR", &copy_to, "Only copy the files of ORIGIN's archives there"),
         FLAG_DURATION("timeout", &timeout, "Give each state this long"),
         FLAG_SWITCH("trust", &launch.trust, "Flush a state that was written before a reboot"),
         FLAG_SWITCH("rescue", &launch.rescue, "Time is short: begin with a rescue archive"),
@@ -191,10 +229,12 @@ int command_recover(int argc, char **argv)
     settings->origin = options_parse(&usage, argc, argv)[0];
     if (all + (state != NULL) + (settings->origin != NULL) != 1)
         usage_error(&usage, "give either --state DIR or --all, or an ORIGIN");
+    if (copy_to && !settings->origin)
+        usage_error(&usage, "--copy-to needs an ORIGIN; for a state, use 'stagefs check'");
     settings->state = state;
     launch.no_credentials = all;
     if (settings->origin)
-        return recover_origin(settings, launch, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
+        return recover_origin(*settings, launch, timeout, copy_to) ? EXIT_SUCCESS : EXIT_FAILURE;
     if (state)
         return recover_state(settings, launch, timeout) ? EXIT_SUCCESS : EXIT_FAILURE;
     auto_free char **paths = home_states(settings->state_root);

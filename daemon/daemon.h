@@ -55,6 +55,10 @@ int launch_background(const struct settings *settings, const struct launch *laun
 int launch_recovery(const struct settings *given, struct launch launch, struct launched *launched,
                     struct why *why);
 
+/* Makes a state from a rescue archive of settings->origin, to be inspected and then removed. */
+int archive_copy_state(const struct settings *settings, const char *name, struct state **state,
+                       struct why *why);
+
 /* Becomes the daemon, and exits with its status. */
 _Noreturn void launch_foreground(const struct settings *settings, const struct launch *launch);
 

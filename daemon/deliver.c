@@ -41,12 +41,17 @@ static int deliver(const struct daemon *daemon, const char *name, struct why *wh
         return rc == -EALREADY ? 0 : rc;
     auto_close int launch_socket = launched.launch_socket;
     auto_free char *path = rescue_path(daemon->rescue_dir, name);
+    auto_free char *quoted = advice_quote(daemon->origin->name);
     rc = control_ask(launched.state, json_pack("{ss}", "request", "stop"), &outcome, why);
     if (rc)
         return why_set(why, rc, "cannot deliver %s: %s", path, why->text);
     outcome_report(outcome);
     if (json_is_true(json_object_get(outcome, "unflushed")))
-        return why_set(why, -EIO, "not mounted, since the changes in %s would be missing", path);
+        return why_set(
+            why, -EIO,
+            "not mounted, since the changes in %s would be missing; to go on without "
+            "them, save them with 'stagefs recover --copy-to DIR %s', and remove that file",
+            path, quoted);
     return 0;
 }
 
@@ -103,6 +108,24 @@ int daemon_restore_archive(struct daemon *daemon, const char *name, struct why *
     return account_drop_admin(why)
                ?: open_directory(daemon, why)
                ?: daemon_rescue_take(daemon, name, why) ?: restore(daemon, why);
+}
+
+int archive_copy_state(const struct settings *settings, const char *name, struct state **state,
+                       struct why *why)
+{
+    struct daemon reader = {.settings = *settings};
+    int rc = open_directory(&reader, why) ?: daemon_rescue_peek(&reader, name, why) ?: restore(&reader, why);
+
+    if (rc && reader.state)
+        state_remove(reader.state);
+    if (!rc)
+        *state = TAKE(reader.state);
+    state_close(reader.state);
+    daemon_rescue_free(&reader);
+    rescue_dir_close(reader.rescue_dir);
+    traffic_free(reader.early_traffic);
+    free(reader.home);
+    return rc;
 }
 
 int daemon_replace_rescued(struct daemon *daemon, struct why *why)

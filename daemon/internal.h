@@ -106,10 +106,13 @@ int daemon_restore_archive(struct daemon *daemon, const char *name, struct why *
  * mount gets an empty one, and a recovery one from the archive. */
 int daemon_replace_rescued(struct daemon *daemon, struct why *why);
 
-/* rescue.c, in the order of a recovery's life. The first two are for an archive that exists. */
+/* rescue.c, in the order of a recovery's life. The first are for an archive that exists. */
 
 /* -EALREADY if it has been delivered. */
 int daemon_rescue_take(struct daemon *daemon, const char *name, struct why *why);
+/* Instead, for one that is only read; and the end of that. */
+int daemon_rescue_peek(struct daemon *daemon, const char *name, struct why *why);
+void daemon_rescue_free(struct daemon *daemon);
 /* Fills a new state from it. */
 int daemon_rescue_restore(struct daemon *daemon, struct why *why);
 void daemon_rescue_configure(struct daemon *daemon, struct stage_config *config);

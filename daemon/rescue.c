@@ -281,6 +281,24 @@ int daemon_rescue_take(struct daemon *daemon, const char *name, struct why *why)
                        &rescue->archive, why);
 }
 
+int daemon_rescue_peek(struct daemon *daemon, const char *name, struct why *why)
+{
+    struct rescue *rescue = rescue_of(daemon);
+
+    rescue->path = rescue_path(daemon->rescue_dir, name);
+    return rescue_peek(daemon->rescue_dir, name, &rescue->archive, why);
+}
+
+void daemon_rescue_free(struct daemon *daemon)
+{
+    auto_free struct rescue *rescue = TAKE(daemon->rescue);
+
+    if (!rescue)
+        return;
+    rescue_close(rescue->archive);
+    free(rescue->path);
+}
+
 int daemon_rescue_restore(struct daemon *daemon, struct why *why)
 {
     struct rescue *rescue = daemon->rescue;

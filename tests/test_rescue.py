@@ -204,6 +204,9 @@ def test_no_mount_serves_without_the_changes_of_an_archive(meter, origin, mount,
     with only_archives(meter):
         errors = stagefs("mount", meter, point, status=1).stderr
     assert archive.name in errors and "Disk quota exceeded" in errors and states() == []
+    with meter.refuse(CHANGES, "*", errno.EROFS):
+        stagefs("recover", "--copy-to", work / "copy", meter)
+    assert contents(work / "copy") == {"out": None, **RESULTS} and states() == []
     stagefs("recover", meter)
     assert contents(origin) == {"out": None, **RESULTS}
 

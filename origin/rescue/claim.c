@@ -31,17 +31,22 @@ static void archive_close(struct rescue_archive *archive)
     archive->fd = archive->parent = -1;
 }
 
-static void archive_free(struct rescue_archive **archive)
+void rescue_close(struct rescue_archive *archive)
 {
-    if (!*archive)
+    if (!archive)
         return;
-    archive_close(*archive);
-    free((*archive)->name);
-    free((*archive)->path);
-    free((*archive)->buffer);
-    free(*archive);
+    archive_close(archive);
+    free(archive->name);
+    free(archive->path);
+    free(archive->buffer);
+    free(archive);
 }
-#define auto_archive __attribute__((cleanup(archive_free)))
+
+static void cleanup_archive(struct rescue_archive **archive)
+{
+    rescue_close(*archive);
+}
+#define auto_archive __attribute__((cleanup(cleanup_archive)))
 
 static struct rescue_archive *archive_new(struct rescue_dir *dir, const char *name)
 {
@@ -230,20 +235,38 @@ static int take_turn(struct rescue_archive *archive, struct watch *watch, struct
     return rc;
 }
 
+static int archive_open(struct rescue_archive *archive, int flags, struct why *why)
+{
+    archive->parent = directory_enter_own(archive->dir, false, why);
+    if (archive->parent < 0)
+        return archive->parent;
+    archive->fd = directory_open_file(archive->dir, archive->parent, archive->name, flags, why);
+    return archive->fd < 0 ? archive->fd : 0;
+}
+
+int rescue_peek(struct rescue_dir *dir, const char *name, struct rescue_archive **archive,
+                struct why *why)
+{
+    auto_archive struct rescue_archive *own = archive_new(dir, name);
+    int rc =
+        archive_open(own, O_RDONLY, why) ?: header_read(dir, own->fd, own->path, &own->header, why);
+
+    if (!rc)
+        *archive = TAKE(own);
+    return rc;
+}
+
 /* -EAGAIN while another holds it. */
 static int try_to_take(struct rescue_archive *archive, struct watch *watch, struct why *why)
 {
     struct rescue_dir *dir = archive->dir;
+    int rc = archive_open(archive, O_RDWR, why);
 
-    archive->parent = directory_enter_own(dir, false, why);
-    if (archive->parent < 0)
-        return archive->parent;
-    archive->fd = directory_open_file(dir, archive->parent, archive->name, O_RDWR, why);
-    if (archive->fd < 0)
-        return archive->fd;
+    if (rc)
+        return rc;
     int lock = file_lock(dir, archive->fd);
-    int rc = lock == -EAGAIN ? lock
-                             : header_read(dir, archive->fd, archive->path, &archive->header, why);
+    rc = lock == -EAGAIN ? lock
+                         : header_read(dir, archive->fd, archive->path, &archive->header, why);
     if (rc)
         return rc;
     if (archive->header.delivered)

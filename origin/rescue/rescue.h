@@ -2,7 +2,7 @@
  * private directory for them, RESCUE_PREFIX and the uid, which exists only while it holds some.
  *
  * An archive is a stream of bytes that only grows. What the bytes mean is the caller's affair. One
- * process at a time holds an archive, and only it reads or extends the stream.
+ * process at a time holds an archive, and only it extends the stream.
  *
  * Objects are the caller's, and there is no lock: one thread at a time uses each. Calls block on
  * the origin, and return a negative errno with a text that names the file.
@@ -58,6 +58,10 @@ void rescue_abandon(struct rescue_archive *archive);
  * it is damaged. */
 int rescue_take(struct rescue_dir *dir, const char *name, int64_t deadline,
                 struct rescue_archive **archive, struct why *why);
+/* Opens it as it is now, only to be read, and changes nothing at the origin. */
+int rescue_peek(struct rescue_dir *dir, const char *name, struct rescue_archive **archive,
+                struct why *why);
+void rescue_close(struct rescue_archive *archive);
 /* For a holder that has no step under way, and begins no more: nobody need wait for its silence. */
 int rescue_release(struct rescue_archive *archive, struct why *why);
 /* Its changes have been delivered: removes and frees it. */

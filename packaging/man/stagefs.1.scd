@@ -232,6 +232,10 @@ rescue archives in it. That works on any host.
 *--persist*
 	As for *sync*.
 
+*--copy-to* _DIR_
+	Deliver nothing, and copy the files of the archives in _ORIGIN_ there, as
+	*check* does.
+
 *--rescue*
 	Time is short: begin with an archive; see RESCUE.
 
