@@ -397,11 +397,10 @@ static bool kernel_checks_access(const struct daemon *daemon)
 
 static void show_packs(struct daemon *daemon, uint64_t cache_size)
 {
-    auto_free char *mount = text_format("%s %s", advice_host(), daemon->state->path);
+    const uint64_t tag = json_integer_value(json_object_get(daemon->state->identity, "tag"));
 
     daemon->origin =
-        packed_open(daemon->origin, &(struct packed_options){daemon->rules, cache_size,
-                                                             text_hash(0, mount, strlen(mount)),
+        packed_open(daemon->origin, &(struct packed_options){daemon->rules, cache_size, tag,
                                                              daemon->settings.remote.input_cache});
 }
 

@@ -213,7 +213,8 @@ def test_each_benchmark_runs(build, benchmarks):
 @pytest.mark.once
 @pytest.mark.unsanitized
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("arguments, rows", [("results --way=stagefs", 2)])
+@pytest.mark.parametrize("arguments, rows", [
+    ("results --way=stagefs", 2), pytest.param("", 22, marks=pytest.mark.slow)])
 def test_the_everyday_table_has_each_row(build, arguments, rows):
     assert script("everyday", build, *arguments.split()).stdout.count("\n|") == 2 + rows
     assert samples()["results"]["direct"][0]["create"] == 1000

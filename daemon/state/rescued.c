@@ -57,6 +57,10 @@ int state_imitate(struct state *state, const json_t *description, const char *or
     const struct settings settings = {.mountpoint = origin,
                                       .remote = {inputs, ca_file, token_file},
                                       .xattrs = json_is_true(json_object_get(identity, "xattrs"))};
+
+    /* It finishes that state's work, and so removes what that has left under its tag. */
+    json_decref(state->identity);
+    state->identity = must(json_pack("{sO*}", "tag", json_object_get(identity, "tag")));
     int rc = state_claim(state, &settings, origin, why);
 
     for (size_t i = 0; !rc && i < COUNT(rule_files); i++) {

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 
 #include "daemon/control/control.h"
@@ -287,6 +288,16 @@ static int keep_identity(const struct state *state, struct why *why)
     return keep_file(state, "identity", text, strlen(text), why);
 }
 
+/* Two jobs on one host can have one path for their states, each in a namespace of its own. */
+static json_int_t tag_after(const json_t *earlier)
+{
+    uint64_t tag = (uint64_t)json_integer_value(json_object_get(earlier, "tag"));
+
+    if (!tag && getrandom(&tag, sizeof tag, 0) < 0)
+        abort();
+    return (json_int_t)(tag & INT64_MAX);
+}
+
 int state_claim(struct state *state, const struct settings *settings, const char *origin,
                 struct why *why)
 {
@@ -318,6 +329,7 @@ int state_claim(struct state *state, const struct settings *settings, const char
                   (json_int_t)settings->cache_size, "inputs", text_or_null(settings->remote.inputs),
                   "ca_file", text_or_null(settings->remote.ca_file), "token_file",
                   text_or_null(settings->remote.token_file), "job", text_or_null(settings->job)));
+    json_object_set_new(state->identity, "tag", json_integer(tag_after(earlier)));
     if (json_is_array(json_object_get(earlier, "devices")))
         json_object_set(state->identity, "devices", json_object_get(earlier, "devices"));
     return keep_identity(state, why);
