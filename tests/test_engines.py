@@ -78,9 +78,10 @@ def test_parsl_with_worker_pools_on_two_nodes(work, origin, mount, script_in_mou
     pool = need("process_worker_pool.py", "parsl")
     set_up_example("parsl", origin)
     cluster = Cluster(work, origin, dispatched=["stagefs"])
+    # The pool's launcher asks this before it is dispatched, and the nodes have no mount yet.
+    (work / "bin/findmnt").symlink_to("/bin/true")
     login = Node("login")
     if script_in_mount:
-        (origin / "out").mkdir()
         mount(at=origin, node=login, profile="parsl")
     run_offline(os.path.join(os.path.dirname(pool), "python"), "pairs.py", 20, cwd=origin,
                 node=login, env=cluster.env, stdout=None, stderr=None)

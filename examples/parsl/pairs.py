@@ -1,4 +1,6 @@
-"""Parsl on stagefs: `python pairs.py [WIDTH]`, in a shared directory that holds in/0 to in/9.
+"""Parsl on stagefs. In a shared directory that holds in/0 to in/9:
+
+    stagefs run --profile parsl . . -- python pairs.py [WIDTH]
 
 For a cluster, replace LocalProvider with the site's provider, and the address with one that the
 nodes can reach.
@@ -15,6 +17,11 @@ import parsl
 from parsl.executors import HighThroughputExecutor
 from parsl.executors.high_throughput.executor import DEFAULT_LAUNCH_CMD
 from parsl.providers import LocalProvider
+
+UNLESS_MOUNTED = """if [ "$(findmnt -no FSTYPE -T "$0" | tail -n 1)" = fuse.stagefs ]; then
+    while [ "$1" != -- ]; do shift; done; shift; exec "$@"
+fi; exec stagefs "$@"
+"""
 
 
 def run_as_task(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -46,9 +53,10 @@ class StagedExecutor(HighThroughputExecutor):  # type: ignore[misc]
 
 
 def staged_config(directory: str) -> parsl.Config:
-    """Each worker pool runs in a mount of its own over `directory`."""
+    """Each worker pool runs in a mount of its own over `directory`, or in the script's if it is
+    started there."""
     mount = shlex.join([
-        "stagefs", "run", "--profile", "parsl",
+        "sh", "-c", UNLESS_MOUNTED, directory, "run", "--profile", "parsl",
         # No file here changes once it is written, and none is read before its app has ended.
         "--rule", "/in ttl=forever", "--rule", "in/** ttl=forever",
         "--rule", "/out ttl=forever", "--rule", "out/** inplace",
@@ -84,6 +92,9 @@ def main(width: int) -> None:
                 for i in range(width)]
 
     os.makedirs("out", exist_ok=True)
+    directory = os.open("out", os.O_RDONLY)
+    os.fsync(directory)  # a barrier: other nodes are about to write there
+    os.close(directory)
     with parsl.load(staged_config(os.getcwd())):
         first = one_round(parsl.bash_app(join_in_bash), "first",
                           [parsl.File(f"in/{i}") for i in range(10)], stderr=parsl.AUTO_LOGNAME)
