@@ -1,5 +1,6 @@
 """A file that has only grown is extended at the origin, and nothing else of it crosses."""
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -71,9 +72,11 @@ def test_a_file_that_was_also_overwritten_is_replaced(mounted, origin, killed):
         os.pwrite(fd, b"head", 0)
         if killed:
             mounted.kill()
-        os.close(fd)
-        if killed:
+            with contextlib.suppress(OSError):  # an older libfuse has the kernel report each close
+                os.close(fd)
             mounted.start()
+        else:
+            os.close(fd)
         mounted.sync()
         assert old.read() == BASE
     assert files(origin) == {"f": b"head" + BASE[4:] + b"more"}

@@ -181,7 +181,7 @@ def test_a_full_or_vanished_disk_fails_no_read(job, work):
     fs.evict()
     sh(f"rm -r {disk}/*")
     assert read_all(fs) == FILES
-    assert "cannot write to the input cache" in fs.log()
+    wait_until(lambda: "cannot write to the input cache" in fs.log(), "the warning")
 
 
 @pytest.mark.once
@@ -202,7 +202,8 @@ def test_a_directory_that_is_not_private_is_not_used(job, inputs, work, making):
     sh(f"d={taken}; {making}")
     fs = job(user=USER)
     assert fs.sh("cat d/small").stdout == "small"
-    assert os.listdir(taken) == [] and "not a private directory" in fs.log()
+    assert os.listdir(taken) == []
+    wait_until(lambda: "not a private directory" in fs.log(), "the warning")
 
 
 @pytest.mark.once

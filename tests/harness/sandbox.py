@@ -31,7 +31,8 @@ SANITIZERS = {
 }
 
 # libfuse never frees what belongs to a handle whose release the unmount has cut off.
-FOREIGN_LEAKS = "leak:fuse_lib_opendir\nleak:locks_insert\n"
+# 3.10 also loses a path when a rename or link in the meter has to queue for its second lock.
+FOREIGN_LEAKS = "leak:fuse_lib_opendir\nleak:locks_insert\nleak:try_get_path\n"
 
 libc = ctypes.CDLL(None, use_errno=True)
 
