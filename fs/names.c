@@ -191,7 +191,7 @@ static int serve_opendir(struct request *r)
     if (!r->file.fh)
         return -ESTALE;
     bool keep;
-    r->file.cache_readdir = reader_is_cached(reader_of(r), &keep);
+    r->file.cache_readdir = reader_is_cached(r->stage, reader_of(r), &keep);
     r->file.keep_cache = keep;
     if (fuse_reply_open(request_end(r), &r->file) == -ENOENT)
         op_closedir(r->stage, reader_of(r));
