@@ -209,3 +209,11 @@ def test_a_reader_gets_its_turn_beside_a_writer_that_keeps_syncing(mounted, seri
         assert file.read(MIB) == BASE
     mounted.sh("touch stop")
     assert writer.wait() == 0
+
+
+def test_an_empty_file_gets_its_first_bytes_whole(mounted, meter, origin):
+    mounted.sh(": >f; sync f")
+    with open(origin / "f", "rb") as empty:
+        mounted.sh("echo data >>f; sync f")
+        assert empty.read() == b""
+    assert files(origin) == {"f": b"data\n"}

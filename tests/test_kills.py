@@ -5,7 +5,6 @@ interrupted may have happened or not, and a write in part.
 """
 
 import errno
-import hashlib
 import os
 import random
 import signal
@@ -19,13 +18,10 @@ from harness import Meter, assert_same_tree, spawn
 from harness.faults import published
 from harness.logs import assert_log
 from harness.sandbox import children
+from harness.versions import is_whole
 
 DEAD = errno.ENOTCONN, errno.ECONNABORTED, errno.EIO
 NAMES = [f"f{i}" for i in range(6)]
-
-
-def digest(data):
-    return hashlib.sha1(data).digest()
 
 
 def overlaid(old, data, at):
@@ -38,7 +34,7 @@ class Writer:
     def __init__(self, top, seed):
         self.top, self.random = top, random.Random(seed)
         self.directory, self.files, self.lines = "d0", {}, []
-        self.versions = {digest(b"")}
+        self.versions = {b""}
         self.unsure = self.unsure_line = None
         self.lines_sent = 0
         self.calls = 0
@@ -49,7 +45,7 @@ class Writer:
         self.unsure = files, directory or self.directory, write
         result = function()
         self.files, self.directory, self.unsure = *self.unsure[:2], None
-        self.versions.update(map(digest, files.values()))
+        self.versions.update(files.values())
         self.calls += 1
         return result
 
@@ -59,7 +55,7 @@ class Writer:
         while done < len(data):
             done += os.pwrite(fd, data[done:], at + done)
             self.files = {**self.files, name: overlaid(self.files[name], data[:done], at)}
-            self.versions.add(digest(self.files[name]))
+            self.versions.add(self.files[name])
 
     def write(self, name, path):
         flags = os.O_WRONLY | os.O_CREAT | self.random.choice([0, os.O_TRUNC])
@@ -132,7 +128,7 @@ class Writer:
                      for name in NAMES if found.get(name) != self.files.get(name)}
             pytest.fail(f"{self.top / directory} lost a change; sizes found and due: {wrong}")
         self.files, self.directory, self.unsure = found, directory, None
-        self.versions.update(map(digest, found.values()))
+        self.versions.update(found.values())
 
     def check_log_size(self):
         """Reading the log would fetch what an eviction has dropped."""
@@ -189,7 +185,8 @@ def kill_at_random(work, origin, sandbox, mount, kills, seed, cache=None):
             writer.check_log(at_the_kill)
             at_the_kill.pop(f"{writer.top.name}/task.log", None)
         for name, data in at_the_kill.items():
-            assert digest(data) in writers[int(name[1])].versions, f"{name} was torn at kill {kill}"
+            versions = writers[int(name[1])].versions
+            assert is_whole(data, versions), f"{name} was torn at kill {kill}"
         if kill % 10 == 9 or kill == kills - 1:
             m.sync()
             assert_same_tree(origin, m.path, ignore=["mtime", "size", "bytes"])

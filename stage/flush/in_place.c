@@ -58,8 +58,10 @@ static bool may_update(const struct core *core, const struct entry *entry, const
 {
     bool overwrites = entry->flags & ENTRY_REWRITTEN || entry->sent < entry->seen.size;
 
-    return is_ordinary(core, entry, rule) && copy_serves(core->cache, entry, rule) &&
-           !(overwrites && lets_others_in(entry));
+    /* An empty copy saves no bytes, and its readers would take the first ones for the whole file.
+     */
+    return (entry->seen.size || rule->inplace) && is_ordinary(core, entry, rule) &&
+           copy_serves(core->cache, entry, rule) && !(overwrites && lets_others_in(entry));
 }
 
 bool spills_in_place(const struct core *core, const struct entry *entry, const struct place *place)

@@ -14,6 +14,7 @@ from harness.meter import Meter
 from harness.mount import make_directory
 from harness.side import Side, digest
 from harness.tree import assert_same_tree, snapshot, walk
+from harness.versions import is_whole
 
 NAMES = "abcd"
 PATIENCE = "30s"
@@ -45,7 +46,7 @@ class Twin:
         self.plain, self.origin, self.seen = (
             Side(make_directory(self.top / name, user)) for name in ("plain", "origin", "mount"))
         self.user, self.began = user, time.time_ns() - 10**9
-        self.versions, self.vague = {digest(b"")}, set()
+        self.versions, self.vague = {b""}, set()
         for operation in INPUTS if inputs else []:
             self.apply(self.origin, *operation)
         self.meter = nfs and Meter(self.origin.top, self.top / "nfs", self.top / "nfs.log",
@@ -79,7 +80,7 @@ class Twin:
     def note_version(self, file, vague):
         with contextlib.suppress(OSError), self.plain.opened(file, "read") as fd:
             st = os.fstat(fd)
-            self.versions.add(digest(os.pread(fd, st.st_size, 0)))
+            self.versions.add(os.pread(fd, st.st_size, 0))
             if vague:
                 self.vague.add(st.st_ino)
 
@@ -104,12 +105,12 @@ class Twin:
         return any(not os.fstat(fd).st_nlink for fd in self.plain.handles.values())
 
     def assert_nothing_torn(self):
-        """Each file under a real name at the origin holds what some file once held."""
+        """Each file under a real name at the origin holds what some file once held, or is growing."""
         for directory, _, names in os.walk(self.origin.top):
             for path in (Path(directory, name) for name in names if name in NAMES):
                 flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
                 with contextlib.suppress(OSError), open(os.open(path, flags), "rb") as file:
-                    assert digest(file.read() or b"") in self.versions, f"{path} is torn"
+                    assert is_whole(file.read() or b"", self.versions), f"{path} is torn"
 
     def on_utime(self, path, mtime):
         if not self.apply(self.seen, "utime", path, mtime):
