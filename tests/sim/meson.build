@@ -48,6 +48,6 @@ sim_sources = files(
 if archive.found() and get_option('b_sanitize') != 'thread'
   sim = executable('sim', sim_sources, dependencies: stage, link_args: sim_link_args)
   sim_seeds = get_option('b_sanitize') == 'none' ? ['--seeds=150', '--counts'] : ['--seeds=20']
-  test('sim', sim, args: sim_seeds, timeout: 300)
-  test('sim_repeats', sim, args: ['--seeds=10', '--twice'], timeout: 300)
+  test('sim', sim, args: sim_seeds, timeout: 300, suite: 'sim')
+  test('sim_repeats', sim, args: ['--seeds=10', '--twice'], timeout: 300, suite: 'sim')
 endif
