@@ -33,6 +33,7 @@ def test_a_new_tree_appears_by_one_rename(mount, meter, origin):
     assert sync.wait() == 0
     assert [to for _, _, to in held.seen] == ["new"] and not links.seen
     assert meter.counts()["rename"] == 1
+    assert meter.counts()["setattr"] <= len(TREE) + 1 + 2 * 5, "an mtime each, and no mode"
     assert_same_tree(origin, m.point)
 
 

@@ -154,13 +154,32 @@ static int find_rival(struct packed *packed, struct origin_change *change, struc
     return 0;
 }
 
+/* A directory that became an ordinary one meanwhile was made with its old mode. */
+static int follow_directory(struct packed *packed, struct origin_change *change, struct ages ages)
+{
+    auto_way way = {0};
+    struct origin_attrs attrs = change->attrs;
+    struct origin_stat st;
+    int rc = way_find(packed, change->from, ages, &way);
+
+    attrs.set &= ORIGIN_SET_MODE | ORIGIN_SET_OWNER;
+    if (!rc && way.ordinary != ABSENT)
+        rc = packed->inner->ops->setattr(packed->inner, change->from, &attrs, &st);
+    return rc == -ENOENT || rc == -ESTALE ? 0 : rc;
+}
+
 static int find_rivals(struct run *run, int64_t published)
 {
     int rc = 0;
 
     for (size_t i = 0; !rc && i < run->batch->count; i++) {
         struct origin_change *change = &run->batch->changes[i];
-        if (!change->result && change->to)
+        if (change->result)
+            continue;
+        if (change->kind == BATCH_SETATTR && S_ISDIR(change->type) &&
+            change->attrs.set & (ORIGIN_SET_MODE | ORIGIN_SET_OWNER))
+            rc = follow_directory(run->draft.packed, change, ages_since(published));
+        else if (change->to && !run->folder)
             rc = find_rival(run->draft.packed, change, ages_since(published), run->disputed[i]);
     }
     return unsure(rc);
@@ -206,7 +225,7 @@ static int run_batch(struct packed *packed, struct origin_batch *batch, struct f
         rc = draft_publish(&run.draft);
     const int64_t published = publishes ? folder_listing(run.draft.folder).began : 0;
     draft_close(&run.draft);
-    return rc || !publishes || folder ? rc : find_rivals(&run, published);
+    return rc || !publishes ? rc : find_rivals(&run, published);
 }
 
 int packed_batch(struct origin *origin, struct origin_batch *batch)

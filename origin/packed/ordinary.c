@@ -23,6 +23,23 @@ static void set_time(struct origin *inner, const char *path, int64_t mtime)
                             &(struct origin_attrs){ORIGIN_SET_MTIME, S_IFDIR, .mtime = mtime}, &st);
 }
 
+/* A change of its record that was published before it was made has not seen it. */
+static int follow_record(struct packed *packed, const char *path, const struct origin_attrs *made)
+{
+    auto_way way = {0};
+    struct origin_stat st;
+    struct member member;
+    int rc = way_find(packed, path, ages_since(clock_now()), &way) ?: way_member(&way, &member);
+
+    if (rc)
+        return rc == -ENOENT ? 0 : rc;
+    struct origin_attrs attrs = attrs_of(&member.entry.st);
+    if (!S_ISDIR(attrs.mode) ||
+        (attrs.mode == made->mode && attrs.uid == made->uid && attrs.gid == made->gid))
+        return 0;
+    return packed->inner->ops->setattr(packed->inner, path, &attrs, &st);
+}
+
 /* Makes the directory with the first `length` bytes of the way's path. That changes nothing which
  * its parent shows. */
 static int make_directory(const struct way *way, size_t length)
@@ -48,7 +65,7 @@ static int make_directory(const struct way *way, size_t length)
     folders_note(way->packed, path, rc ? UNKNOWN : DIRECTORY);
     if (!rc)
         set_time(inner, above, parent.version.mtime);
-    return rc == -EEXIST ? 0 : rc;
+    return rc == -EEXIST ? 0 : rc ?: follow_record(way->packed, path, &attrs);
 }
 
 int ordinary_parents(const struct way *way)

@@ -169,14 +169,18 @@ struct flush_op *op_for_intent(struct flusher *flusher, const struct entry *entr
 }
 
 /* Whether a new name in the directory may get an ACL from it. */
-static bool passes_acls_on(struct cache *cache, uint64_t ino)
+static bool passes_acls_on(const struct flusher *flusher, uint64_t ino)
 {
+    struct cache *cache = flusher->cache;
+    const struct dirty_entry *dirty = dirty_find(flusher, ino);
+    const struct intent *step = dirty && dirty->op ? &dirty->op->intent : NULL;
     struct entry dir;
     struct acls acls = entry_get(cache, ino, &dir) ? acls_of(cache, &dir) : (struct acls){0};
 
     free(acls.posix.bytes);
     /* The origin may still have a default ACL that was removed here. */
-    return acls.inherited || !acls.stored || dir.flags & (ENTRY_NEW_ACLS | ENTRY_INTENT);
+    return acls.inherited || !acls.stored || dir.flags & ENTRY_NEW_ACLS ||
+           (step && step->kind == STEP_SETATTR && step->taken & ENTRY_NEW_ACLS);
 }
 
 static void load_acls(struct flusher *flusher, struct flush_op *op, const struct entry *entry)
@@ -197,7 +201,7 @@ static void load_acls(struct flusher *flusher, struct flush_op *op, const struct
     op->attrs.umasked = is_new ? acls.umasked : 0;
     if (origin_can(flusher->core, ORIGIN_POSIX_ACLS) &&
         (acls.posix.size || intent->taken & ENTRY_NEW_ACLS ||
-         passes_acls_on(flusher->cache, intent->to.dir)))
+         passes_acls_on(flusher, intent->to.dir)))
         op->attrs.set |= ORIGIN_SET_ACLS;
 }
 
