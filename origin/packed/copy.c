@@ -176,6 +176,12 @@ static int gather(struct packed *packed, const char *from, const char *name, voi
     return 0;
 }
 
+/* A name that may not be removed stays. One whose removal lacks the room for a record must not. */
+static bool may_stay(int rc)
+{
+    return origin_lasting(rc) && rc != -EDQUOT && rc != -ENOSPC;
+}
+
 /* Makes those of the changes that packs can hold, with as few as will do. */
 static int remove_members(struct packed *packed, struct removals *removals)
 {
@@ -188,7 +194,7 @@ static int remove_members(struct packed *packed, struct removals *removals)
                 left[batch.count++] = removals->changes[i];
         int rc = batch.count ? packed_batch(&packed->origin, &batch) : 0;
         if (rc || !batch.count)
-            return origin_lasting(rc) ? 0 : rc;
+            return may_stay(rc) ? 0 : rc;
         for (size_t i = 0, next = 0; i < removals->count; i++)
             if (removals->changes[i].result == -EAGAIN)
                 removals->changes[i].result = left[next++].result;
@@ -215,7 +221,7 @@ int packed_remove_copied(struct origin *origin, const char *from, const char *to
         if (!rc && change->result)
             rc = packed_remove(origin, change->from, change->type,
                                S_ISDIR(change->type) ? NULL : change->seen);
-        if (rc == -ENOENT || rc == -ESTALE || rc == -ENOTEMPTY || origin_lasting(rc))
+        if (rc == -ENOENT || rc == -ESTALE || rc == -ENOTEMPTY || may_stay(rc))
             rc = 0;
         free((char *)change->from);
         free((struct version *)change->seen);

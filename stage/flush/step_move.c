@@ -85,6 +85,26 @@ enum outcome step_copy(struct origin *origin, struct flush_op *op)
     return taken ? OUTCOME_CONFLICT : moved ? OUTCOME_UNDONE : OUTCOME_FAILED;
 }
 
+/* -ESTALE if `st` is not of the copy. Without ids, that takes its bytes. The original goes only
+ * once the copy has its name. */
+static int recognize_copy(struct origin *origin, const struct flush_op *op)
+{
+    const struct intent *intent = &op->intent;
+    const struct version *found = &op->st.version;
+    struct origin_stat source;
+
+    if (found->id != intent->expected.id || !step_same_type(op, &op->st))
+        return -ESTALE;
+    if (found->id || S_ISDIR(intent->type))
+        return 0;
+    int rc = origin->ops->stat(origin, op->claim.from, &source);
+    if (rc)
+        return rc == -ENOENT ? 0 : rc;
+    if (!S_ISREG(intent->type))
+        return intent->replaced && version_same(&intent->replaces, found) ? -ESTALE : 0;
+    return origin_compare_files(origin, op->claim.to, found, op->claim.from, &source.version);
+}
+
 enum outcome step_probe_copy(struct origin *origin, struct flush_op *op)
 {
     const struct intent *intent = &op->intent;
@@ -92,11 +112,10 @@ enum outcome step_probe_copy(struct origin *origin, struct flush_op *op)
 
     if (!rc && intent->published == PROGRESS_COPYING)
         return OUTCOME_UNDONE;
-    rc = rc ?: origin->ops->stat(origin, op->claim.to, &op->st);
-    if (rc && rc != -ENOENT)
+    rc = rc ?: origin->ops->stat(origin, op->claim.to, &op->st) ?: recognize_copy(origin, op);
+    if (rc && rc != -ENOENT && rc != -ESTALE)
         return uncertain(op, rc);
-    return !rc && op->st.version.id == intent->expected.id ? finish_copy(origin, op)
-                                                           : OUTCOME_UNDONE;
+    return rc ? OUTCOME_UNDONE : finish_copy(origin, op);
 }
 
 /* The target's name already leads to the file, or to the same bytes. */
