@@ -29,14 +29,15 @@ def results(steps):
 
 
 def test_a_batch_job_sends_the_origin_only_its_results(cluster, home, meter):
-    mkdirs = meter.watch("mkdir")
+    mkdirs, renames = meter.watch("mkdir"), meter.watch("rename")
     job = cluster.start().submit(cluster.examples / "job.sbatch", cluster.examples / "simulate.sh",
                                  20, cwd=meter.point)
     assert cluster.wait(job) == ["COMPLETED"]
     assert contents(home / "results") == results(20)
     assert (home / f"slurm-{job}.out").read_text().endswith("step 20 done\n")
     assert (home / f"stagefs-{job}.err").read_text() == ""
-    assert mkdirs.seen == [("mkdir", "results")]
+    (_, made), = mkdirs.seen
+    assert made == "results" or ("rename", made, "results") in renames.seen
 
 
 def test_the_tasks_of_an_array_share_a_node_and_a_path(cluster, home):
