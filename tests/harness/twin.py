@@ -105,7 +105,7 @@ class Twin:
         return any(not os.fstat(fd).st_nlink for fd in self.plain.handles.values())
 
     def assert_nothing_torn(self):
-        """Each file under a real name at the origin holds what some file once held, or is growing."""
+        """Each file under a real name at the origin holds what some file once held, or grows."""
         for directory, _, names in os.walk(self.origin.top):
             for path in (Path(directory, name) for name in names if name in NAMES):
                 flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
