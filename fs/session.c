@@ -112,6 +112,14 @@ static void drop_pages(void *context, uint64_t ino)
     fuse_lowlevel_notify_inval_inode(((struct session *)context)->fuse, ino, 0, 0);
 }
 
+static void store_byte(void *context, uint64_t ino, uint64_t offset, char byte)
+{
+    struct fuse_bufvec bytes = FUSE_BUFVEC_INIT(1);
+
+    bytes.buf[0].mem = &byte;
+    fuse_lowlevel_notify_store(((struct session *)context)->fuse, ino, (off_t)offset, &bytes, 0);
+}
+
 static void drop_name(void *context, uint64_t dir, const char *name)
 {
     fuse_lowlevel_notify_inval_entry(((struct session *)context)->fuse, dir, name, strlen(name));
@@ -211,6 +219,7 @@ int session_start(const struct session_config *config, struct stage *stage, stru
     stage_attach(stage, &(struct kernel){.drop_attributes = drop_attributes,
                                          .drop_name = drop_name,
                                          .drop_pages = drop_pages,
+                                         .store_byte = store_byte,
                                          .drain = drain,
                                          .context = session});
     rc = servers_start(session, why);

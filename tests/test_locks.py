@@ -325,3 +325,29 @@ def test_without_the_rule_the_kernel_keeps_the_locks(mount):
     sh("for i in {1..9}; do echo >$i; done", cwd=fs.point)
     served = fs.status()["absorbed"]["by_kind"]
     assert served["lock"] == 0 and served["flush"] <= 1
+
+
+LOCKER = """
+import fcntl, os
+fd = os.open("a.db", os.O_RDWR)
+while not os.path.exists("../done"):
+    fcntl.lockf(fd, fcntl.LOCK_SH)
+    fcntl.lockf(fd, fcntl.LOCK_UN)
+"""
+
+
+@pytest.mark.concurrent
+def test_a_holder_reads_what_the_file_has_grown_by_while_others_lock_it(mount, origin, work):
+    populate(origin, {"a.db": "x"})
+    fs = mount(rules=RULES)
+    others = [spawn(sys.executable, "-c", LOCKER, cwd=fs.point) for _ in range(2)]
+    try:
+        with open(fs / "a.db", "r+b", 0) as here, open(origin / "a.db", "ab", 0) as there:
+            for size in range(1, 300):
+                there.write(b"y")
+                fcntl.lockf(here, fcntl.LOCK_SH)
+                assert os.pread(here.fileno(), 10, size) == b"y"
+                fcntl.lockf(here, fcntl.LOCK_UN)
+    finally:
+        (work / "done").touch()
+    assert [other.wait() for other in others] == [0, 0]

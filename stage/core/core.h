@@ -71,6 +71,8 @@ struct kernel {
     void *context;
     /* Optional. Writes back the dirty ones first. */
     void (*drop_pages)(void *context, uint64_t ino);
+    /* Optional. Makes the file at least so long for the kernel that it has this byte. */
+    void (*store_byte)(void *context, uint64_t ino, uint64_t offset, char byte);
 };
 
 /* An entry, and how long the kernel may keep its name and its attributes. */

@@ -53,6 +53,12 @@ void kernel_drop_pages(struct inodes *inodes, uint64_t ino)
         inodes->kernel.drop_pages(inodes->kernel.context, ino);
 }
 
+void kernel_store_byte(struct inodes *inodes, uint64_t ino, uint64_t offset, char byte)
+{
+    if (inodes->kernel.store_byte)
+        inodes->kernel.store_byte(inodes->kernel.context, ino, offset, byte);
+}
+
 bool learn_direct_name(struct inodes *inodes, struct entry *entry, const struct origin_stat *st,
                        int64_t time)
 {

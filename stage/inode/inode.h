@@ -300,6 +300,7 @@ void open_file_end_direct(struct open_file *file);
 void learn_direct(struct open_file *file, const struct origin_stat *st, int64_t time);
 /* Waits for the kernel, which may first send writes: call it without the lock. */
 void kernel_drop_pages(struct inodes *inodes, uint64_t ino);
+void kernel_store_byte(struct inodes *inodes, uint64_t ino, uint64_t offset, char byte);
 
 /* The bytes of an open file. Those that say so release the lock. */
 

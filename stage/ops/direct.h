@@ -25,6 +25,7 @@ struct direct_file {
     struct channel *first; /* that was opened: the others are made from it, whatever its name */
     unsigned users;        /* works, and holders of locks */
     _Atomic uint64_t changes, synced;
+    _Atomic uint64_t shown_size; /* what the kernel had when a lock was last taken */
 };
 
 /* Some calls to the origin, on a thread of their own. It outlives a call that is given up. */

@@ -172,6 +172,24 @@ static int try_lock(struct work *work, struct origin_direct *file)
     return file->ops->lock(file, &work->lock, false);
 }
 
+/* Before a read past its idea of the end, the kernel asks for the size. But it throws the answer
+ * away if the inode was invalidated meanwhile, as by another process's lock, and reads nothing. */
+static void show_growth(struct work *work, struct origin_direct *file)
+{
+    struct origin_stat st;
+    char last;
+
+    if (file->ops->stat(file, &st))
+        return;
+    const uint64_t size = st.version.size;
+    if (size > work->file->shown_size) {
+        if (file->ops->read(file, &last, 1, size - 1) != 1)
+            return;
+        kernel_store_byte(work->file->stage->inodes, work->file->ino, size - 1, last);
+    }
+    work->file->shown_size = size;
+}
+
 /* `mode` says that a lock for writing is given up. Dropping pages writes back those of mappings. */
 static int perform_set(struct work *work, struct origin_direct *file)
 {
@@ -188,6 +206,7 @@ static int perform_set(struct work *work, struct origin_direct *file)
         return rc;
     task_lock_taken(stage->core);
     kernel_revoke(stage->inodes);
+    show_growth(work, file);
     kernel_drop_pages(stage->inodes, work->file->ino);
     return 0;
 }
