@@ -253,7 +253,7 @@ int source_stat(struct sources *sources, const struct input *input, const char *
 
 #if HAVE_REMOTE
 struct checking {
-    struct sha256 *digest;
+    struct hash *digest;
     uint64_t next;       /* the first byte that is not in the digest */
     uint64_t start, end; /* what the caller wants */
     origin_sink_fn *sink;
@@ -266,7 +266,7 @@ static int check_bytes(void *context, const void *bytes, size_t size, uint64_t o
     uint64_t start = offset > check->start ? offset : check->start;
     uint64_t end = offset + size < check->end ? offset + size : check->end;
 
-    if (offset != check->next || sha256_add(check->digest, bytes, size) < 0)
+    if (offset != check->next || hash_add(check->digest, bytes, size) < 0)
         return -EIO;
     check->next += size;
     if (start >= end)
@@ -277,7 +277,8 @@ static int check_bytes(void *context, const void *bytes, size_t size, uint64_t o
 static int read_checked(struct sources *sources, const struct input *input, const char *path,
                         uint64_t total, struct checking *check)
 {
-    char text[SHA256_TEXT_SIZE];
+    unsigned char sum[HASH_MOST_SIZE];
+    char text[65];
 
     if (!check->digest)
         return -EIO;
@@ -288,8 +289,10 @@ static int read_checked(struct sources *sources, const struct input *input, cons
         return why_set(origin_detail(), -EBADMSG,
                        "it does not have the %" PRIu64 " bytes that line %u of the manifest says",
                        input->size, input->line);
-    if (rc || sha256_finish(check->digest, text) < 0)
+    if (rc || hash_finish(check->digest, sum) < 0)
         return rc ?: -EIO;
+    for (size_t i = 0; i < sizeof text / 2; i++)
+        snprintf(text + 2 * i, 3, "%02x", sum[i]);
     return strcmp(text, input->sha256) ? wrong_checksum(input, text) : 0;
 }
 #endif
@@ -307,9 +310,9 @@ int source_read(struct sources *sources, const struct input *input, const char *
         if ((version && (version->size != st.version.size || version->stamp != st.version.stamp)) ||
             offset + size > st.version.size)
             return -ESTALE;
-        struct checking check = {sha256_new(), 0, offset, offset + size, sink, context};
+        struct checking check = {hash_new("SHA256"), 0, offset, offset + size, sink, context};
         rc = read_checked(sources, input, path, st.version.size, &check);
-        sha256_free(check.digest);
+        hash_free(check.digest);
         return rc;
     }
 #endif
@@ -326,7 +329,7 @@ static int check_input(struct sources *sources, const struct input *input, const
         return why_set(why, -EDEADLK, "%s lies in the mount point; give its path at the origin",
                        input->source);
 #if HAVE_REMOTE
-    int rc = input->sha256 ? sha256_load(why) : 0;
+    int rc = input->sha256 ? hash_load(why) : 0;
     return rc ?: remote ? links_add(sources->links, input->source, why) : 0;
 #else
     if (remote || input->sha256)

@@ -25,7 +25,7 @@
     X(XML_SetCharacterDataHandler) X(XML_SetStartDoctypeDeclHandler) X(XML_Parse) \
     X(XML_StopParser) X(XML_GetErrorCode) X(XML_ErrorString) X(XML_ParserFree)
 #define CRYPTO_CALLS(X) \
-    X(EVP_MD_CTX_new) X(EVP_MD_CTX_free) X(EVP_sha256) \
+    X(EVP_MD_CTX_new) X(EVP_MD_CTX_free) X(EVP_get_digestbyname) \
     X(EVP_DigestInit_ex) X(EVP_DigestUpdate) X(EVP_DigestFinal_ex)
 
 extern struct libcurl { CURL_CALLS(LAZY_POINTER) } libcurl;

@@ -1,6 +1,6 @@
 /* Origins at a URL: HTTP, WebDAV and S3. remote.c is in every build; one without them says so.
  *
- * Whoever opens an origin, a set of links or a digest owns it. Callers hold no lock: each client
+ * Whoever opens an origin, a set of links or a hash owns it. Callers hold no lock: each client
  * has its own for its idle connections, and one more guards the loading of the libraries.
  */
 #pragma once
@@ -41,17 +41,16 @@ int links_read(struct links *links, const char *url, const char *path,
                const struct version *version, uint64_t offset, uint64_t size, origin_sink_fn *sink,
                void *context);
 
-/* SHA-256, also only with HAVE_REMOTE. One thread at a time uses a digest. */
+/* libcrypto's hashes, also only with HAVE_REMOTE. One thread at a time uses a hash. */
 
-#define SHA256_TEXT_SIZE 65
+#define HASH_MOST_SIZE 64
 
-struct sha256;
+struct hash;
 
 /* Must succeed before any other of these calls. */
-int sha256_load(struct why *why);
-/* NULL if libcrypto refuses. */
-struct sha256 *sha256_new(void);
-void sha256_free(struct sha256 *digest);
-int sha256_add(struct sha256 *digest, const void *bytes, size_t size);
-/* Gives 64 lower-case digits. */
-int sha256_finish(struct sha256 *digest, char text[SHA256_TEXT_SIZE]);
+int hash_load(struct why *why);
+/* For a name such as "MD5" or "SHA256". NULL if libcrypto refuses, as it does MD5 under FIPS. */
+struct hash *hash_new(const char *algorithm);
+void hash_free(struct hash *hash);
+int hash_add(struct hash *hash, const void *bytes, size_t size);
+int hash_finish(struct hash *hash, unsigned char sum[HASH_MOST_SIZE]);
