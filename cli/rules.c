@@ -23,6 +23,8 @@ static int load(const char *file, const char *lines, struct rules **rules, struc
         rc = rules_add(rules, file, loaded, size, why);
     if (rc == 0 && lines)
         rc = rules_add(rules, "--rule", lines, strlen(lines), why);
+    if (rc == 0)
+        rules_warn(*rules);
     return rc;
 }
 

@@ -22,6 +22,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         rules_free(rules);
         return 0;
     }
+    log_set_level(LEVEL_ERROR);
+    rules_warn(rules);
     for (int directory = 0; directory < 2; directory++) {
         struct rule rule = rules_match(rules, path, directory);
         json_auto_t *explained = rules_explain(rules, path, directory);

@@ -121,6 +121,24 @@ static const char *take_pattern(const char *s, char *out)
     return *s ? s + 1 : NULL;
 }
 
+/* Such a file has the lines "rule [SITE] REGEX POLICY ..." and "property NAME VALUE". */
+static bool is_swift_policy(const char *text)
+{
+    static const char *const policies[] = {"DEFAULT", "DIRECT",   "LOCAL",
+                                           "GATHER",  "EXTERNAL", "BROADCAST"};
+    auto_free char *copy = must(strdup(text));
+    char *rest;
+    const char *directive = strtok_r(copy, " \t", &rest), *word = strtok_r(NULL, " \t", &rest);
+
+    if (word && !strcmp(directive, "property"))
+        return strchr(word, '_') && strtok_r(NULL, " \t", &rest);
+    while (word && !strcmp(directive, "rule") && (word = strtok_r(NULL, " \t", &rest)))
+        for (size_t i = 0; i < COUNT(policies); i++)
+            if (!strcasecmp(word, policies[i]))
+                return true;
+    return false;
+}
+
 int line_parse(const char *text, struct line *line, struct why *why)
 {
     auto_free char *pattern = must(calloc(1, strlen(text) + 1));
@@ -132,6 +150,10 @@ int line_parse(const char *text, struct line *line, struct why *why)
     if (!strncmp(text, "\u201c", 3) || !strncmp(text, "\u2018", 3))
         return why_set(why, -EINVAL, "the pattern is in typographic quotes; use plain ones (\")");
     int rc = read_words(rest, line, why);
+    if (rc < 0 && is_swift_policy(text))
+        return why_set(why, rc,
+                       "this is a Swift CDM policy, not a rules file; write lines such as "
+                       "'out/** pack', with the equivalent words that stagefs-rules(5) lists");
     if (rc < 0)
         return rc;
     rc = pattern_compile(pattern, &line->pattern, &cause);

@@ -7,6 +7,7 @@
 #include <wctype.h>
 
 #include "util/cleanup.h"
+#include "util/text.h"
 
 /* A pattern is a string of tokens. Those from 1 to 255 stand for that byte. */
 enum {
@@ -22,6 +23,7 @@ struct set {
 };
 
 struct pattern {
+    char *body; /* the text, without its outer slashes */
     uint32_t *tokens;
     struct set *sets;
     unsigned set_count;
@@ -180,6 +182,7 @@ int pattern_compile(const char *text, struct pattern **pattern, struct why *why)
         return rc;
     }
     made->top_depth = top_depth(made->tokens);
+    made->body = TAKE(body);
     *pattern = made;
     return 0;
 }
@@ -188,6 +191,7 @@ void pattern_free(struct pattern *pattern)
 {
     if (!pattern)
         return;
+    free(pattern->body);
     free(pattern->tokens);
     free(pattern->sets);
     free(pattern);
@@ -250,6 +254,28 @@ bool pattern_match(const struct pattern *pattern, const char *path, const char *
 {
     return (directory || !pattern->directories_only) &&
            match(pattern, pattern->anchored ? path : name, name, 0);
+}
+
+char *pattern_sample_directory(const struct pattern *pattern)
+{
+    if (!pattern->directories_only)
+        return NULL;
+    char *path = must(calloc(1, strlen(pattern->body) + 1)), *out = path;
+    for (const uint32_t *token = pattern->tokens; *token != END; token++) {
+        unsigned char byte = *token < STAR ? *token : '~';
+        while (*token >= SET && byte != '~' + 1 && !accepts(pattern, *token, byte))
+            byte--;
+        if (*token != DIRECTORIES)
+            *out++ = byte ?: '~';
+    }
+    return path;
+}
+
+char *pattern_for_contents(const struct pattern *pattern, bool any_depth)
+{
+    if (any_depth && pattern->anchored)
+        return NULL;
+    return text_format("%s%s/**", any_depth ? "**/" : "", pattern->body);
 }
 
 size_t pattern_top(const struct pattern *pattern, const char *path)

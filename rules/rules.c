@@ -162,6 +162,48 @@ struct rule rules_match(const struct rules *rules, const char *path, bool direct
     return decide(rules, path, directory, by);
 }
 
+/* `through`, `private` and `ttl` have their uses for a directory alone. */
+static bool is_for_files(const struct line *line, enum rule_part part)
+{
+    int64_t value = line->value[part];
+
+    if (part == PART_KIND)
+        return value != RULE_FLUSH && value != RULE_THROUGH;
+    return (part == PART_PIN || part == PART_INPLACE) && value;
+}
+
+/* Whether a file in `directory` gets neither the line's word nor one that was written for it. */
+static bool misses_files(const struct rules *rules, const struct line *line, const char *directory)
+{
+    const struct line *by[PART_COUNT] = {0};
+    auto_free char *file = path_join(directory, "~");
+
+    decide(rules, file, false, by);
+    for (unsigned part = 0; part < PART_COUNT; part++)
+        if (is_for_files(line, part) && (!by[part] || (by[part]->value[part] != line->value[part] &&
+                                                       pattern_match(by[part]->pattern, directory,
+                                                                     path_name(directory), true))))
+            return true;
+    return false;
+}
+
+void rules_warn(const struct rules *rules)
+{
+    for (size_t i = 0; rules && i < rules->count; i++) {
+        const struct line *line = &rules->lines[i];
+        auto_free char *directory = pattern_sample_directory(line->pattern);
+
+        if (!directory || !misses_files(rules, line, directory))
+            continue;
+        auto_free char *here = pattern_for_contents(line->pattern, false);
+        auto_free char *anywhere = pattern_for_contents(line->pattern, true);
+        auto_free char *other = anywhere ? text_format(", or '%s' at any depth", anywhere) : NULL;
+        log_warning("%s:%u: the pattern covers the directory and none of its files; for those, "
+                    "write '%s'%s",
+                    line->source, line->number, here, other ?: "");
+    }
+}
+
 bool rules_pack_tops(const struct rules *rules, const char *directory, struct rule_tops *tops)
 {
     bool found = false;

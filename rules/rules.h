@@ -46,6 +46,9 @@ int rules_add_profiles(struct rules **rules, const char *names, char **text, str
 int rules_read(const char *path, char **text, size_t *size, struct why *why);
 void rules_free(struct rules *rules);
 
+/* Logs a warning for each line that says of a directory what was surely meant for its files. */
+void rules_warn(const struct rules *rules);
+
 /* `path` is relative to the mount's root. NULL rules say `flush`, and so does any set for the root
  * itself. It runs on most requests, so it allocates nothing. */
 struct rule rules_match(const struct rules *rules, const char *path, bool directory);
@@ -78,6 +81,12 @@ void pattern_free(struct pattern *pattern);
  * two lengths. */
 bool pattern_match(const struct pattern *pattern, const char *path, const char *name,
                    bool directory);
+
+/* A path that the pattern matches, if it matches only directories; or NULL. The caller frees it. */
+char *pattern_sample_directory(const struct pattern *pattern);
+/* The text of a pattern for all that is in such a directory, for the caller to free. A bare name
+ * then counts from the root, unless `any_depth` is set; for other patterns that gives NULL. */
+char *pattern_for_contents(const struct pattern *pattern, bool any_depth);
 
 /* The length of the pattern's top directory in a path that it matches. That is the last directory
  * which the pattern names without a wildcard, before any "**"; with none, the root. */

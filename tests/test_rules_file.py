@@ -71,6 +71,32 @@ def test_mistakes_are_explained(work, arguments, status, message):
     assert message in stagefs("rules", *arguments, status=status).stderr
 
 
+@pytest.mark.parametrize("text, advice", [
+    ("scratch/ local", "'scratch/**', or '**/scratch/**' at any depth"),
+    ("/scratch/ hold private", "'scratch/**'"),
+    ("run[0-9]/**/ref?/ pin", "'run[0-9]/**/ref?/**'"),
+    ("a/b/ local\n** flush", "'a/b/**'"),
+    ("a/b/ local\na/b/** pin", "'a/b/**'"),
+    ("scratch/ local\nscratch/** local", None),
+    ("**/t[a-c]p*/** local\nt[a-c]p*/ local", None),
+    ("jobs/ hold\njobs/** flush", None),
+    ("** local\nout/ local", None),
+    ("lock.d/ through\njobs/ private ttl=1h\ncore local\nout/ flush -pin", None),
+])
+def test_a_line_that_misses_a_directorys_files_is_warned_of(work, text, advice):
+    (work / "mine").write_text(text)
+    shown = stagefs("rules", "--rules", "mine").stderr
+    assert shown.endswith("mine:1: the pattern covers the directory and none of its files; for "
+                          f"those, write {advice}\n") if advice else shown == ""
+
+
+def test_a_mount_gives_that_warning_too(work, origin):
+    (work / "m").mkdir()
+    shown = stagefs("run", "--rule", "scratch/ local", origin, "m", "--", "true").stderr
+    assert "--rule:1: " in shown and "write 'scratch/**'" in shown
+
+
 def test_every_profile_is_valid():
     for name in os.listdir(SOURCE / "rules/profiles"):
-        assert stagefs("rules", "--profile", name.removesuffix(".rules")).stdout.startswith("#")
+        shown = stagefs("rules", "--profile", name.removesuffix(".rules"))
+        assert shown.stdout.startswith("#") and shown.stderr == ""

@@ -389,8 +389,10 @@ int state_keep_rules(const struct state *state, const struct settings *settings,
     const char *lines = settings->rule_lines ?: "";
     if (!rc && *lines)
         rc = rules_add(rules, "--rule", lines, strlen(lines), why);
-    if (!rc)
-        rc = keep_rule_lines(state, lines, why);
+    if (rc)
+        return rc;
+    rules_warn(*rules);
+    rc = keep_rule_lines(state, lines, why);
     if (!rc)
         rc = keep_file(state, "profile", profile, strlen(profile), why);
     return rc ? rc : keep_file(state, "rules", text ? text : "", size, why);

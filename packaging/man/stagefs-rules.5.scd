@@ -30,7 +30,8 @@ and from which line.
 Patterns are those of *gitignore*(5), relative to the mount's root. One without
 a slash matches a name at any depth, and one that ends in a slash matches only
 directories. A pattern that matches a directory does not cover what is in it:
-write *dir/\*\**. Put a pattern with spaces between quotes.
+write *dir/\*\**. A line such as *dir/ local* gets a warning, unless another
+covers those files. Put a pattern with spaces between quotes.
 
 # WORDS
 
@@ -122,6 +123,26 @@ are in _/usr/share/stagefs/profiles_.
 
 *nextflow*
 	Nextflow on a compute node, mounted at a task's directory.
+
+# SWIFT CDM POLICIES
+
+A policy file is not a rules file, and its regular expressions are not patterns.
+These words come closest:
+
+*DEFAULT*
+	*flush*
+
+*DIRECT*
+	*through*
+
+*LOCAL*
+	*ttl=forever*, and not *local*: any input is copied to the node when read.
+
+*BROADCAST*
+	*pin ttl=forever*; *stagefs prefetch* fetches ahead of the job.
+
+*GATHER*
+	*pack*
 
 # SEE ALSO
 
