@@ -38,10 +38,10 @@ enum entry_flag {
     ENTRY_FIXED = 1 << 17, /* see struct origin_stat */
     ENTRY_WHOLE = 1 << 18,
 
-    ENTRY_SPILLED = 1 << 19,   /* the origin's copy is a hidden one of our own */
-    ENTRY_APPENDED = 1 << 20,  /* the origin's copy is a log, which others may extend */
-    ENTRY_DIVERGED = 1 << 21,  /* and they have: the body is no longer a copy of it */
-    ENTRY_PACKED = 1 << 22,    /* is in an archive as it stands, and so needs no flush */
+    ENTRY_SPILLED = 1 << 19,  /* the origin's copy is a hidden one of our own */
+    ENTRY_APPENDED = 1 << 20, /* the origin's copy is a log, which others may extend */
+    ENTRY_DIVERGED = 1 << 21, /* it has bytes that this node had not seen; no step may destroy it */
+    ENTRY_PACKED = 1 << 22,   /* is in an archive as it stands, and so needs no flush */
     ENTRY_FROM_PACK = 1 << 23, /* has BLOB_PACK, the source for its gaps */
     ENTRY_ARCHIVE = 1 << 24,
 
@@ -134,6 +134,9 @@ void entry_xattrs_learned(struct entry *entry);
 /* Unless they were changed here. */
 void entry_xattrs_outdated(struct entry *entry);
 void entry_detached(struct entry *entry);
+/* It was removed here, and its handles have since followed a version that the removal did not mean.
+ */
+void entry_outran_removal(struct entry *entry);
 /* By a new daemon, for which nothing is open or listed. */
 void entry_taken_over(struct entry *entry);
 

@@ -141,6 +141,11 @@ void entry_log_diverged(struct entry *entry)
     change(entry, 0, ENTRY_DIVERGED);
 }
 
+void entry_outran_removal(struct entry *entry)
+{
+    change(entry, 0, ENTRY_DIVERGED);
+}
+
 void entry_log_shed(struct entry *entry)
 {
     change(entry, 0, ENTRY_SHED);

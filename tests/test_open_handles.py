@@ -185,3 +185,16 @@ def test_a_file_larger_than_the_cache_is_kept_too(mount, origin, change):
         start = file.read(2 * SIZE)
         HARMLESS[change](origin / "d/f")
         assert start + file.read() == DATA * 4
+
+
+@pytest.mark.parametrize("command", ["rm f", "echo ours >new && mv new f"])
+def test_reading_a_change_after_a_removal_does_not_make_it_seen(mount, origin, command):
+    populate(origin, {"f": DATA})
+    fs = mount(flush_delay="1h")
+    with open(fs / "f", "rb", buffering=0) as file:
+        start = file.read(100)
+        fs.sh(command)
+        append(origin / "f")
+        assert (start + file.readall())[:SIZE] == DATA
+    assert "f" in fs.sync(status=1).stderr
+    assert (origin / "f").read_bytes() == DATA + b"more"

@@ -271,7 +271,7 @@ static bool sends_bytes(const struct intent *intent)
            (intent->kind == STEP_PUT || intent->kind == STEP_APPEND || intent->kind == STEP_PATCH);
 }
 
-/* A version that no stat can match stands for a log whose other lines this node has not seen. */
+/* A version that no stat can match stands for one that this node has not seen. */
 static struct version version_seen(const struct entry *entry)
 {
     struct version seen = entry->seen;

@@ -314,11 +314,12 @@ static bool follow_log(struct inodes *inodes, struct entry *entry, const struct 
 
 bool entry_may_follow(const struct inodes *inodes, const struct entry *entry)
 {
-    const uint32_t ours = ENTRY_DIRTY | ENTRY_INTENT | ENTRY_SPILLED | ENTRY_DIVERGED;
+    const uint32_t ours = ENTRY_DIRTY | ENTRY_INTENT | ENTRY_SPILLED;
+    const uint32_t diverged_log = ENTRY_APPENDED | ENTRY_DIVERGED;
     const struct open_file *file = open_file_find(inodes, entry->ino);
 
     return S_ISREG(entry->mode) && entry->seen.mode && !(entry->flags & ours) &&
-           source_is_plain(entry) &&
+           (entry->flags & diverged_log) != diverged_log && source_is_plain(entry) &&
            !(file && (file->direct || file->evicted || (file->passthrough.on && file->writers)));
 }
 
@@ -446,6 +447,8 @@ bool learn_followed(struct open_file *file, struct entry *entry, const struct or
     gap_remove(inodes->cache, entry->ino, (struct range){size, UINT64_MAX});
     if (gap.start < gap.end)
         gap_add(inodes->cache, entry->ino, gap);
+    if (!entry->names && !version_same(&entry->seen, &st->version))
+        entry_outran_removal(entry);
     learn_attributes(entry, st);
     entry->checked = checked > entry->checked ? checked : entry->checked;
     entry_put(inodes->cache, entry);
