@@ -30,6 +30,17 @@ static bool succeeded(const struct reply *reply)
     return reply->status / 100 == 2;
 }
 
+static int end_head(struct exchange *exchange)
+{
+    struct receiver *receiver = exchange->request->receiver;
+    struct reply *reply = exchange->reply;
+
+    reply->server = exchange->attempt->server = reply->server ?: exchange->attempt->server;
+    if (!receiver || !succeeded(reply) || TAKE_AS(exchange->receiving, true))
+        return 0;
+    return receiver->head(receiver, reply);
+}
+
 static size_t on_header(char *line, size_t one, size_t size, void *context)
 {
     struct exchange *exchange = context;
@@ -41,14 +52,9 @@ static size_t on_header(char *line, size_t one, size_t size, void *context)
         return 0;
     }
     reply_add_line(exchange->reply, line, size);
-    return size;
-}
-
-static int start_receiving(struct exchange *exchange)
-{
-    struct receiver *receiver = exchange->request->receiver;
-
-    return TAKE_AS(exchange->receiving, true) ? 0 : receiver->head(receiver, exchange->reply);
+    if (*line == '\r' || *line == '\n')
+        exchange->outcome = end_head(exchange);
+    return exchange->outcome ? 0 : size;
 }
 
 static int take_body(struct exchange *exchange, const char *bytes, size_t size)
@@ -59,7 +65,7 @@ static int take_body(struct exchange *exchange, const char *bytes, size_t size)
         succeeded(reply) && exchange->request->limit ? exchange->request->limit : SMALL_BODY;
 
     if (receiver && succeeded(reply))
-        return start_receiving(exchange) ?: receiver->bytes(receiver, bytes, size);
+        return end_head(exchange) ?: receiver->bytes(receiver, bytes, size);
     if (reply->body.size + size <= limit) {
         bytes_add(&reply->body, bytes, size);
         return 0;
@@ -140,7 +146,6 @@ static void set_transport(CURL *handle, struct exchange *exchange)
     SET(HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
     SET(BUFFERSIZE, (long)(512 * KIB));
     SET(UPLOAD_BUFFERSIZE, (long)(512 * KIB));
-    SET(EXPECT_100_TIMEOUT_MS, 250L);
     SET(SUPPRESS_CONNECT_HEADERS, 1L);
     SET(SOCKOPTFUNCTION, on_socket);
     SET(NOPROGRESS, 0L);
@@ -223,7 +228,7 @@ int attempt_run(struct attempt *attempt, CURL *handle)
         code != CURLE_PEER_FAILED_VERIFICATION)
         attempt->sent = 1;
     if (!code && request->receiver && succeeded(attempt->reply))
-        exchange.outcome = start_receiving(&exchange);
+        exchange.outcome = end_head(&exchange);
     if (exchange.outcome < 0)
         return exchange.outcome;
     if (code && exchange.outcome != RECEIVER_DONE)

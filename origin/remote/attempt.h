@@ -9,7 +9,8 @@ struct attempt {
     const char *url; /* the request's, or where it was redirected */
     struct reply *reply;
     struct traffic *traffic;
-    int64_t timeout; /* for a connection that carries nothing */
+    int64_t timeout;    /* for a connection that carries nothing */
+    enum server server; /* the last that named itself, on the way of redirects */
 
     /* Results. */
     bool transient; /* another attempt may work */

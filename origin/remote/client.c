@@ -91,11 +91,11 @@ static CURL *take_handle(struct client *client)
     return handle ?: must(libcurl.curl_easy_init());
 }
 
-static void return_handle(struct client *client, CURL *handle)
+static void return_handle(struct client *client, CURL *handle, bool reusable)
 {
     libcurl.curl_easy_reset(handle);
     pthread_mutex_lock(&client->lock);
-    if (client->idle_count < MOST_IDLE)
+    if (reusable && client->idle_count < MOST_IDLE)
         client->idle[client->idle_count++] = TAKE(handle);
     pthread_mutex_unlock(&client->lock);
     if (handle)
@@ -124,6 +124,16 @@ static void sign(const struct signing *signing, CURL *handle, struct curl_slist 
 #endif
 }
 
+/* XRootD does so after most answers but a success, even if it says that it will not. A change that
+ * then finds the connection dead could not be told from one whose answer was lost. */
+static bool hangs_up(const struct reply *reply)
+{
+    const char *said = reply_header(reply, "connection");
+
+    return reply->server == SERVER_XROOTD && reply->status / 100 != 2 && said &&
+           strcasecmp(said, "close");
+}
+
 /* `site` is NULL where a redirect has left the request's own site: nothing secret goes there. */
 static int run_attempt(struct client *client, struct attempt *attempt, const char *site)
 {
@@ -134,6 +144,9 @@ static int run_attempt(struct client *client, struct attempt *attempt, const cha
 
     for (const char *const *line = request->headers; line && *line; line++)
         add_header(&headers, *line);
+    /* A pool of dCache keeps one of its few movers for as long as the connection lasts. */
+    if (strstr(attempt->url, "dcache-http-uuid="))
+        add_header(&headers, "Connection: close");
     if (site && request->signing)
         sign(request->signing, handle, &headers);
     else if (site)
@@ -143,7 +156,7 @@ static int run_attempt(struct client *client, struct attempt *attempt, const cha
     libcurl.curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers);
     reply_clear(attempt->reply);
     rc = rc ?: attempt_run(attempt, handle);
-    return_handle(client, handle);
+    return_handle(client, handle, !hangs_up(attempt->reply));
     libcurl.curl_slist_free_all(headers);
     return rc;
 }
@@ -156,11 +169,21 @@ static bool adds_a_slash(const char *from, const char *to)
     return before && after && !strcmp(before, after) && end && to[end - 1] == '/';
 }
 
-static int check_redirect(const struct attempt *attempt, const char *home, const char *site)
+/* Whether the front of a storage system passes a request on to the server that has the data. */
+static bool hands_over(const struct attempt *attempt)
+{
+    auto_free char *before = url_path(attempt->url), *after = url_path(attempt->redirect);
+
+    return !attempt->request->signing && attempt->reply->status == 307 && before && after &&
+           !strcmp(path_name(before), path_name(after));
+}
+
+static int check_redirect(const struct attempt *attempt, const char *site)
 {
     const struct request *request = attempt->request;
     bool reads = !strcmp(request->method, "GET") || !strcmp(request->method, "HEAD");
-    bool at_home = site && !strcmp(site, home);
+    auto_free char *from = url_site(attempt->url);
+    bool stays = site && !strcmp(site, from);
     auto_free char *shown = url_shown(attempt->redirect);
 
     if (request->stops_at_directory && adds_a_slash(attempt->url, attempt->redirect))
@@ -171,10 +194,28 @@ static int check_redirect(const struct attempt *attempt, const char *home, const
     if (!strncmp(site, "http:", 5) && !strncasecmp(attempt->url, "https:", 6))
         return why_set(origin_detail(), -EPROTO, "the server redirects to %s, without TLS", shown);
     /* A 303 asks for a GET in place of the method. */
-    if (!reads && (!at_home || attempt->reply->status == 303))
+    if (!reads && (attempt->reply->status == 303 || !(stays || hands_over(attempt))))
         return why_set(origin_detail(), -EPROTO, "the server redirects to %s; mount that URL",
                        shown);
     return 0;
+}
+
+/* XRootD before 5.8 puts the decoded path into Location, where a # would cut it short. */
+static void mend_redirect(struct attempt *attempt)
+{
+    const char *location = reply_header(attempt->reply, "location") ?: "";
+    size_t site = url_site_length(location);
+    const char *theirs = location + site + strspn(location + site, "/");
+    auto_free char *path = url_path(attempt->url);
+
+    if (!site || !path || !*path || strncmp(theirs, path, strlen(path)))
+        return;
+    const char *rest = theirs + strlen(path), *end = rest + (*rest == '/');
+    if (*end && *end != '?')
+        return;
+    auto_free char *encoded = url_encode_path(path);
+    free(attempt->redirect);
+    attempt->redirect = text_format("%.*s%s%s", (int)(theirs - location), location, encoded, rest);
 }
 
 /* Follows redirects here, not in libcurl, which would send netrc's `default` login and the headers
@@ -192,8 +233,10 @@ static int run_with_redirects(struct client *client, struct attempt *attempt)
         int rc = run_attempt(client, attempt, at_home ? home : NULL);
         if (rc || !attempt->redirect)
             return rc;
+        if (attempt->server == SERVER_XROOTD)
+            mend_redirect(attempt);
         auto_free char *site = url_site(attempt->redirect);
-        rc = check_redirect(attempt, home, site);
+        rc = check_redirect(attempt, site);
         free(url);
         url = TAKE(attempt->redirect);
         if (rc)

@@ -7,17 +7,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "origin/remote/download.h"
-#include "origin/remote/listing.h"
-#include "origin/remote/url.h"
-#include "origin/remote/web.h"
+#include "origin/remote/dav.h"
 #include "util/cleanup.h"
 #include "util/clock.h"
-#include "util/map.h"
 #include "util/text.h"
-#include "util/units.h"
 
-#define MOST_LISTING (64 * MIB)
 #define PROBE ".stagefs-probe"
 
 enum dot_files {
@@ -30,61 +24,6 @@ struct dav {
     struct web web;
     _Atomic enum dot_files dot_files;
 };
-
-static int propfind(struct web *web, const char *path, bool children, struct listing *listing)
-{
-    const char *const headers[] = {children ? "Depth: 1" : "Depth: 0",
-                                   "Content-Type: application/xml; charset=utf-8", "Expect:", NULL};
-    auto_free char *url = web_url(web, path, children), *place = url_path(url);
-    auto_reply struct reply reply = {0};
-    struct request request = {
-        "PROPFIND",
-        url,
-        path,
-        children ? TRAFFIC_readdir : TRAFFIC_getattr,
-        headers,
-        .text = "<?xml version=\"1.0\"?><propfind xmlns=\"DAV:\"><prop><resourcetype/>"
-                "<getcontentlength/><getlastmodified/><getetag/></prop></propfind>",
-        .limit = children ? MOST_LISTING : 0};
-    int rc = client_send(web->client, &request, &reply);
-
-    if (rc)
-        return rc;
-    if (reply.status != 207) {
-        why_set(origin_detail(), 0, "HTTP %ld, which is no answer of a WebDAV server",
-                reply.status);
-        return -EPROTO;
-    }
-    return listing_read_dav(reply.body.data ?: "", reply.body.size, place, listing,
-                            origin_detail());
-}
-
-static int dav_stat(struct origin *origin, const char *path, struct origin_stat *st)
-{
-    struct web *web = (struct web *)origin;
-    auto_listing struct listing listing = {0};
-    int rc = propfind(web, path, false, &listing);
-
-    /* Some servers refuse a path through a file, where others call it missing. */
-    if ((rc == -EOPNOTSUPP || rc == -EINVAL) && strchr(path, '/')) {
-        struct why detail = *origin_detail();
-        auto_free char *parent = web_parent(path);
-        struct origin_stat above;
-        int found = dav_stat(origin, parent, &above);
-        if (found == -ENOENT || (!found && !S_ISDIR(above.version.mode)))
-            return -ENOENT;
-        *origin_detail() = detail;
-    }
-    if (rc)
-        return rc;
-    if (listing.items[0].sized) {
-        *st = listing.items[0].st;
-        return 0;
-    }
-    auto_free char *url = web_url(web, path, false);
-    return download_probe(
-        &(struct download){web->client, origin->traffic, url, path, .stat = reply_stat}, st);
-}
 
 /* -ENOENT also where the path holds the other type. */
 static int stat_as(struct web *web, const char *path, uint32_t type, struct origin_stat *st)
@@ -103,67 +42,6 @@ static int check_parent(struct web *web, const char *path)
     return *parent ? stat_as(web, parent, S_IFDIR, &st) : 0;
 }
 
-static int list_children(struct web *web, const char *path, struct listing *listing)
-{
-    int rc = propfind(web, path, true, listing);
-
-    return rc ?: S_ISDIR(listing->items[0].st.version.mode) ? 0 : -ENOENT;
-}
-
-static int dav_list(struct origin *origin, const char *path, origin_name_fn *each, void *context)
-{
-    auto_listing struct listing listing = {0};
-    struct map seen = {0};
-    int rc = list_children((struct web *)origin, path, &listing);
-
-    rc = rc ?: listing_give(&listing, &seen, true, each, context);
-    map_clear(&seen);
-    return rc;
-}
-
-static int change(struct web *web, struct request request, bool directory)
-{
-    auto_free char *url = web_url(web, request.path, directory);
-    auto_reply struct reply reply = {0};
-
-    request.url = url;
-    int rc = client_send(web->client, &request, &reply);
-    if (reply.status == 207)
-        return why_set(origin_detail(), -EIO, "HTTP 207: the server made only part of the change");
-    return rc;
-}
-
-static int upload(struct web *web, const char *path, const struct origin_source *source)
-{
-    /* Waiting for leave to send costs a round trip, which only a large body is worth. */
-    const char *const at_once[] = {"Expect:", NULL};
-
-    return change(web,
-                  (struct request){"PUT", NULL, path, TRAFFIC_create,
-                                   source->size < MIB ? at_once : NULL, .source = source,
-                                   .size = source->size},
-                  false);
-}
-
-static int erase(struct web *web, const char *path, bool directory)
-{
-    enum traffic_kind kind = directory ? TRAFFIC_rmdir : TRAFFIC_unlink;
-
-    return change(web, (struct request){"DELETE", NULL, path, kind, .changes = true}, directory);
-}
-
-/* -ESTALE if `to` is taken and may not be replaced. */
-static int move(struct web *web, const char *from, const char *to, bool directory, bool replace)
-{
-    auto_free char *target = web_url(web, to, directory);
-    auto_free char *destination = text_format("Destination: %s", target);
-    const char *const headers[] = {destination, replace ? "Overwrite: T" : "Overwrite: F", NULL};
-
-    return change(web,
-                  (struct request){"MOVE", NULL, from, TRAFFIC_rename, headers, .changes = true},
-                  directory);
-}
-
 static int dav_mkdir(struct origin *origin, const char *path, const struct origin_attrs *attrs,
                      struct origin_stat *st)
 {
@@ -175,56 +53,108 @@ static int dav_mkdir(struct origin *origin, const char *path, const struct origi
         return rc ?: -EEXIST;
     if ((rc = check_parent(web, path)))
         return rc;
-    rc = change(web, (struct request){"MKCOL", NULL, path, TRAFFIC_mkdir, .changes = true}, true);
+    rc = dav_make_collection(web, path);
     /* 405 means either that the name is taken, or that the server is read-only. */
     if (rc == -EOPNOTSUPP && !dav_stat(origin, path, &there))
         return -EEXIST;
     return rc ?: web_half_done(dav_stat(origin, path, st));
 }
 
-/* Gives the uploaded temporary its name. `ours` is the temporary's stat. */
-static int publish(struct web *web, struct origin_put *put, struct origin_stat *ours)
+static bool takes_turns(const struct web *web)
 {
-    struct origin_stat there;
-    int rc = dav_stat(&web->origin, put->temporary, ours);
+    return web->server == SERVER_XROOTD;
+}
 
-    if (rc == -ENOENT || (!rc && ours->version.size != put->source.size))
+static int check_upload(struct web *web, const char *path, uint64_t size, struct origin_stat *st)
+{
+    int rc = dav_stat(&web->origin, path, st);
+
+    if (rc == -ENOENT || (!rc && st->version.size != size))
         return why_set(origin_detail(), -EIO, "the server did not keep all that was uploaded");
-    if (rc)
-        return rc;
-    rc = dav_stat(&web->origin, put->path, &there);
+    return rc;
+}
+
+/* Gives the uploaded file its name. `there` is what that replaces, or stays zeroed. */
+static int publish(struct web *web, struct origin_put *put, const char *upload,
+                   const struct version *ours, struct origin_stat *there)
+{
+    int rc = dav_stat(&web->origin, put->path, there);
     bool taken = !rc;
-    if (rc != -ENOENT && (rc = rc ?: web_may_replace(put, &there.version)))
+
+    if (rc != -ENOENT && (rc = rc ?: web_may_replace(put, &there->version)))
         return rc;
-    if (put->publishing && (rc = put->publishing(put->context, &ours->version)))
+    if (put->publishing && (rc = put->publishing(put->context, ours)))
         return rc;
-    return move(web, put->temporary, put->path, false, taken);
+    rc = dav_move(web, upload, put->path, false, taken);
+    return rc == -ENOENT && takes_turns(web)
+               ? why_set(origin_detail(), -EAGAIN, "another node did not wait for this upload")
+               : rc;
+}
+
+/* A server that misreads Destination says that all went well. Where the path has nothing to
+ * misread, a file that is not there has been taken away by whoever waited for it. */
+static int check_arrival(struct web *web, const char *path, const struct version *replaced,
+                         struct origin_stat *ours)
+{
+    auto_free char *url = web_url(web, path, false);
+    struct origin_stat now;
+    int rc = dav_stat(&web->origin, path, &now);
+
+    if (strchr(url, '%') && (rc || (replaced->mode && version_same(replaced, &now.version) &&
+                                    !version_same_object(&ours->version, &now.version))))
+        return rc && rc != -ENOENT
+                   ? web_half_done(rc)
+                   : why_set(origin_detail(), -EIO,
+                             "the server has not put it under this name, and may not decode "
+                             "Destination; try a path of letters, digits and -._ only");
+    /* A move may change the ETag. Another size is another writer's file, which is not ours to
+     * claim as seen. */
+    if (!rc && now.version.size == ours->version.size)
+        *ours = now;
+    return 0;
+}
+
+static int dav_abandon(struct origin *origin, const char *path, const char *temporary)
+{
+    struct web *web = (struct web *)origin;
+
+    if (!takes_turns(web) || !temporary || server_check_path(web->server, path))
+        return 0;
+    auto_turn struct turn turn = turn_of(path, temporary);
+    return turn_abandon(web, &turn);
 }
 
 static int dav_put(struct origin *origin, struct origin_put *put, struct origin_stat *st)
 {
     struct web *web = (struct web *)origin;
-    struct origin_stat ours, now;
+    auto_turn struct turn turn = turn_of(put->path, put->temporary);
+    const bool turns = takes_turns(web);
+    const char *upload = turns ? turn.waiting : put->temporary;
+    struct origin_stat ours, there = {0};
 
     put->litter = false;
     if (put->link || !S_ISREG(put->attrs.mode))
         return why_set(origin_detail(), -EOPNOTSUPP, "WebDAV holds only files and directories");
-    int rc = check_parent(web, put->path);
+    int rc = server_check_path(web->server, put->path) ?: check_parent(web, put->path);
     if (rc)
         return rc;
-    rc = upload(web, put->temporary, &put->source) ?: publish(web, put, &ours);
+    rc =
+        dav_upload(web, upload, &put->source) ?: check_upload(web, upload, put->source.size, &ours);
+    if (!rc && turns)
+        rc = turn_take(web, &turn);
+    rc = rc ?: publish(web, put, turns ? turn.held : upload, &ours.version, &there);
     if (rc) {
         struct why detail = *origin_detail();
-        int erased = erase(web, put->temporary, false);
+        int erased = turns ? turn_abandon(web, &turn) : dav_erase(web, upload, false);
         put->litter = erased && erased != -ENOENT;
         *origin_detail() = detail;
         return rc;
     }
-    /* A move may change the ETag. Another size is another writer's file, which is not ours to
-     * claim as seen. */
-    bool moved = !dav_stat(origin, put->path, &now) && now.version.size == ours.version.size;
-    *st = moved ? now : ours;
-    return 0;
+    if (turns)
+        turn_end(web, &turn);
+    if (!(rc = check_arrival(web, put->path, &there.version, &ours)))
+        *st = ours;
+    return rc;
 }
 
 /* -ENOTEMPTY unless the directory looks empty. A probe, which a killed daemon may have left, does
@@ -232,31 +162,40 @@ static int dav_put(struct origin *origin, struct origin_put *put, struct origin_
 static int check_empty(struct web *web, const char *directory, bool *probed)
 {
     auto_listing struct listing listing = {0};
-    int rc = list_children(web, directory, &listing);
+    int rc = dav_children(web, directory, &listing);
 
-    *probed = !rc && listing.count == 2 && !strcmp(listing.items[1].name, PROBE);
-    return rc ?: listing.count == 1 || *probed ? 0 : -ENOTEMPTY;
+    *probed = false;
+    for (size_t i = 1; !rc && i < listing.count; i++)
+        if (!strcmp(listing.items[i].name, PROBE))
+            *probed = true;
+        else if (!takes_turns(web) || !turn_sweep(web, directory, &listing.items[i]))
+            rc = -ENOTEMPTY;
+    return rc;
 }
 
-/* Finds out, in a directory that looks empty, whether listings show dot files. */
-static int test_dot_files(struct dav *dav, const char *directory)
+/* Finds out, in a directory that looks empty, whether its listing shows a dot file. */
+static int test_listing(struct dav *dav, const char *directory, bool *listed)
 {
     auto_free char *path = path_join(directory, PROBE);
-    bool listed;
-    int rc = upload(&dav->web, path, &(struct origin_source){0});
+    int rc = dav_upload(&dav->web, path, &(struct origin_source){0});
 
+    *listed = false;
     /* Removing must work on a full server, so take the careful way this once. */
     if (rc)
         return origin_lasting(rc) ? 0 : rc;
-    rc = check_empty(&dav->web, directory, &listed);
-    int erased = erase(&dav->web, path, false);
+    rc = check_empty(&dav->web, directory, listed);
+    int erased = dav_erase(&dav->web, path, false);
     if (rc || (erased && erased != -ENOENT))
         return rc ?: erased;
     /* Another node has taken the probe away, so its absence from the listing says nothing. */
-    if (erased && !listed)
+    if (erased && !*listed)
         return -EAGAIN;
-    if (atomic_exchange(&dav->dot_files, listed ? DOTS_LISTED : DOTS_HIDDEN) == DOTS_UNTESTED &&
-        !listed)
+    /* dCache answers a listing that fails as if the directory were empty, so it is tested each
+     * time. */
+    if (dav->web.server == SERVER_DCACHE)
+        return *listed ? 0 : why_set(origin_detail(), -EAGAIN, "the server cannot list it");
+    if (atomic_exchange(&dav->dot_files, *listed ? DOTS_LISTED : DOTS_HIDDEN) == DOTS_UNTESTED &&
+        !*listed)
         log_warning("%s hides dot files, so no directory is known to be empty; removed ones are "
                     "kept there as .stagefs-removed-*",
                     dav->web.origin.name);
@@ -265,18 +204,19 @@ static int test_dot_files(struct dav *dav, const char *directory)
 
 static int remove_directory(struct dav *dav, const char *path)
 {
-    bool probed;
+    const enum dot_files dot_files = dav->dot_files;
+    bool probed, empty = dot_files == DOTS_LISTED;
     int rc = check_empty(&dav->web, path, &probed);
 
-    if (!rc && dav->dot_files == DOTS_UNTESTED)
-        rc = test_dot_files(dav, path);
+    if (!rc && dot_files == DOTS_UNTESTED)
+        rc = test_listing(dav, path, &empty);
     if (rc)
         return rc;
-    if (dav->dot_files == DOTS_LISTED)
-        return erase(&dav->web, path, true);
+    if (empty)
+        return dav_erase(&dav->web, path, true);
     auto_free char *name = text_format(".stagefs-removed-%" PRIx64 "-%x", clock_wall(), getpid());
     auto_free char *parent = web_parent(path), *aside = path_join(parent, name);
-    return move(&dav->web, path, aside, true, false);
+    return dav_move(&dav->web, path, aside, true, false);
 }
 
 static int dav_remove(struct origin *origin, const char *path, uint32_t type,
@@ -291,7 +231,40 @@ static int dav_remove(struct origin *origin, const char *path, uint32_t type,
     if (S_ISDIR(there.version.mode) != S_ISDIR(type) ||
         (seen && !version_same(seen, &there.version)))
         return -ESTALE;
-    return S_ISDIR(type) ? remove_directory((struct dav *)origin, path) : erase(web, path, false);
+    return S_ISDIR(type) ? remove_directory((struct dav *)origin, path)
+                         : dav_erase(web, path, false);
+}
+
+static int move_if_free(struct web *web, const char *from, const char *to, bool directory,
+                        const struct version *replaces)
+{
+    struct origin_stat there;
+    int rc = dav_stat(&web->origin, to, &there);
+    bool replace = !rc && !directory && replaces && version_same(replaces, &there.version);
+
+    if (rc != -ENOENT && !replace)
+        return rc ?: -EEXIST;
+    rc = dav_move(web, from, to, directory, replace);
+    return rc == -ESTALE || rc == -ENOTEMPTY || rc == -EISDIR ? -EEXIST : rc;
+}
+
+/* The file keeps its name until it gets the new one, so an empty one holds the turn for it. */
+static int move_in_turn(struct web *web, const char *from, const char *to,
+                        const struct version *replaces)
+{
+    auto_free char *temporary =
+        text_format("%.*s.stagefs-%016" PRIx64 "-moves", (int)(path_name(to) - to), to,
+                    text_hash(0, from, strlen(from)));
+    auto_turn struct turn turn = turn_of(to, temporary);
+    int rc = dav_upload(web, turn.waiting, &(struct origin_source){0}) ?: turn_take(web, &turn);
+
+    /* Renaming must work on a full server, where nobody else can make the name either. */
+    if (!rc || rc == -ENOSPC || rc == -EDQUOT)
+        rc = move_if_free(web, from, to, false, replaces);
+    struct why detail = *origin_detail();
+    turn_abandon(web, &turn);
+    *origin_detail() = detail;
+    return rc;
 }
 
 static int dav_rename(struct origin *origin, const char *from, const char *to, uint32_t type,
@@ -299,20 +272,14 @@ static int dav_rename(struct origin *origin, const char *from, const char *to, u
 {
     struct web *web = (struct web *)origin;
     struct origin_stat there;
-    bool directory = S_ISDIR(type), replace = false;
-    int rc = stat_as(web, from, type, &there);
+    auto_free char *parent = web_parent(to);
+    int rc = server_check_path(web->server, to) ?: stat_as(web, from, type, &there);
 
-    if (rc)
+    if (rc || (!path_within(from, parent) && (rc = check_parent(web, to))))
         return rc;
-    rc = dav_stat(origin, to, &there);
-    if (rc == -ENOENT)
-        rc = check_parent(web, to);
-    else if (!rc && !directory && replaces && version_same(replaces, &there.version))
-        replace = true;
-    else if (!rc)
-        rc = -EEXIST;
-    rc = rc ?: move(web, from, to, directory, replace);
-    return rc == -ESTALE ? -EEXIST : rc ?: web_half_done(dav_stat(origin, to, st));
+    rc = takes_turns(web) && !S_ISDIR(type) ? move_in_turn(web, from, to, replaces)
+                                            : move_if_free(web, from, to, S_ISDIR(type), replaces);
+    return rc ?: web_half_done(dav_stat(origin, to, st));
 }
 
 /* WebDAV has no place for a mode, an owner or a chosen mtime, as `can` says. */
@@ -320,18 +287,6 @@ static int dav_setattr(struct origin *origin, const char *path, const struct ori
                        struct origin_stat *st)
 {
     return dav_stat(origin, path, st);
-}
-
-static int check_root(struct web *web)
-{
-    struct origin_stat st;
-    int rc = dav_stat(&web->origin, "", &st);
-
-    if (rc == -EOPNOTSUPP)
-        return why_set(origin_detail(), rc, "the server has no WebDAV; mount it as http(s)://");
-    if (!rc && !S_ISDIR(st.version.mode))
-        return why_set(origin_detail(), -ENOTDIR, "it is a file; give its directory");
-    return rc;
 }
 
 int dav_open(const char *url, const struct origin_options *options, struct traffic *traffic,
@@ -347,6 +302,7 @@ int dav_open(const char *url, const struct origin_options *options, struct traff
                                           .rename = dav_rename,
                                           .remove = dav_remove,
                                           .setattr = dav_setattr,
+                                          .abandon = dav_abandon,
                                           .close = web_close};
     struct web *web = &NEW(struct dav)->web;
 
@@ -355,7 +311,9 @@ int dav_open(const char *url, const struct origin_options *options, struct traff
     int rc = web_start(web, url, options, why);
     if (!rc) {
         web->origin.name = text_format("dav%s", web->base + strlen("http"));
-        rc = check_root(web);
+        rc = dav_meet(web);
     }
+    if (!rc)
+        server_warn(web->server, web->origin.name);
     return web_started(web, rc, origin, why);
 }

@@ -12,6 +12,7 @@ struct download {
     const char *url, *path;
     const struct signing *signing;
     download_stat_fn *stat;
+    bool webdav; /* the server is known to answer a PROPFIND */
 };
 
 /* Asks for the first byte. Unlike HEAD, that works with a presigned URL and shows whether the

@@ -3,10 +3,9 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "origin/remote/dav.h"
 #include "origin/remote/download.h"
-#include "origin/remote/listing.h"
 #include "origin/remote/url.h"
-#include "origin/remote/web.h"
 #include "util/cleanup.h"
 #include "util/map.h"
 #include "util/units.h"
@@ -23,6 +22,9 @@ static int ask_directory(struct web *web, const char *path, struct reply *reply)
 static int http_stat(struct origin *origin, const char *path, struct origin_stat *st)
 {
     struct web *web = (struct web *)origin;
+    if (web->webdav)
+        return dav_stat(origin, path, st);
+
     auto_free char *url = web_url(web, path, false);
     struct download download = {web->client, origin->traffic, url, path, .stat = reply_stat};
     auto_reply struct reply reply = {0};
@@ -33,6 +35,8 @@ static int http_stat(struct origin *origin, const char *path, struct origin_stat
         rc = ask_directory(web, path, &reply) ?: -EISDIR;
         rc = origin_lasting(rc) ? -ENOENT : rc;
     }
+    if (!rc)
+        web_note_version(web, &st->version);
     if (rc != -EISDIR)
         return rc;
     *st = web_stat(S_IFDIR);
@@ -43,6 +47,9 @@ static int http_stat(struct origin *origin, const char *path, struct origin_stat
 static int http_list(struct origin *origin, const char *path, origin_name_fn *each, void *context)
 {
     struct web *web = (struct web *)origin;
+    if (web->webdav)
+        return dav_list(origin, path, each, context);
+
     auto_free char *url = web_url(web, path, true), *place = url_path(url);
     auto_reply struct reply reply = {0};
     auto_listing struct listing listing = {0};
@@ -91,6 +98,12 @@ static int check_root(struct web *web)
     auto_reply struct reply reply = {0};
     int rc = ask_directory(web, "", &reply);
 
+    /* These tell types and versions only through WebDAV. */
+    if (reply.server) {
+        int met = dav_meet(web);
+        if (met != -EOPNOTSUPP)
+            return met;
+    }
     if (rc == -ENOENT)
         log_warning("%s/ is not found; that is right only if the server cannot list", web->base);
     return rc == -ENOENT || rc == -EOPNOTSUPP || reply.status == 403 ? 0 : rc;

@@ -14,6 +14,7 @@
 #include "util/text.h"
 
 #define MOST_ITEMS 500000
+#define XROOTD_MARK "xmlns:lp3=\"LCGDM:\">"
 
 void listing_clear(struct listing *listing)
 {
@@ -164,15 +165,17 @@ static void dav_element(void *context, const char *path, const char *text)
 }
 
 /* nginx copies a name's bytes into <displayname>, where one that XML forbids would spoil the whole
- * listing. All that is read here is ASCII or percent-decoded, so such bytes can be encoded. */
-static void encode_odd_bytes(const char *bytes, size_t size, struct bytes *clean)
+ * listing. All that is read here is ASCII or percent-decoded, so such bytes can be encoded. Where
+ * links are `literal`, not encoded at all, so is the percent sign. */
+static void encode_odd_bytes(const char *bytes, size_t size, bool literal, struct bytes *clean)
 {
     size_t plain = size >= 3 && !memcmp(bytes, "\xef\xbb\xbf", 3) ? 3 : 0;
 
     for (size_t at = plain; at < size; at++) {
         unsigned char byte = bytes[at];
         char code[4];
-        if (byte < 0x7f && (byte >= ' ' || byte == '\t' || byte == '\r' || byte == '\n'))
+        if (byte < 0x7f && (byte >= ' ' || byte == '\t' || byte == '\r' || byte == '\n') &&
+            !(literal && byte == '%'))
             continue;
         snprintf(code, sizeof code, "%%%02X", byte);
         bytes_add(clean, bytes + plain, at - plain);
@@ -188,7 +191,10 @@ int listing_read_dav(const char *bytes, size_t size, const char *path, struct li
     struct dav_reader reader = {listing, path};
     auto_bytes struct bytes clean = {0};
 
-    encode_odd_bytes(bytes, size, &clean);
+    /* Its Server header would not do: proxies replace it, and plugins answer in their own way. */
+    if (memmem(bytes, size < 1024 ? size : 1024, XROOTD_MARK, strlen(XROOTD_MARK)))
+        listing->server = SERVER_XROOTD;
+    encode_odd_bytes(bytes, size, listing->server == SERVER_XROOTD, &clean);
     int rc = xml_read(clean.data, clean.size, dav_element, &reader, why);
     free(reader.href);
     if (rc)

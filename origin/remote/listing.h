@@ -4,6 +4,7 @@
 #pragma once
 
 #include "origin/origin.h"
+#include "origin/remote/server.h"
 
 struct listed {
     char *name; /* relative to what was listed, which is "" itself */
@@ -15,7 +16,8 @@ struct listed {
 struct listing {
     struct listed *items;
     size_t count, room;
-    char *next; /* S3: the token of the next page, or NULL */
+    char *next;         /* S3: the token of the next page, or NULL */
+    enum server server; /* WebDAV: who has written it */
 };
 
 void listing_clear(struct listing *listing);

@@ -55,6 +55,8 @@ void reply_add_line(struct reply *reply, const char *line, size_t size)
     value += strspn(value, " \t");
     for (size_t end = strlen(value); end && isblank((unsigned char)value[end - 1]);)
         value[--end] = 0;
+    if (!strcmp(name, "server"))
+        reply->server = server_named(value);
     bytes_add(&reply->headers, name, strlen(name) + 1);
     bytes_add(&reply->headers, value, strlen(value) + 1);
 }
@@ -120,6 +122,9 @@ int reply_error(const struct reply *reply)
         {429, EAGAIN},       {451, EACCES},    {507, ENOSPC}, {501, EOPNOTSUPP},
     };
 
+    int named = reply->server == SERVER_XROOTD ? server_xrootd_error(reply->body.data) : 0;
+    if (named)
+        return named;
     for (size_t i = 0; i < COUNT(codes); i++)
         if (!strcmp(codes[i].code, reply->code))
             return -codes[i].error;

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "origin/origin.h"
+#include "origin/remote/server.h"
 
 /* A growing run of bytes, always followed by a NUL once something was added. */
 struct bytes {
@@ -21,7 +22,8 @@ struct reply {
     long status;
     struct bytes headers; /* for each: the name in lower case, a NUL, the value, a NUL */
     struct bytes body;
-    char code[64]; /* of an XML error body: "NoSuchKey" */
+    enum server server; /* that gave it, or redirected to whoever did */
+    char code[64];      /* of an XML error body: "NoSuchKey" */
 };
 
 void reply_clear(struct reply *reply);

@@ -87,6 +87,13 @@ char *url_site(const char *url)
     return site;
 }
 
+size_t url_site_length(const char *url)
+{
+    size_t scheme = strcspn(url, ":/?#");
+
+    return strncmp(url + scheme, "://", 3) ? 0 : scheme + 3 + strcspn(url + scheme + 3, "/?#");
+}
+
 char *url_path(const char *url)
 {
     auto_url CURLU *parsed = parse(url);

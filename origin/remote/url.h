@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 
 #include "util/log.h"
 
@@ -13,6 +14,8 @@ char *url_decode(const char *text);
 
 /* "scheme://host:port" in lower case, which is what credentials are tied to. NULL for a bad URL. */
 char *url_site(const char *url);
+/* The length of "scheme://host:port" as the URL spells it. */
+size_t url_site_length(const char *url);
 /* The decoded path, without slashes at its ends. NULL for a bad URL. */
 char *url_path(const char *url);
 /* What a message may show: the URL without user, password and query. */

@@ -1,6 +1,7 @@
 #include "origin/remote/web.h"
 
 #include <errno.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -57,14 +58,29 @@ char *web_parent(const char *path)
     return must(strndup(path, slash ? slash - path : 0));
 }
 
+void web_note_version(struct web *web, const struct version *version)
+{
+    if (!S_ISREG(version->mode) || !version->size || version->stamp ||
+        atomic_exchange(&web->warned, true))
+        return;
+    log_warning(version->mtime == ORIGIN_NO_TIME
+                    ? "%s gives neither ETags nor times: a change that keeps a file's size goes "
+                      "unseen, even while the file is being read"
+                    : "%s gives no ETags: a change that keeps a file's size and the second of its "
+                      "mtime can go unseen",
+                web->origin.name);
+}
+
 int web_read(struct origin *origin, const char *path, const struct version *version,
              uint64_t offset, uint64_t size, origin_sink_fn *sink, void *context)
 {
     struct web *web = (struct web *)origin;
     auto_free char *url = web_url(web, path, false);
-    struct download download = {web->client, origin->traffic, url, path, .stat = reply_stat};
+    struct download download = {web->client, origin->traffic,    url,
+                                path,        .stat = reply_stat, .webdav = web->webdav};
 
-    return download_range(&download, version, offset, size, sink, context);
+    return server_check_path(web->server, path)
+               ?: download_range(&download, version, offset, size, sink, context);
 }
 
 int web_no_readlink(struct origin *origin, const char *path, char **target)

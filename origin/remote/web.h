@@ -7,6 +7,9 @@ struct web {
     struct origin origin;
     struct client *client;
     char *base; /* the URL of the root, without a final slash */
+    bool webdav;
+    enum server server;
+    _Atomic bool warned; /* of its versions */
 };
 
 /* Sets `base` and `client` from the root's http or https URL. */
@@ -22,6 +25,9 @@ void web_close(struct origin *origin);
 char *web_url(const struct web *web, const char *path, bool directory);
 /* The caller frees it. */
 char *web_parent(const char *path);
+
+/* Warns, once, if this is a file's version that can hide a change. */
+void web_note_version(struct web *web, const struct version *version);
 
 /* Calls that HTTP and WebDAV have in common. */
 int web_read(struct origin *origin, const char *path, const struct version *version,

@@ -1,0 +1,110 @@
+/* XRootD's MOVE is rename(2), whatever Overwrite says, so it replaces a file that has come since
+ * the last look. But rename(2) never replaces a directory that holds something. So a node uploads
+ * its file into a directory of its own, and moves that to one whose name follows from the file's.
+ * Whoever gets there looks at the name, and moves the file out, which lets the next node in.
+ *
+ * A node that stays too long has its file removed. Its move then fails, so it does no harm to take
+ * a live node for dead.
+ */
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "origin/remote/dav.h"
+#include "util/cleanup.h"
+#include "util/clock.h"
+#include "util/text.h"
+
+#define SUFFIX ".turn"
+#define FIRST_PAUSE_US 10000U
+#define PAUSES 10 /* each twice as long as the last: ten seconds in all */
+#define ABANDONED (SECOND * 3600 * 24 * 7)
+
+struct turn turn_of(const char *path, const char *temporary)
+{
+    const char *name = path_name(path);
+    struct turn turn = {text_format("%s" SUFFIX, temporary),
+                        text_format("%.*s.stagefs-%016" PRIx64 SUFFIX, (int)(name - path), path,
+                                    text_hash(0, name, strlen(name)))};
+
+    turn.waiting = path_join(turn.own, path_name(temporary));
+    turn.held = path_join(turn.shared, path_name(temporary));
+    return turn;
+}
+
+void turn_clear(struct turn *turn)
+{
+    free(turn->own);
+    free(turn->shared);
+    free(turn->waiting);
+    free(turn->held);
+}
+
+static int erase_if_there(struct web *web, const char *path, bool directory)
+{
+    int rc = dav_erase(web, path, directory);
+
+    /* XRootD removes only an empty directory. Another is the next node's turn. */
+    return rc == -ENOENT || rc == -ENOTEMPTY || rc == -EEXIST ? 0 : rc;
+}
+
+static int clear(struct web *web, const char *directory, const char *file)
+{
+    return (file ? erase_if_there(web, file, false) : 0) ?: erase_if_there(web, directory, true);
+}
+
+/* Leaves `file` NULL if the directory is empty or gone. */
+static int find_holder(struct web *web, const char *directory, char **file)
+{
+    auto_listing struct listing listing = {0};
+    int rc = dav_children(web, directory, &listing);
+
+    if (!rc && listing.count > 1)
+        *file = path_join(directory, listing.items[1].name);
+    return rc == -ENOENT ? 0 : rc;
+}
+
+int turn_take(struct web *web, const struct turn *turn)
+{
+    auto_free char *last = NULL;
+
+    for (unsigned tries = 0, pauses = 0; tries < 10 * PAUSES; tries++) {
+        auto_free char *holder = NULL;
+        int rc = dav_move(web, turn->own, turn->shared, true, false);
+        if (rc != -ENOTEMPTY && rc != -EEXIST && rc != -ESTALE)
+            return rc;
+        if ((rc = find_holder(web, turn->shared, &holder)))
+            return rc;
+        if (!holder || !last || strcmp(holder, last))
+            pauses = 0;
+        if (holder && pauses < PAUSES && strcmp(holder, turn->held))
+            usleep(FIRST_PAUSE_US << pauses++);
+        else if ((rc = clear(web, turn->shared, holder)))
+            return rc;
+        free(last);
+        last = TAKE(holder);
+    }
+    return why_set(origin_detail(), -EAGAIN, "other nodes keep writing this name");
+}
+
+void turn_end(struct web *web, const struct turn *turn)
+{
+    clear(web, turn->shared, NULL);
+}
+
+int turn_abandon(struct web *web, const struct turn *turn)
+{
+    return clear(web, turn->own, turn->waiting) ?: clear(web, turn->shared, turn->held);
+}
+
+bool turn_sweep(struct web *web, const char *directory, const struct listed *item)
+{
+    const struct version *version = &item->st.version;
+
+    if (!S_ISDIR(version->mode) || strncmp(item->name, ".stagefs-", strlen(".stagefs-")) ||
+        strcmp(strrchr(item->name, '.'), SUFFIX) || version->mtime > clock_wall() - ABANDONED)
+        return false;
+    auto_free char *path = path_join(directory, item->name), *holder = NULL;
+    return !find_holder(web, path, &holder) && !clear(web, path, holder);
+}
