@@ -81,6 +81,11 @@ static int refusal(void *stage, uid_t user, uint64_t held)
     return flush_refusal(flusher_of(stage), user, held);
 }
 
+static void covers_direct(void *stage, struct barrier *barrier, uint64_t ino)
+{
+    direct_sync_for(stage, barrier, ino);
+}
+
 static struct stage *stage_new(const struct stage_config *config, struct cache *cache)
 {
     struct stage *stage = NEW(struct stage);
@@ -95,7 +100,8 @@ static struct stage *stage_new(const struct stage_config *config, struct cache *
         core, stage->inodes,
         &(struct space_events){on_pressure, relieve, is_unflushed, count_held, refusal, stage});
     stage->fetcher = fetcher_new(core, stage->inodes, stage->space);
-    stage->flusher = flusher_new(core, stage->inodes, stage->space, stage->fetcher);
+    stage->flusher = flusher_new(core, stage->inodes, stage->space, stage->fetcher,
+                                 &(struct flush_events){covers_direct, stage});
     stage->locks =
         config->origin && rules_use(config->rules, RULE_THROUGH) ? locks_new(stage) : NULL;
     return stage;

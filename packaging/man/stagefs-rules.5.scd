@@ -73,7 +73,8 @@ A path has one of these:
 	So do *flock*(2) and *fcntl*(2) locks, which are taken at the origin. What
 	was changed under an exclusive lock is flushed before its release, and is
 	seen by the next holder. An origin without such locks gives *ENOLCK*. A
-	file that a directory origin has already is changed in place, by each write.
+	file that a directory origin has already is changed in place: once it is
+	locked by each write, and otherwise at its close, with a check for conflicts.
 
 It may also have any of these. A later line takes one back with *-private*,
 *-pin*, *-inplace* or *-ttl*.

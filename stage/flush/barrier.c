@@ -23,6 +23,13 @@ struct barrier {
     int error;
     bool passing, lenient;
     struct call_list waiters;
+    LIST_HEAD(, barrier_hold) holds; /* each counts as an entry of the wait */
+};
+
+struct barrier_hold {
+    struct barrier *barrier; /* NULL once that has given up */
+    uint64_t ino;
+    LIST_ENTRY(barrier_hold) all;
 };
 
 static struct barrier *barrier_of(struct wait *wait)
@@ -180,8 +187,45 @@ void barrier_start(struct barrier *barrier)
     schedule(barrier->flusher);
 }
 
+struct barrier_hold *flush_barrier_hold(struct barrier *barrier, uint64_t ino)
+{
+    struct barrier_hold *hold = NEW(struct barrier_hold);
+
+    *hold = (struct barrier_hold){barrier, ino};
+    LIST_INSERT_HEAD(&barrier->holds, hold, all);
+    barrier->wait.left.entries++;
+    barrier->total.entries++;
+    return hold;
+}
+
+/* Returns whether the barrier is one of the entry's user. */
+static bool end_hold(struct barrier_hold *hold, int error, const char *text)
+{
+    struct barrier *barrier = TAKE(hold->barrier);
+    const struct origin_user *user = user_stored(barrier->flusher, hold->ino);
+    const bool own = barrier->user == ALL_USERS || barrier->user == (user ? user->uid : 0);
+
+    if (error && own) {
+        auto_free char *path = entry_path_any(barrier->flusher->cache, hold->ino);
+        record(barrier, error, path, text, false);
+    }
+    LIST_REMOVE(hold, all);
+    if (!--barrier->wait.left.entries)
+        on_ended(&barrier->wait);
+    return own;
+}
+
+bool flush_barrier_release(struct barrier_hold *hold, int error)
+{
+    auto_free struct barrier_hold *ended = hold;
+
+    return ended->barrier && end_hold(ended, error, strerror(-error));
+}
+
 static void abandon(struct barrier *barrier)
 {
+    while (!LIST_EMPTY(&barrier->holds))
+        end_hold(LIST_FIRST(&barrier->holds), -ETIME, "the origin has not synced it yet");
     for (struct dirty_entry *dirty; (dirty = wait_first(&barrier->wait));)
         give_up(barrier, dirty, -ETIME,
                 dirty->failure ? dirty->failure->text : "the origin has not taken it yet");

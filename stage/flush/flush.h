@@ -14,8 +14,14 @@ struct flusher;
 struct barrier;
 struct task;
 
+struct flush_events {
+    /* The barrier of a task or a sync covers that direct file, which has nothing to flush. */
+    void (*covers_direct)(void *context, struct barrier *barrier, uint64_t ino);
+    void *context;
+};
+
 struct flusher *flusher_new(struct core *core, struct inodes *inodes, struct space *space,
-                            struct fetcher *fetcher);
+                            struct fetcher *fetcher, const struct flush_events *events);
 /* Goes on with what the last daemon left unflushed. */
 int flusher_recover(struct flusher *flusher, struct why *why);
 
@@ -98,6 +104,11 @@ int flush_first_since(struct flusher *flusher, struct call *call, uint64_t mark)
 int flush_others_first(struct flusher *flusher, struct call *call, uint64_t ino, bool below);
 /* Ends the call's barriers. */
 void flush_call_abandon(struct call *call);
+
+/* Keeps the barrier from ending until the release, which may come after it is freed. An error there
+ * is reported as the entry's; the result says whether the entry's user has been told. */
+struct barrier_hold *flush_barrier_hold(struct barrier *barrier, uint64_t ino);
+bool flush_barrier_release(struct barrier_hold *hold, int error);
 
 /* Other barriers. Each flushes what had changed when it began. These calls take the lock. */
 

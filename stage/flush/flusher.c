@@ -46,12 +46,12 @@ static unsigned activity(void *context, uint64_t ino)
 }
 
 struct flusher *flusher_new(struct core *core, struct inodes *inodes, struct space *space,
-                            struct fetcher *fetcher)
+                            struct fetcher *fetcher, const struct flush_events *events)
 {
     struct flusher *flusher = NEW(struct flusher);
 
-    *flusher =
-        (struct flusher){core, core->cache, inodes, space, fetcher, {core, activity, flusher}};
+    *flusher = (struct flusher){
+        core, core->cache, inodes, space, fetcher, {core, activity, flusher}, *events};
     gethostname(flusher->host, sizeof flusher->host - 1);
     flusher->host[strcspn(flusher->host, "./")] = 0;
     timer_init(core, &flusher->timer, schedule_on_time);

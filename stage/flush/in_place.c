@@ -57,11 +57,15 @@ static bool lets_others_in(const struct entry *entry)
 static bool may_update(const struct core *core, const struct entry *entry, const struct rule *rule)
 {
     bool overwrites = entry->flags & ENTRY_REWRITTEN || entry->sent < entry->seen.size;
-
     /* An empty copy saves no bytes, and its readers would take the first ones for the whole file.
      */
-    return (entry->seen.size || rule->inplace) && is_ordinary(core, entry, rule) &&
-           copy_serves(core->cache, entry, rule) && !(overwrites && lets_others_in(entry));
+    bool worth = entry->seen.size || rule->inplace;
+
+    /* An edit waits for a lock, and a lock file is emptied by all who are about to lock it. */
+    if (rule_locks_at_origin(core, rule))
+        worth = entry->size;
+    return worth && is_ordinary(core, entry, rule) && copy_serves(core->cache, entry, rule) &&
+           !(overwrites && lets_others_in(entry));
 }
 
 bool spills_in_place(const struct core *core, const struct entry *entry, const struct place *place)
@@ -69,7 +73,8 @@ bool spills_in_place(const struct core *core, const struct entry *entry, const s
     struct rule rule = link_rule(core, entry, place);
 
     return rule.kind != RULE_HOLD && rule.kind != RULE_MARKER &&
-           (rule.inplace || !(entry->flags & ENTRY_REWRITTEN)) && may_update(core, entry, &rule);
+           (rule_overwrites(core, &rule) || !(entry->flags & ENTRY_REWRITTEN)) &&
+           may_update(core, entry, &rule);
 }
 
 /* Loads the sum of the bytes that the origin's copy has, if that is known. */
@@ -101,14 +106,16 @@ static enum edit_kind choose(const struct flush_op *op, const struct entry *entr
                        entry_complete(core->cache, entry)
                    ? EDIT_CREATE
                    : EDIT_NONE;
+    in_place->same_inode = rule_locks_at_origin(core, &rule);
     if (!may_update(core, entry, &rule))
         return EDIT_NONE;
     in_place->sync_name = redo_of(core->cache, entry->ino) == REDO_NAME;
     in_place->unproven = (in_place->tallied || !in_place->listed) &&
                          !changes_listed(core->cache, entry) &&
                          load_prefix(core->cache, entry, &in_place->prefix);
-    return !(intent->taken & ENTRY_REWRITTEN) || in_place->unproven || rule.inplace ? EDIT_UPDATE
-                                                                                    : EDIT_NONE;
+    return !(intent->taken & ENTRY_REWRITTEN) || in_place->unproven || rule_overwrites(core, &rule)
+               ? EDIT_UPDATE
+               : EDIT_NONE;
 }
 
 static void add_range(struct in_place *in_place, struct range range)

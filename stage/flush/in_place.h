@@ -43,10 +43,11 @@ enum base {
 
 struct in_place {
     enum edit_kind kind;
-    bool listed;    /* `ranges` is all that has changed */
-    bool sync_name; /* see REDO_NAME */
-    bool tallied;   /* the kernel may overwrite the body unseen: see BLOB_PREFIX */
-    bool unproven;  /* it may have done so, and the edit depends on the sum of the first bytes */
+    bool same_inode; /* even a whole copy goes into the origin's own file */
+    bool listed;     /* `ranges` is all that has changed */
+    bool sync_name;  /* see REDO_NAME */
+    bool tallied;    /* the kernel may overwrite the body unseen: see BLOB_PREFIX */
+    bool unproven;   /* it may have done so, and the edit depends on the sum of the first bytes */
     uint64_t prefix;
     /* In order. The last is all that follows what the origin's copy shares with the body. */
     struct range *ranges;

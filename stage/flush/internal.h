@@ -20,6 +20,7 @@ struct flusher {
     struct space *space;
     struct fetcher *fetcher;
     struct planner planner;
+    struct flush_events events;
     char host[HOST_NAME_MAX + 1];
 
     uint64_t seq;     /* orders changes, attempts and barriers */

@@ -245,12 +245,11 @@ static void load_attrs(struct flusher *flusher, struct flush_op *op, const struc
     load_acls(flusher, op, entry);
     op->digest = digest_at_stake(flusher, &op->intent, entry->ino);
     op->exclusive = entry->flags & ENTRY_EXCLUSIVE;
-    op->opens_any = !op->exclusive && !entry->size && !entry->seen.mode && S_ISREG(entry->mode) &&
-                    flusher->core->config.origin->ops->open_direct &&
-                    entry_rule(flusher->core, entry).kind == RULE_THROUGH;
+    const struct rule own = entry_rule(flusher->core, entry);
+    op->opens_any = !op->exclusive && !entry->size && S_ISREG(entry->mode) &&
+                    rule_locks_at_origin(flusher->core, &own);
     op->removed = !entry->names;
-    op->alone =
-        kind == STEP_APPEND && !op->intent.replaced && entry_rule(flusher->core, entry).private;
+    op->alone = kind == STEP_APPEND && !op->intent.replaced && own.private;
     op->shared = entry->flags & ENTRY_APPENDED;
     if (S_ISLNK(entry->mode))
         op->target = blob_get(flusher->cache, BLOB_TARGET, entry->ino, NULL);

@@ -71,6 +71,27 @@ static bool concerns(const struct dirty_entry *dirty, uid_t user)
     return dirty_belongs_to(dirty, user) || dirty->mixed;
 }
 
+/* Either those at and below a path, or those of a task. */
+struct direct_scope {
+    struct flusher *flusher;
+    struct barrier *barrier;
+    const char *top;
+    const struct task *task;
+};
+
+static bool cover_if_direct(void *context, uint64_t ino)
+{
+    const struct direct_scope *scope = context;
+    struct flusher *flusher = scope->flusher;
+
+    if (!open_info(flusher->inodes, ino).direct)
+        return true;
+    auto_free char *path = entry_path_any(flusher->cache, ino);
+    if (scope->task ? map_get(&scope->task->changed, ino).key : path_within(path, scope->top))
+        flusher->events.covers_direct(flusher->events.context, scope->barrier, ino);
+    return true;
+}
+
 struct barrier *flush_sync(struct flusher *flusher, uid_t user, const char *path,
                            enum barrier_scope scope)
 {
@@ -88,6 +109,9 @@ struct barrier *flush_sync(struct flusher *flusher, uid_t user, const char *path
         else
             barrier_join(barrier, slot->pointer);
     }
+    if (scope == BARRIER_ALL)
+        open_files_each(flusher->inodes, cover_if_direct,
+                        &(struct direct_scope){flusher, barrier, path});
     uint64_t top = entry_at(flusher->cache, path);
     if (top && user == ALL_USERS)
         barrier_add(barrier, top);
@@ -199,6 +223,8 @@ struct barrier *flush_task_end(struct task *task)
     barrier_keep_to(barrier, task->user);
     map_each (slot, &task->changed)
         barrier_add(barrier, slot->key);
+    open_files_each(flusher->inodes, cover_if_direct,
+                    &(struct direct_scope){flusher, barrier, .task = task});
     order_end_task(flusher, task->number, &task->changed);
     task_free(task);
     barrier_start(barrier);

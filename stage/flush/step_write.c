@@ -236,6 +236,11 @@ static enum outcome put_whole(struct origin *origin, struct flush_op *op)
     request.attrs = op->attrs;
     if (op->snapshot)
         request.source = snapshot_source(op->snapshot, false, 0);
+    if (request.keep_owner && op->in_place && op->in_place->same_inode) {
+        rc = rewrite(origin, op, request);
+        if (intent->published || (rc != -ENOENT && rc != -EACCES && rc != -EPERM && rc != -ETXTBSY))
+            return conclude_put(origin, op, rc, false);
+    }
     rc = origin->ops->put(origin, &request, &op->st);
     if (rc == -EXDEV && request.link && !request.litter && origin->ops->copy)
         return step_copy(origin, op);

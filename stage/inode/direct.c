@@ -16,7 +16,7 @@ int open_file_begin_direct(struct open_file *file, struct entry *entry)
     file->inodes->usage.unmeasured -= TAKE_AS(file->unmeasured, 0);
     file->stored = 0;
     file->direct = true;
-    file->ahead = file->evicted = file->complete = false;
+    file->ahead = file->evicted = file->complete = file->outdated = false;
     file->writers = file->rewriters = 0;
     entry_writing_ended(entry);
     entry_log_agrees(entry);
@@ -26,9 +26,18 @@ int open_file_begin_direct(struct open_file *file, struct entry *entry)
     return 0;
 }
 
-void open_file_end_direct(struct open_file *file)
+void open_file_end_direct(struct open_file *file, unsigned writers, unsigned rewriters,
+                          bool outdated)
 {
+    struct entry entry;
+
     file->direct = false;
+    if (!writers || !entry_get(file->inodes->cache, file->ino, &entry))
+        return;
+    open_file_add_writer(file, &entry);
+    file->writers = writers;
+    file->rewriters = rewriters;
+    file->outdated = outdated;
 }
 
 void learn_direct(struct open_file *file, const struct origin_stat *st, int64_t time)

@@ -74,6 +74,19 @@ struct rule link_rule(const struct core *core, const struct entry *entry,
                       const struct place *place);
 /* The rule of the name that leaves soonest; for a removed entry, that of its name there. */
 struct rule entry_rule(const struct core *core, const struct entry *entry);
+/* Whether locks are taken at the origin. They belong to its inode, which a flush must then keep. */
+static inline bool rule_locks_at_origin(const struct core *core, const struct rule *rule)
+{
+    return rule->kind == RULE_THROUGH && core->config.origin &&
+           core->config.origin->ops->open_direct;
+}
+
+/* Whether an existing file is overwritten in place. */
+static inline bool rule_overwrites(const struct core *core, const struct rule *rule)
+{
+    return rule->inplace || rule_locks_at_origin(core, rule);
+}
+
 /* Whether this is a temporary of any stagefs mount: .stagefs-IDENTITY-NUMBER.tmp */
 bool name_hidden(const char *name);
 
@@ -295,7 +308,9 @@ void open_files_measure(struct inodes *inodes);
 
 /* Puts the entry. -EBUSY if it is unflushed, -EAGAIN while it is being fetched, or -EOPNOTSUPP. */
 int open_file_begin_direct(struct open_file *file, struct entry *entry);
-void open_file_end_direct(struct open_file *file);
+/* It has so many writers from now on. If they are `outdated`, their first change is a conflict. */
+void open_file_end_direct(struct open_file *file, unsigned writers, unsigned rewriters,
+                          bool outdated);
 /* It had those attributes at `time`. */
 void learn_direct(struct open_file *file, const struct origin_stat *st, int64_t time);
 /* Waits for the kernel, which may first send writes: call it without the lock. */

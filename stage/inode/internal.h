@@ -79,6 +79,7 @@ struct open_file {
     bool ahead;         /* the body may hold space past its end */
     bool noted_read;    /* it is in `read` */
     bool direct;        /* see direct.c */
+    bool outdated;      /* the origin's file changed after its writers had opened it */
     bool evicted;       /* bytes that may have been read are gone */
     uint64_t stored, unmeasured;
     int64_t stated; /* when the origin gave the attributes of a direct file */

@@ -211,6 +211,7 @@ void open_file_drop_writer(struct open_file *file, struct entry *entry)
         return;
     }
     entry_writing_ended(entry);
+    file->outdated = false;
     if (TAKE_AS(file->ahead, false))
         trim(file, entry);
     open_file_measure(file, entry);
@@ -232,9 +233,12 @@ void open_file_dirty(struct open_file *file, struct call *call, struct entry *en
     bool listed = changes_listed(cache, entry);
 
     if (range.start < entry->sent && !(entry->flags & ENTRY_REWRITTEN)) {
+        struct rule rule = entry_rule(file->inodes->core, entry);
         changes_unlist(cache, entry->ino);
-        listed = entry_rule(file->inodes->core, entry).inplace;
+        listed = rule_overwrites(file->inodes->core, &rule);
     }
+    if (TAKE_AS(file->outdated, false))
+        entry_log_diverged(entry);
     if (range.start < entry->sent && listed)
         changes_add(cache, entry, range);
     entry_bytes_changed(entry, range.start);

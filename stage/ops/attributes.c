@@ -109,7 +109,7 @@ static int change_attributes(struct stage *stage, struct call *call, uint64_t in
                                  S_ISDIR(entry.mode) &&
                                      change->set & (CHANGE_MODE | CHANGE_UID | CHANGE_GID));
     if (!rc && change->set & CHANGE_SIZE)
-        rc = direct_for_entry(stage, call, &entry, &rule, true);
+        rc = direct_for_change(stage, call, ino, change->set & CHANGE_BY_HANDLE);
     /* The origin sets the times and the mode that go with it. */
     if (rc > 0)
         return direct_resize(stage, call, &entry, change->size, change->set & CHANGE_BY_HANDLE);

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <string.h>
 
-#define FETCH_POLL (10 * MILLISECOND)
+#include "util/text.h"
 
 struct direct_file *direct_find(const struct stage *stage, uint64_t ino)
 {
@@ -15,7 +15,7 @@ struct channel *channel_new(int access, int fallback)
 {
     struct channel *channel = NEW(struct channel);
 
-    *channel = (struct channel){{0}, 1, access, fallback, PTHREAD_MUTEX_INITIALIZER};
+    *channel = (struct channel){{0}, 1, 0, access, fallback, PTHREAD_MUTEX_INITIALIZER};
     return channel;
 }
 
@@ -56,29 +56,41 @@ int direct_begin(struct stage *stage, struct call *call, uint64_t ino, const cha
     if (!entry_load(stage->inodes, ino, &entry) || entry.flags & ENTRY_FIXED)
         return -EOPNOTSUPP;
     struct open_file *open = open_file_hold(stage->inodes, &entry);
+    const struct open_info was = open_info(stage->inodes, ino);
     int rc = open_file_begin_direct(open, &entry);
     if (rc) {
         open_file_release(open);
         return rc == -EAGAIN
-                   ? call_park(stage->core, call, &stage->reopeners, clock_now() + FETCH_POLL)
+                   ? call_park(stage->core, call, &stage->reopeners, clock_now() + DIRECT_POLL)
                    : rc;
     }
     struct direct_file *file = NEW(struct direct_file);
-    *file = (struct direct_file){stage, ino, entry.seen.id, open, must(strdup(path))};
+    *file = (struct direct_file){stage,
+                                 ino,
+                                 entry.seen.id,
+                                 open,
+                                 must(strdup(path)),
+                                 .writers = was.writers,
+                                 .rewriters = was.rewriters};
     map_put(&stage->direct_files, ino)->pointer = file;
     flush_review(stage->flusher, ino);
     return 0;
 }
 
-void direct_review(struct stage *stage, uint64_t ino)
+int direct_begin_locked(struct stage *stage, struct call *call, uint64_t ino, const char *path)
 {
-    struct direct_file *file = direct_find(stage, ino);
+    int rc = direct_begin(stage, call, ino, path);
 
-    if (!file || file->users || open_info(stage->inodes, ino).opens)
-        return;
-    map_remove(&stage->direct_files, ino);
-    channel_release(stage, file->first);
-    open_file_end_direct(file->open);
+    if (!rc)
+        direct_find(stage, ino)->locked = true;
+    return rc;
+}
+
+void direct_end(struct direct_file *file, bool outdated)
+{
+    map_remove(&file->stage->direct_files, file->ino);
+    channel_release(file->stage, file->first);
+    open_file_end_direct(file->open, file->writers, file->rewriters, outdated);
     open_file_release(file->open);
     free(file->path);
     free(file);
@@ -114,7 +126,9 @@ int work_sync(struct work *work, struct origin_direct *file)
     uint64_t changes = work->file->changes;
     int rc = changes > work->file->synced ? file->ops->sync(file) : 0;
 
-    if (!rc)
+    if (rc)
+        work->file->sync_error = rc;
+    else
         work->file->synced = changes;
     return rc;
 }
@@ -184,7 +198,7 @@ static struct work *work_start(const struct call *call, const struct work *model
     struct core *core = file->stage->core;
 
     file->users++;
-    channel_share(work->channel);
+    channel_share(work->channel)->id = file->id;
     work->source = channel_share(file->first);
     work->path = entry_path(core->cache, file->ino, THERE) ?: must(strdup(file->path));
     if (bytes)
@@ -218,4 +232,53 @@ void work_abandon(struct call *call)
         work_free(work);
     else if (work)
         work->abandoned = true;
+}
+
+static void tell_barrier(struct work *work)
+{
+    if (flush_barrier_release(work->hold, work->rc ?: work->file->sync_error))
+        work->file->sync_error = 0;
+}
+
+static bool unsynced(const struct direct_file *file)
+{
+    return file->first && file->changes > file->synced;
+}
+
+/* No call waits for it. */
+static void sync_apart(struct direct_file *file, struct barrier_hold *hold)
+{
+    const struct work work = {
+        "fsync",          file, file->first, work_sync, hold ? tell_barrier : NULL, .hold = hold,
+        .abandoned = true};
+
+    work_start(&(struct call){0}, &work, NULL);
+}
+
+void direct_sync_for(struct stage *stage, struct barrier *barrier, uint64_t ino)
+{
+    struct direct_file *file = direct_find(stage, ino);
+
+    if (unsynced(file) || file->sync_error)
+        sync_apart(file, flush_barrier_hold(barrier, ino));
+}
+
+void direct_review(struct stage *stage, uint64_t ino)
+{
+    struct direct_file *file = direct_find(stage, ino);
+
+    if (!file || file->users || open_info(stage->inodes, ino).opens)
+        return;
+    /* A mapping is written back after its file's close. */
+    if (unsynced(file) && !TAKE_AS(file->ending, true)) {
+        sync_apart(file, NULL);
+        return;
+    }
+    if (file->sync_error) {
+        auto_free char *text =
+            text_format("the origin could not sync it: %s; check what was written under its lock",
+                        strerror(-file->sync_error));
+        flush_conflict(stage->flusher, ino, file->path, text);
+    }
+    direct_end(file, false);
 }

@@ -7,11 +7,6 @@
 #define JUST_FOUND (10 * SECOND)
 #define MOST_FOUND 1024
 
-static bool may_be_direct(const struct stage *stage, const struct rule *rule)
-{
-    return rule->kind == RULE_THROUGH && stage->core->config.origin->ops->open_direct;
-}
-
 bool direct_is(const struct stage *stage, uint64_t ino)
 {
     return stage->direct_files.count && direct_find(stage, ino);
@@ -19,7 +14,7 @@ bool direct_is(const struct stage *stage, uint64_t ino)
 
 void direct_note_lookup(struct stage *stage, const struct entry *entry, const struct rule *rule)
 {
-    if (!may_be_direct(stage, rule) || !S_ISREG(entry->mode) || entry->size ||
+    if (!rule_locks_at_origin(stage->core, rule) || !S_ISREG(entry->mode) || entry->size ||
         rule_ttl(stage->core, rule))
         return;
     if (stage->just_found.count >= MOST_FOUND) {
@@ -39,37 +34,49 @@ bool direct_just_removed(const struct stage *stage, const struct entry *entry)
            map_get(&stage->just_found, entry->ino).pointer;
 }
 
-/* Returns whether the file is direct now, or PARKED. One that cannot be is cached like others. */
-static int begin_for_change(struct stage *stage, struct call *call, const struct entry *entry)
+static int perform_nothing(struct work *work, struct origin_direct *file)
 {
-    auto_free char *path = entry_path(stage->cache, entry->ino, THERE);
-
-    if (!entry->names || (!path && !(entry->flags & ENTRY_INTENT)))
-        return false;
-    int rc = direct_begin(stage, call, entry->ino, path ?: "");
-    return rc == PARKED ? rc : !rc;
+    return 0;
 }
 
-int direct_for_entry(struct stage *stage, struct call *call, const struct entry *entry,
-                     const struct rule *rule, bool changing)
+int direct_for_change(struct stage *stage, struct call *call, uint64_t ino, bool overwrites)
 {
-    if (direct_is(stage, entry->ino))
-        return true;
-    return changing && S_ISREG(entry->mode) && may_be_direct(stage, rule)
-               ? begin_for_change(stage, call, entry)
-               : false;
-}
-
-int direct_for_write(struct stage *stage, struct call *call, const struct handle *handle)
-{
+    struct direct_file *file = stage->direct_files.count ? direct_find(stage, ino) : NULL;
     struct entry entry;
 
-    if (direct_is(stage, handle->ino))
+    /* A lock would never get its turn beside changes that keep coming. */
+    if (!file && locks_await_flush(stage, ino)) {
+        auto_free char *path = entry_path_any(stage->cache, ino);
+        int rc = direct_begin_locked(stage, call, ino, path);
+        return rc == PARKED ? rc : !rc;
+    }
+    if (!file || file->locked || !entry_get(stage->cache, ino, &entry) || !entry.names)
+        return file != NULL;
+    const struct work look = {"stat", file, file->first, perform_nothing, .stats = true};
+    if (file->first && work_call(call, &look, NULL) == PARKED)
+        return PARKED;
+    work_abandon(call);
+    if ((file = direct_find(stage, ino)) && file->users)
+        return call_park(stage->core, call, &stage->reopeners, clock_now() + DIRECT_POLL);
+    if (file)
+        direct_end(file, overwrites && !version_same_object(&file->opened, &entry.seen));
+    return call_restart(stage->core, call);
+}
+
+int direct_for_open(struct stage *stage, struct call *call, const struct entry *entry,
+                    const struct rule *rule, int flags)
+{
+    if (flags & O_TRUNC)
+        return direct_for_change(stage, call, entry->ino, false);
+    if (direct_is(stage, entry->ino))
         return true;
-    if (!handle->path || !entry_load(stage->inodes, handle->ino, &entry))
+    if ((flags & O_ACCMODE) == O_RDONLY || !S_ISREG(entry->mode) || !entry->names ||
+        !rule_locks_at_origin(stage->core, rule) || flush_is_pending(stage->flusher, entry->ino) ||
+        open_info(stage->inodes, entry->ino).writers)
         return false;
-    struct rule rule = entry_rule(stage->core, &entry);
-    return direct_for_entry(stage, call, &entry, &rule, true);
+    auto_free char *path = entry_path(stage->cache, entry->ino, THERE);
+    int rc = path ? direct_begin(stage, call, entry->ino, path) : -ENOENT;
+    return rc == PARKED ? rc : !rc;
 }
 
 bool direct_prepare(struct stage *stage, const struct entry *entry, const struct rule *rule,
@@ -80,7 +87,7 @@ bool direct_prepare(struct stage *stage, const struct entry *entry, const struct
     handle->access = opening->flags & O_ACCMODE;
     if (rule->kind == RULE_THROUGH && entry->names)
         handle->path = entry_path_any(stage->cache, entry->ino);
-    if ((!may_be_direct(stage, rule) && !direct_is(stage, entry->ino)) ||
+    if ((!rule_locks_at_origin(stage->core, rule) && !direct_is(stage, entry->ino)) ||
         open_info(stage->inodes, entry->ino).passthrough)
         return false;
     /* Other nodes change the bytes, and move the end, without the kernel's knowledge. */
@@ -91,8 +98,12 @@ bool direct_prepare(struct stage *stage, const struct entry *entry, const struct
 
 void direct_release(struct stage *stage, struct handle *handle)
 {
-    if (direct_is(stage, handle->ino))
-        handle->writer = handle->rewriter = false;
+    struct direct_file *file = direct_find(stage, handle->ino);
+
+    if (file) {
+        file->writers -= TAKE_AS(handle->writer, false);
+        file->rewriters -= TAKE_AS(handle->rewriter, false);
+    }
     channel_release(stage, handle->channel);
     free(handle->path);
 }
@@ -101,9 +112,13 @@ void direct_release(struct stage *stage, struct handle *handle)
 static int call_on(struct stage *stage, struct call *call, uint64_t ino, struct handle *handle,
                    struct work work, const void *bytes)
 {
-    if (handle && !handle->channel)
-        handle->channel = channel_new(handle->access, handle->access);
     work.file = direct_find(stage, ino);
+    /* While it was cached, a conflict may have made it another file. */
+    if (handle &&
+        (!handle->channel || (handle->channel->id && handle->channel->id != work.file->id))) {
+        channel_release(stage, handle->channel);
+        handle->channel = channel_new(handle->access, handle->access);
+    }
     work.channel = handle ? handle->channel : channel_new(O_WRONLY, O_WRONLY);
     int rc = work_call(call, &work, bytes);
     if (!handle)
@@ -135,7 +150,15 @@ int direct_open(struct stage *stage, struct call *call, uint64_t ino, const stru
         return rc;
     struct open_file *file = open_file_hold(stage->inodes, &entry);
     struct handle *handle = opening->handle = NEW(struct handle);
-    *handle = (struct handle){file, ino, call->user, access != O_RDONLY};
+    *handle = (struct handle){file, ino, call->user, access != O_RDONLY,
+                              access != O_RDONLY && !(opening->flags & O_APPEND)};
+    work.file->ending = false;
+    work.file->writers += handle->writer;
+    work.file->rewriters += handle->rewriter;
+    if (handle->writer) {
+        work.file->opened = entry.seen;
+        flush_opened(stage->flusher, call, &entry);
+    }
     handle->channel = call->work->channel;
     handle->channel->users++;
     direct_prepare(stage, &entry, rule, opening);

@@ -78,10 +78,11 @@ int attributes_changed(struct stage *stage, struct call *call, struct entry *ent
 /* direct_io.c: files whose reads and writes go to the origin's own copy; see direct.h. */
 
 bool direct_is(const struct stage *stage, uint64_t ino);
-/* Both return whether the file is direct, as a change may make it; or PARKED. */
-int direct_for_entry(struct stage *stage, struct call *call, const struct entry *entry,
-                     const struct rule *rule, bool changing);
-int direct_for_write(struct stage *stage, struct call *call, const struct handle *handle);
+/* Both return whether the call is to be made at the origin, or PARKED. A change under no lock is
+ * not. It `overwrites` if it may rest on what an open handle has read. */
+int direct_for_open(struct stage *stage, struct call *call, const struct entry *entry,
+                    const struct rule *rule, int flags);
+int direct_for_change(struct stage *stage, struct call *call, uint64_t ino, bool overwrites);
 /* For every new handle. Returns whether it has chosen the I/O path, as the file may be direct. */
 bool direct_prepare(struct stage *stage, const struct entry *entry, const struct rule *rule,
                     struct opening *opening);
@@ -114,6 +115,8 @@ void work_abandon(struct call *call);
 /* locks.c: releases the locks of an open file description; ends a call's wait. */
 void locks_release(struct stage *stage, const struct handle *handle);
 void locks_call_ended(struct call *call);
+/* Whether a lock on the file waits for its flush. */
+bool locks_await_flush(const struct stage *stage, uint64_t ino);
 /* Removing a lock file lets the next one in, so it flushes as a release does. May park. */
 int locks_before_removal(struct stage *stage, struct call *call, uint64_t ino);
 

@@ -101,7 +101,7 @@ ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, 
 {
     core_lock(stage->core);
     call->user = handle->user;
-    int direct = direct_for_write(stage, call, handle);
+    int direct = direct_for_change(stage, call, handle->ino, offset != AT_END);
     if (direct) {
         direct = direct < 0 ? direct : direct_write(stage, call, handle, bytes, size, offset);
         core_unlock(stage->core);
@@ -169,7 +169,7 @@ int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, 
     if (mode & ~(zeroing | FALLOC_FL_KEEP_SIZE))
         return -EOPNOTSUPP;
     SERVING(stage, call);
-    int direct = direct_for_write(stage, call, handle);
+    int direct = direct_for_change(stage, call, handle->ino, true);
     if (direct)
         return direct < 0 ? direct : direct_allocate(stage, call, handle, mode, offset, size);
     passthrough_look(stage->inodes, handle->ino);

@@ -91,13 +91,18 @@ int origin_lock_attach(struct holder *holder, struct call *call, const struct ha
     if (holder->channel || holder->gone || holder->table.count ||
         origin_can(stage->core, ORIGIN_DISCARD) || !entry_load(stage->inodes, handle->ino, &entry))
         return 0;
+    auto_free char *name = entry.names ? entry_path_any(stage->cache, handle->ino) : NULL;
+    /* Its own lock would keep nobody out. */
+    if (name && handle->path && strstr(name, CONFLICT_MARK) && !strstr(handle->path, CONFLICT_MARK))
+        return refuse(stage, handle->path,
+                      "it was written before it was locked, and is in conflict");
     bool through = entry.names ? entry_rule(stage->core, &entry).kind == RULE_THROUGH
                                : entry.flags & ENTRY_DETACHED && handle->path;
     if (!through && !direct_find(stage, handle->ino))
         return 0;
-    auto_free char *name = entry.names ? entry_path_any(stage->cache, handle->ino) : NULL;
     const char *path = name ?: handle->path ?: "";
-    int rc = direct_begin(stage, call, handle->ino, path);
+    int rc = direct_begin_locked(stage, call, handle->ino, path);
+    holder->attaching = rc == PARKED;
     if (rc == PARKED)
         return rc;
     if (rc)

@@ -145,6 +145,16 @@ int op_close_locks(struct stage *stage, struct call *call, const struct handle *
     return 0;
 }
 
+bool locks_await_flush(const struct stage *stage, uint64_t ino)
+{
+    const struct locked_file *file = file_find(stage, ino);
+    const struct holder *holder = file ? LIST_FIRST(&file->holders) : NULL;
+
+    while (holder && !holder->attaching)
+        holder = LIST_NEXT(holder, of_file);
+    return holder;
+}
+
 int locks_before_removal(struct stage *stage, struct call *call, uint64_t ino)
 {
     const struct locked_file *file = file_find(stage, ino);

@@ -39,6 +39,7 @@ struct holder {
     unsigned works;          /* under way */
     bool busy;               /* one of those does not wait */
     bool gone;               /* the origin no longer has the file */
+    bool attaching;          /* its first lock waits for the file's flush */
     bool leaving;
     struct call leave;
     LIST_ENTRY(holder) of_file;

@@ -176,7 +176,7 @@ int op_open(struct stage *stage, struct call *call, uint64_t ino, struct opening
         rc = await_version(stage, call, &entry);
     rc = rc ? rc : fetch_entry(stage->fetcher, call, &entry, &rule, fresh_for_task(call, &rule));
     rc = rc ? rc : check_open(stage, call, &entry, opening->flags, writer);
-    rc = rc ? rc : direct_for_entry(stage, call, &entry, &rule, writer);
+    rc = rc ? rc : direct_for_open(stage, call, &entry, &rule, opening->flags);
     if (rc > 0)
         return direct_open(stage, call, ino, &rule, opening);
     rc = rc ? rc : try_version(stage, call, &entry, &rule, opening->flags);

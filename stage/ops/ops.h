@@ -156,6 +156,10 @@ int op_lock(struct stage *stage, struct call *call, const struct handle *handle,
 int op_close_locks(struct stage *stage, struct call *call, const struct handle *handle,
                    uint64_t owner);
 
+struct barrier;
+/* Has the barrier wait until a direct file's changes are durable. Needs the lock. */
+void direct_sync_for(struct stage *stage, struct barrier *barrier, uint64_t ino);
+
 struct reader;
 /* Returns false if the name does not fit. `next` is the offset after it. */
 typedef bool reader_fn(void *context, const char *name, uint64_t ino, uint32_t type, off_t next);
