@@ -208,9 +208,13 @@ static void mend_redirect(struct attempt *attempt)
     const char *theirs = location + site + strspn(location + site, "/");
     auto_free char *path = url_path(attempt->url);
 
-    if (!site || !path || !*path || strncmp(theirs, path, strlen(path)))
+    if (!site || !path || !*path)
         return;
-    const char *rest = theirs + strlen(path), *end = rest + (*rest == '/');
+    /* A header's value has lost the blanks at its end. */
+    size_t size = strnlen(theirs, strlen(path));
+    if (strncmp(theirs, path, size) || path[size + strspn(path + size, " \t")])
+        return;
+    const char *rest = theirs + size, *end = rest + (*rest == '/');
     if (*end && *end != '?')
         return;
     auto_free char *encoded = url_encode_path(path);

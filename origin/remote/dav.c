@@ -51,7 +51,7 @@ static int dav_mkdir(struct origin *origin, const char *path, const struct origi
 
     if (rc != -ENOENT)
         return rc ?: -EEXIST;
-    if ((rc = check_parent(web, path)))
+    if ((rc = server_check_new(web->server, path) ?: check_parent(web, path)))
         return rc;
     rc = dav_make_collection(web, path);
     /* 405 means either that the name is taken, or that the server is read-only. */
@@ -135,7 +135,7 @@ static int dav_put(struct origin *origin, struct origin_put *put, struct origin_
     put->litter = false;
     if (put->link || !S_ISREG(put->attrs.mode))
         return why_set(origin_detail(), -EOPNOTSUPP, "WebDAV holds only files and directories");
-    int rc = server_check_path(web->server, put->path) ?: check_parent(web, put->path);
+    int rc = server_check_new(web->server, put->path) ?: check_parent(web, put->path);
     if (rc)
         return rc;
     rc =
@@ -273,7 +273,7 @@ static int dav_rename(struct origin *origin, const char *from, const char *to, u
     struct web *web = (struct web *)origin;
     struct origin_stat there;
     auto_free char *parent = web_parent(to);
-    int rc = server_check_path(web->server, to) ?: stat_as(web, from, type, &there);
+    int rc = server_check_new(web->server, to) ?: stat_as(web, from, type, &there);
 
     if (rc || (!path_within(from, parent) && (rc = check_parent(web, to))))
         return rc;

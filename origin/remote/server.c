@@ -1,10 +1,12 @@
 #include "origin/remote/server.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <string.h>
 
 #include "origin/origin.h"
 #include "util/cleanup.h"
+#include "util/text.h"
 
 enum server server_named(const char *product)
 {
@@ -44,6 +46,15 @@ int server_check_path(enum server server, const char *path)
     json_auto_t *unicode = json_string(path);
     return unicode ? 0
                    : why_set(origin_detail(), -EILSEQ, "a name in dCache must be UTF-8; rename it");
+}
+
+int server_check_new(enum server server, const char *path)
+{
+    /* Its listings would show it one byte short. */
+    if (server == SERVER_XROOTD && strlen(path_name(path)) >= NAME_MAX)
+        return why_set(origin_detail(), -ENAMETOOLONG,
+                       "a name in XRootD has at most %d bytes; rename it", NAME_MAX - 1);
+    return server_check_path(server, path);
 }
 
 void server_warn(enum server server, const char *origin)

@@ -22,6 +22,19 @@ class Request(http.server.BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def handle_expect_100(self):
+        if not self.server.expecting:
+            return super().handle_expect_100()
+        self.server.seen.append((self.command, self.path, self.headers))
+        self.server.expecting(self)
+        self.drop()
+        return False
+
+    def client(self):
+        """The last common name in the client's certificate, or None."""
+        shown = self.connection.getpeercert()
+        return shown["subject"][-1][0][1] if shown else None
+
     def play(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with self.server.lock:
@@ -90,11 +103,16 @@ class Request(http.server.BaseHTTPRequestHandler):
 
 
 class Scripted(http.server.ThreadingHTTPServer):
-    """`script(request)` answers each Request. `seen` holds (method, target, headers)."""
+    """`script(request)` answers each Request. `seen` holds (method, target, headers).
+
+    `expecting(request)`, if set, answers in place of a "100 Continue". With `clients`, the file of
+    an authority, the server asks for a certificate.
+    """
 
     request_queue_size = 64
+    expecting = None
 
-    def __init__(self, script, certificate=None):
+    def __init__(self, script, certificate=None, clients=None):
         super().__init__(("127.0.0.1", 0), Request)
         self.script, self.seen, self.faults, self.lock = script, [], [], threading.Lock()
         self.port = self.server_address[1]
@@ -102,6 +120,10 @@ class Scripted(http.server.ThreadingHTTPServer):
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate, certificate.with_name("key.pem"))
+            if clients:
+                context.load_verify_locations(clients)
+                context.verify_mode = ssl.CERT_OPTIONAL
+                context.verify_flags |= ssl.VERIFY_ALLOW_PROXY_CERTS
             self.socket = context.wrap_socket(self.socket, server_side=True)
         threading.Thread(target=self.accept_all, daemon=True).start()
 

@@ -21,9 +21,12 @@ from xml.etree import ElementTree
 import pytest
 
 from harness.commands import missing, need, run, spawn, wait_until
+from harness.dcache import Dcache
 from harness.sandbox import TOOLS
 
-KINDS = ["directory", "http", "https", "dav", "davs", "rclone", "s3"]
+KINDS = ["directory", "http", "https", "dav", "davs", "rclone", "apache", "xrootd", "redirector",
+         "xrootd-http", "dcache", "dcache-http", "s3"]
+SERVER_USER = "daemon"
 S3_KEY, S3_SECRET = "test-access-key", "test-secret-0123456789"
 
 NGINX = """
@@ -40,6 +43,32 @@ http {{
 }}
 """
 NGINX_DAV = "dav_methods PUT DELETE MKCOL MOVE; dav_ext_methods PROPFIND OPTIONS;"
+
+APACHE_MODULES = ["mpm_event", "authz_core", "dir", "dav", "dav_fs"]
+APACHE = """
+ServerName 127.0.0.1
+Listen 127.0.0.1:{port}
+User {user}
+Group {user}
+PidFile pid
+ErrorLog error.log
+DefaultRuntimeDir .
+DocumentRoot export
+DavLockDB locks
+<Location />
+    Dav On
+</Location>
+"""
+
+XROOTD = """
+all.export /
+all.adminpath {home}
+all.pidpath {home}
+oss.localroot {home}/export
+xrd.network nodnr
+xrd.port {port}
+xrd.protocol XrdHttp:{port} libXrdHttp.so
+"""
 
 
 def listen(start):
@@ -123,6 +152,77 @@ class Nginx(Directory):
     def requests(self):
         """[(connection, method, status, path)]"""
         return [line.split(" ", 3) for line in (self.home / "access.log").read_text().splitlines()]
+
+
+class Unprivileged(Directory):
+    """The base of the servers that refuse to run as root."""
+
+    def __init__(self):
+        super().__init__()
+        self.home.chmod(0o755)
+        for directory in self.home, self.root.parent, self.root:
+            shutil.chown(directory, SERVER_USER)
+
+    def write(self, path, data):
+        super().write(path, data)
+        for each in Path(path), *Path(path).parents:
+            shutil.chown(self.root / each, SERVER_USER)
+
+
+class Apache(Unprivileged):
+    def __init__(self):
+        super().__init__()
+        modules = "".join(f"LoadModule {name}_module /usr/lib/apache2/modules/mod_{name}.so\n"
+                          for name in APACHE_MODULES)
+
+        def start(port):
+            (self.home / "conf").write_text(modules + APACHE.format(port=port, user=SERVER_USER))
+            return spawn(need("apache2", "apache2-bin"), "-X", "-d", self.home, "-f", "conf")
+
+        self.process, self.port = listen(start)
+        self.url = f"dav://127.0.0.1:{self.port}/the%20top"
+
+
+class Xrootd(Unprivileged):
+    """With `redirector`, `url` is that of a second server, which passes every request on."""
+
+    def __init__(self, scheme="dav", settings="", redirector=False):
+        super().__init__()
+        self.port = self.data_port = self.start("data", settings)
+        if redirector:
+            to = f"xrootd.redirect 127.0.0.1:{self.data_port}"
+            self.port = self.start("redirector", f"{settings}\n{to} dirlist mkdir mv rm rmdir stat"
+                                   f"\n{to} /\nhttp.desthttps {'yes' if 's' in scheme else 'no'}")
+        self.url = f"{scheme}://127.0.0.1:{self.port}/the%20top"
+
+    def start(self, name, settings):
+        """It has no setting for its address, but takes a socket as from systemd."""
+        program, log = need("xrootd", "xrootd-server"), self.home / f"{name}.log"
+        with socket.create_server(("127.0.0.1", 0)) as door, open(log, "w") as output:
+            port = door.getsockname()[1]
+            (self.home / f"{name}.cfg").write_text(
+                XROOTD.format(home=self.home, port=port) + settings + "\n")
+            process = spawn("sh", "-c", 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null',
+                            "sh", program, "-I", "v4", "-n", name, "-c", f"{name}.cfg",
+                            user=SERVER_USER, cwd=self.home, stdin=door, stderr=output)
+        wait_until(lambda: process.poll() is not None
+                   or f":{port} initialization completed" in log.read_text(), "XRootD")
+        assert process.poll() is None, log.read_text()
+        return port
+
+
+class ScriptedDcache(Directory):
+    def __init__(self, scheme="dav"):
+        super().__init__()
+        if "s" in scheme:
+            self.options["ca_file"] = make_certificate(self.home)
+        self.server = Dcache(self.root.parent, self.options.get("ca_file"))
+        self.port = self.server.door.port
+        self.url = f"{scheme}://127.0.0.1:{self.port}/the%20top"
+
+    def stop(self):
+        self.server.door.stop()
+        self.server.pool.stop()
 
 
 class Rclone(Directory):
@@ -243,7 +343,9 @@ def kind(request):
     if request.param == "s3":
         port = request.getfixturevalue("minio")
         return "s3", lambda: Bucket(port)
-    makers = {"directory": Directory, "rclone": Rclone}
+    makers = {"directory": Directory, "rclone": Rclone, "apache": Apache, "xrootd": Xrootd,
+              "redirector": lambda: Xrootd(redirector=True), "xrootd-http": lambda: Xrootd("http"),
+              "dcache": ScriptedDcache, "dcache-http": lambda: ScriptedDcache("http")}
     return request.param, makers.get(request.param, lambda: Nginx(request.param))
 
 
@@ -251,7 +353,9 @@ def kind(request):
 def site(kind):
     made = kind[1]()
     made.kind = kind[0]
-    return made
+    yield made
+    if isinstance(made, ScriptedDcache):
+        made.stop()
 
 
 def on(*kinds):

@@ -12,11 +12,18 @@ from harness.servers import KINDS, on
 pytestmark = pytest.mark.once
 
 every_kind = on(*KINDS)
-writable = on("directory", "dav", "davs", "rclone", "s3")
+writable = on("directory", "dav", "davs", "rclone", "apache", "xrootd", "redirector", "dcache",
+              "s3")
+XROOTD = "xrootd", "redirector", "xrootd-http"
 
 NAMES = ["a b", " lead", "trail ", "a+b", "100%", "%41", "%2F", "a#b", "a&b=c", "a?b", "a;b,c",
          "it's \"so\"", "<x>&amp;", "a:b", "a\\b", "~*[]{}|^`@$!()", "файл", "データ：1", "ñ",
          "e\u0301", "😀", "line\nbreak", "tab\t", "a...", "n" * 240]
+
+
+def names_for(site):
+    """test_storage_servers.py has what becomes of the others."""
+    return [name for name in NAMES if site.kind not in XROOTD or not set(name) & set("?\n")]
 
 
 @every_kind
@@ -70,22 +77,23 @@ def test_a_read_is_tied_to_one_version(site, remote):
 
 @every_kind
 def test_odd_names_are_listed_and_read(site, remote):
-    for name in NAMES:
+    names = names_for(site)
+    for name in names:
         site.write(f"{name}/{name}", name.encode())
-    assert set(remote.list()) == set(NAMES)
-    for name in NAMES:
+    assert set(remote.list()) == set(names)
+    for name in names:
         assert set(remote.list(name)) == {name}
         assert remote.read(f"{name}/{name}") == name.encode()
 
 
-@on("directory", "http", "dav", "rclone", "s3")
+@on("directory", "http", "dav", "rclone", "apache", "xrootd", "s3")
 def test_a_directory_of_2500_objects(site, remote):
     site.write_many("many", 2500)
     assert set(remote.list("many")) == set(map(str, range(2500)))
     assert remote.read("many/2499") == b"x"
 
 
-@on("http", "https")
+@on("http", "https", "xrootd-http", "dcache-http")
 def test_a_web_server_is_read_only(site, remote):
     site.write("f", b"data")
     assert not remote.can & WRITE
@@ -202,7 +210,7 @@ def test_remove_never_destroys_a_dot_file(site, remote):
     assert [site.read(path) for path in site.files()] == [b"data"]
 
 
-@on("dav", "rclone")
+@on("dav", "rclone", "apache", "xrootd", "dcache")
 def test_a_probe_that_a_killed_daemon_left_does_not_keep_a_directory(site, remote):
     site.write("d/.stagefs-probe", b"")
     remote.remove("d", S_IFDIR)
@@ -277,13 +285,14 @@ def test_rename_destroys_no_directory(site, remote):
 
 @writable
 def test_odd_names_survive_every_change(site, remote):
-    for name in NAMES:
+    names = names_for(site)
+    for name in names:
         remote.mkdir(name)
         remote.put(f"{name}/{name}", name.encode())
         remote.rename(f"{name}/{name}", f"{name}/x")
         remote.rename(f"{name}/x", f"{name}/{name}")
-    assert site.files() == {f"{name}/{name}" for name in NAMES}
-    for name in NAMES:
+    assert site.files() == {f"{name}/{name}" for name in names}
+    for name in names:
         assert site.read(f"{name}/{name}") == name.encode()
         remote.remove(f"{name}/{name}")
         remote.remove(name, S_IFDIR)
@@ -292,14 +301,19 @@ def test_odd_names_survive_every_change(site, remote):
 
 @writable
 def test_a_name_of_255_bytes(site, remote):
-    remote.put("n" * 255, b"x")
-    assert site.files() == set(remote.list()) == {"n" * 255}
+    name = "n" * 255
+    if site.kind in XROOTD:
+        with fails("ENAMETOOLONG", "at most 254 bytes"):
+            remote.put(name, b"x")
+        name = name[1:]
+    remote.put(name, b"x")
+    assert site.files() == set(remote.list()) == {name}
 
 
 @writable
 def test_a_name_that_is_not_unicode_is_kept_or_refused(site, remote):
     name = "bad\udcff\x01"
-    if site.kind == "s3":
+    if site.kind in ("s3", "dcache"):
         with fails("EILSEQ", "UTF-8"):
             remote.put(name, b"x")
         with fails("ENOENT"):
