@@ -125,7 +125,9 @@ static int open_input_cache(struct daemon *daemon, struct why *why)
 
 static int open_origin(struct daemon *daemon, struct why *why)
 {
-    const struct settings *settings = &daemon->settings;
+    struct settings *settings = &daemon->settings;
+
+    settings->remote.other_user = account_changed();
     int rc = open_input_cache(daemon, why)
                  ?: origin_open(settings->origin, &settings->remote, &daemon->origin, why);
 
@@ -247,9 +249,12 @@ static void clear_own_mount(void *state, const struct mount *mount)
 
 static void forget_credentials(void)
 {
-    static const char *const names[] = {"AWS_ACCESS_KEY_ID",     "AWS_SECRET_ACCESS_KEY",
-                                        "AWS_SESSION_TOKEN",     "STAGEFS_HTTP_USER",
-                                        "STAGEFS_HTTP_PASSWORD", "STAGEFS_HTTP_TOKEN"};
+    static const char *const names[] = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY",
+                                        "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN",
+                                        "AWS_PROFILE",       "AWS_DEFAULT_PROFILE",
+                                        "AWS_CONFIG_FILE",   "AWS_SHARED_CREDENTIALS_FILE",
+                                        "STAGEFS_HTTP_USER", "STAGEFS_HTTP_PASSWORD",
+                                        "STAGEFS_HTTP_TOKEN"};
 
     for (size_t i = 0; i < COUNT(names); i++)
         unsetenv(names[i]);

@@ -170,6 +170,7 @@ struct origin_source {
     /* The first stretch of data that ends after `offset`; false if there is none. */
     bool (*data)(void *context, uint64_t offset, uint64_t *start, uint64_t *end);
     void *context;
+    bool remote; /* a read may cost a request: ask for large pieces, and for each once */
 };
 
 /* Makes a file, symlink, special file or hard link appear at `path`, whole or not at all. */
@@ -191,6 +192,10 @@ struct origin_put {
     /* The origin's older copy of this very file, whose ACLs it takes unless `attrs` sets them; or
      * NULL. It may be `path` itself. */
     const char *earlier;
+
+    /* If not 0: where a directory and a file can have one name, what the origin has learned of the
+     * directories at and above `path` since then will do. By clock_now(). */
+    int64_t since;
 
     /* Called once, just before the call that makes `path` appear, with the id, size and mtime that
      * a stat of it will then give; with NULL where those cannot be known yet. An error ends it. */
@@ -382,6 +387,7 @@ struct origin_options {
     uint64_t max_ops, max_bandwidth; /* per second; 0 is unlimited */
     const char *mountpoint;          /* if known: inputs are not read through it */
     struct input_cache *input_cache; /* borrowed; may be NULL */
+    bool other_user; /* the environment is that of root, who has since become this user */
 };
 
 void origin_close(struct origin *origin);

@@ -12,6 +12,8 @@
 
 #include "util/cleanup.h"
 
+static bool changed;
+
 static int set_capabilities(uint32_t mask)
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
@@ -32,7 +34,13 @@ static int become(const char *name, uid_t uid, gid_t gid, bool keep_admin, struc
         setresuid(uid, uid, uid) < 0 ||
         set_capabilities(keep_admin ? CAP_TO_MASK(CAP_SYS_ADMIN) : 0) < 0)
         return why_set(why, -errno, "cannot become the user with uid %u: %m", uid);
+    changed = true;
     return 0;
+}
+
+bool account_changed(void)
+{
+    return changed;
 }
 
 int account_become(const char *user, bool keep_admin, struct why *why)

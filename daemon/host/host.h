@@ -18,6 +18,9 @@ int account_become(const char *user, bool keep_admin, struct why *why);
 /* If the caller is root, becomes the owner of `path`. */
 int account_become_owner(const char *path, struct why *why);
 
+/* Whether either has made this process another user than it was started as. */
+bool account_changed(void);
+
 /* Gives up what account_become() kept. */
 int account_drop_admin(struct why *why);
 

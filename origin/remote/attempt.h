@@ -16,6 +16,7 @@ struct attempt {
     bool transient; /* another attempt may work */
     unsigned sent;  /* how often it may have reached the server: libcurl repeats it on its own when
                      * a reused connection is dead */
+    uint64_t keys;  /* what keys_sign() gave */
     char *redirect; /* the caller's to free */
 };
 

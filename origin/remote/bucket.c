@@ -24,38 +24,18 @@
 #define META_MTIME META "mtime"
 #define META_STAMP META "stagefs-stamp"
 
-static const char *variable(const char *name)
-{
-    const char *value = getenv(name);
-
-    return value && *value ? value : NULL;
-}
-
 static bool made_of(const char *text, const char *characters)
 {
     return *text && !text[strspn(text, characters)];
 }
 
-static int read_keys(struct signing *signing, struct why *why)
-{
-    const char *names[] = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"};
-    const char **values[] = {&signing->key, &signing->secret, &signing->token};
-
-    for (size_t i = 0; i < COUNT(names); i++)
-        if ((*values[i] = variable(names[i])) && strpbrk(*values[i], "\r\n"))
-            return why_set(why, -EINVAL, "%s holds a line break; set it again without", names[i]);
-    if (!signing->key != !signing->secret)
-        return why_set(why, -EINVAL, "set both %s and %s, or neither for a public bucket", names[0],
-                       names[1]);
-    return 0;
-}
-
-int bucket_init(struct bucket *bucket, const char *name, const char *endpoint,
+int bucket_init(struct bucket *bucket, const char *name, const char *endpoint, struct keys *keys,
                 struct client *client, struct traffic *traffic, struct why *why)
 {
-    endpoint = endpoint ?: variable("AWS_ENDPOINT_URL_S3") ?: variable("AWS_ENDPOINT_URL");
-    const char *region = variable("AWS_REGION") ?: variable("AWS_DEFAULT_REGION") ?: "us-east-1";
+    const char *region = keys_profile(keys)->region;
 
+    endpoint = endpoint ?: keys_profile(keys)->endpoint;
+    bucket->signing.keys = keys;
     bucket->client = client;
     bucket->traffic = traffic;
     bucket->name = must(strndup(name, strcspn(name, "/")));
@@ -67,12 +47,13 @@ int bucket_init(struct bucket *bucket, const char *name, const char *endpoint,
                        "the bucket's name is malformed; write s3://BUCKET/PREFIX, with the server "
                        "in AWS_ENDPOINT_URL and the keys in AWS_ACCESS_KEY_ID");
     if (!made_of(region, HOST_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZ_"))
-        return why_set(why, -EINVAL, "'%s' is no region; set AWS_REGION to one such as us-east-1",
+        return why_set(why, -EINVAL,
+                       "'%s' is no region; give AWS_REGION or the profile one such as us-east-1",
                        region);
     if (endpoint && url_base(endpoint, &bucket->endpoint, NULL))
         return why_set(why, -EINVAL,
                        "the S3 endpoint must read http(s)://HOST[:PORT], with no user or query");
-    return read_keys(&bucket->signing, why);
+    return 0;
 }
 
 void bucket_clear(struct bucket *bucket)
@@ -221,12 +202,29 @@ void object_clear(struct object *object)
     reply_clear(&object->reply);
 }
 
+/* The refusal of a HEAD has no body, so a GET is asked for the cause. */
+static int explain_refusal(struct bucket *bucket, const char *key, int rc)
+{
+    const char *const first_byte[] = {"Range: bytes=0-0", NULL};
+    const struct why detail = *origin_detail();
+    auto_reply struct reply reply = {0};
+    int cause = bucket_send(bucket, (struct request){"GET", NULL, key, TRAFFIC_getattr, first_byte},
+                            NULL, &reply);
+
+    if (*reply.code && keys_suspect(&reply))
+        return cause;
+    *origin_detail() = detail;
+    return rc;
+}
+
 int bucket_head(struct bucket *bucket, const char *key, struct object *object)
 {
     uint64_t size;
     int rc = bucket_send(bucket, (struct request){"HEAD", NULL, key, TRAFFIC_getattr}, NULL,
                          &object->reply);
 
+    if (rc && rc != -EKEYEXPIRED && keys_suspect(&object->reply))
+        return explain_refusal(bucket, key, rc);
     if (rc)
         return rc;
     if (!web_number(reply_header(&object->reply, "content-length"), &size))

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "origin/remote/client.h"
+#include "origin/remote/keys.h"
 #include "origin/remote/listing.h"
 
 struct bucket {
@@ -17,9 +18,9 @@ struct bucket {
     atomic_bool unconditional; /* the server has no conditional writes */
 };
 
-/* Reads the AWS_* variables; `endpoint`, if not NULL, overrides theirs. `name` ends at its first
- * slash. Clear the bucket even on failure. */
-int bucket_init(struct bucket *bucket, const char *name, const char *endpoint,
+/* `endpoint`, if not NULL, overrides that of the keys' profile. `name` ends at its first slash. The
+ * keys stay the caller's. Clear the bucket even on failure. */
+int bucket_init(struct bucket *bucket, const char *name, const char *endpoint, struct keys *keys,
                 struct client *client, struct traffic *traffic, struct why *why);
 void bucket_clear(struct bucket *bucket);
 /* Makes a first request, and moves to the region that the server names. */

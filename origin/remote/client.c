@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "origin/remote/attempt.h"
+#include "origin/remote/keys.h"
 #include "origin/remote/login.h"
 #include "origin/remote/url.h"
 #include "util/cleanup.h"
@@ -107,21 +108,28 @@ static void add_header(struct curl_slist **headers, const char *line)
     *headers = must(libcurl.curl_slist_append(*headers, line));
 }
 
-static void sign(const struct signing *signing, CURL *handle, struct curl_slist **headers)
+static void sign(struct attempt *attempt, CURL *handle, struct curl_slist **headers)
 {
 #if HAVE_S3
-    if (!signing->key)
-        return;
-    auto_free char *scope = text_format("aws:amz:%s:s3", signing->region);
-    libcurl.curl_easy_setopt(handle, CURLOPT_AWS_SIGV4, scope);
-    libcurl.curl_easy_setopt(handle, CURLOPT_USERNAME, signing->key);
-    libcurl.curl_easy_setopt(handle, CURLOPT_PASSWORD, signing->secret);
-    add_header(headers, "x-amz-content-sha256: UNSIGNED-PAYLOAD");
-    if (signing->token) {
-        auto_free char *line = text_format("x-amz-security-token: %s", signing->token);
-        add_header(headers, line);
-    }
+    const struct signing *signing = attempt->request->signing;
+
+    attempt->keys = keys_sign(signing->keys, signing->region, handle, headers);
 #endif
+}
+
+/* Whether keys that may have caused a failure have been replaced. If not, the cause is named. */
+static bool has_new_keys(const struct attempt *attempt, bool may_repeat, int *rc)
+{
+#if HAVE_S3
+    const struct signing *signing = attempt->request->signing;
+
+    if (!signing || !keys_suspect(attempt->reply))
+        return false;
+    if (may_repeat && keys_renew(signing->keys, attempt->keys))
+        return true;
+    *rc = keys_explain(signing->keys, attempt->reply, *rc);
+#endif
+    return false;
 }
 
 /* XRootD does so after most answers but a success, even if it says that it will not. A change that
@@ -148,7 +156,7 @@ static int run_attempt(struct client *client, struct attempt *attempt, const cha
     if (strstr(attempt->url, "dcache-http-uuid="))
         add_header(&headers, "Connection: close");
     if (site && request->signing)
-        sign(request->signing, handle, &headers);
+        sign(attempt, handle, &headers);
     else if (site)
         rc = login_apply(client->login, site, handle, origin_detail());
     if (client->ca_file)
@@ -255,8 +263,6 @@ static const char *remedy(const struct request *request, const struct reply *rep
 {
     if (reply->status == 401 && !request->signing)
         return "; give credentials in ~/.netrc, --token-file or STAGEFS_HTTP_USER";
-    if (reply->status == 403 && request->signing)
-        return "; check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and what they may do";
     return "";
 }
 
@@ -309,7 +315,7 @@ static bool pause_before_retry(const struct reply *reply, unsigned failures)
 int client_send(struct client *client, const struct request *request, struct reply *reply)
 {
     auto_reply struct reply unwanted = {0};
-    bool unsure = false;
+    bool unsure = false, renewed = false;
     int rc;
 
     reply = reply ?: &unwanted;
@@ -322,6 +328,10 @@ int client_send(struct client *client, const struct request *request, struct rep
             return 0;
         }
         unsure |= attempt.sent > 1;
+        if (has_new_keys(&attempt, !renewed, &rc)) {
+            renewed = true;
+            continue;
+        }
         if (!attempt.transient)
             break;
         unsure |= attempt.sent && reply->status / 100 != 4;

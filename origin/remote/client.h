@@ -10,9 +10,10 @@
 
 struct client;
 
-/* AWS Signature Version 4. Without a key, requests go unsigned. */
+/* AWS Signature Version 4. */
 struct signing {
-    const char *key, *secret, *token, *region;
+    struct keys *keys;
+    const char *region;
 };
 
 /* Takes the body of a successful reply as it arrives. Each call returns 0, a negative errno, which

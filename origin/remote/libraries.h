@@ -26,7 +26,7 @@
     X(XML_StopParser) X(XML_GetErrorCode) X(XML_ErrorString) X(XML_ParserFree)
 #define CRYPTO_CALLS(X) \
     X(EVP_MD_CTX_new) X(EVP_MD_CTX_free) X(EVP_get_digestbyname) \
-    X(EVP_DigestInit_ex) X(EVP_DigestUpdate) X(EVP_DigestFinal_ex)
+    X(EVP_DigestInit_ex) X(EVP_DigestUpdate) X(EVP_DigestFinal_ex) X(EVP_EncodeBlock)
 
 extern struct libcurl { CURL_CALLS(LAZY_POINTER) } libcurl;
 extern struct libexpat { EXPAT_CALLS(LAZY_POINTER) } libexpat;

@@ -16,6 +16,7 @@ struct links {
     const struct origin_options *options; /* until it is ready */
     struct traffic *traffic;
     struct client *client;
+    struct keys *keys; /* of all the buckets */
     char *last, *site; /* the last web URL that was added, and its site */
     bool several_sites, any;
     struct map buckets; /* by the hash of the name */
@@ -39,6 +40,7 @@ void links_free(struct links *links)
         bucket_clear(slot->pointer);
         free(slot->pointer);
     }
+    keys_close(links->keys);
 #endif
     map_clear(&links->buckets);
     client_close(links->client);
@@ -99,11 +101,14 @@ static int add_object(struct links *links, const char *place, struct why *why)
 
     if (!key || !*path_name(key) || !listing_key_ok(key + 1))
         return why_set(why, -EINVAL, "the URL names no object; write s3://BUCKET/KEY");
+    int rc = links->keys ? 0 : keys_open(links->options, &links->keys, why);
+    if (rc)
+        return rc;
     struct map_slot *slot = map_put(&links->buckets, bucket_hash(place));
     if (slot->pointer)
         return 0;
     slot->pointer = NEW(struct bucket);
-    return bucket_init(slot->pointer, place, NULL, NULL, links->traffic, why);
+    return bucket_init(slot->pointer, place, NULL, links->keys, NULL, links->traffic, why);
 }
 
 static struct bucket *bucket_of(struct links *links, const char *url, const char **key)

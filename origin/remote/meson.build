@@ -36,5 +36,14 @@ if have_remote
   endforeach
 endif
 if have_s3
-  origin_sources += files('bucket.c', 'parallel.c', 's3.c', 'upload.c')
+  origin_sources += files(
+    'aws_file.c',
+    'bucket.c',
+    'key_process.c',
+    'keys.c',
+    'parallel.c',
+    'profile.c',
+    's3.c',
+    'upload.c',
+  )
 endif

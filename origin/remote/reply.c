@@ -107,6 +107,7 @@ int reply_error(const struct reply *reply)
         {"IncompleteBody", EIO},
         {"ExpiredToken", EACCES},
         {"InvalidToken", EACCES},
+        {"BadDigest", EAGAIN},
         {"EntityTooLarge", EFBIG},
         {"KeyTooLongError", ENAMETOOLONG},
         {"QuotaExceeded", EDQUOT},

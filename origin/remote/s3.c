@@ -19,6 +19,7 @@
 
 struct s3 {
     struct web web;
+    struct keys *keys;
     struct bucket bucket;
     char *prefix; /* "" or ending in a slash */
 };
@@ -447,6 +448,7 @@ static void s3_close(struct origin *origin)
     struct s3 *s3 = (struct s3 *)origin;
 
     bucket_clear(&s3->bucket);
+    keys_close(s3->keys);
     free(s3->prefix);
     web_close(origin);
 }
@@ -490,9 +492,10 @@ int s3_open(const char *place, const struct origin_options *options, struct traf
     s3->web.origin = (struct origin){
         &ops, ORIGIN_WRITE | ORIGIN_SYMLINKS | ORIGIN_MODES | ORIGIN_MTIMES, .traffic = traffic};
     int rc = client_open(NULL, options, traffic, &s3->web.client, why);
+    rc = rc ?: keys_open(options, &s3->keys, why);
     rc = rc
              ?: bucket_init(&s3->bucket, path, endpoint ? endpoint + strlen(ENDPOINT) : NULL,
-                            s3->web.client, traffic, why);
+                            s3->keys, s3->web.client, traffic, why);
     rc = rc ?: set_prefix(s3, strchrnul(path, '/'), why);
     rc = rc ?: bucket_find(&s3->bucket, s3->prefix);
     return web_started(&s3->web, rc, origin, why);
