@@ -109,14 +109,31 @@ struct link {
     bool here, there;
 };
 
+/* Which sides of the name the entry has. */
+enum link_kind {
+    LINK_ONLY_HERE = 1 << 0,
+    LINK_ONLY_THERE = 1 << 1,
+    LINK_BOTH = 1 << 2,
+
+    LINKS_HERE = LINK_ONLY_HERE | LINK_BOTH,
+    LINKS_THERE = LINK_ONLY_THERE | LINK_BOTH,
+    LINKS_PENDING = LINK_ONLY_HERE | LINK_ONLY_THERE,
+    LINKS_ALL = LINKS_PENDING | LINK_BOTH
+};
+
 struct place place_of(uint64_t dir, const char *name);
 struct slot slot_get(struct cache *cache, const struct place *place);
 /* Gives one side of a name to `ino`, or to nobody if that is 0. */
 void slot_set(struct cache *cache, const struct place *place, enum side side, uint64_t ino);
 /* Steps through a directory's names in byte order. Start with an empty name. */
 bool slot_next(struct cache *cache, struct place *place, struct slot *slot);
+/* The same for those whose sides differ. The others cost nothing, however many there are. */
+bool slot_next_pending(struct cache *cache, struct place *place, struct slot *slot);
 /* Steps through an entry's names. Start with a zeroed link. */
 bool link_next(struct cache *cache, uint64_t ino, struct link *link);
+/* The same for those of some `kinds`, and their number. The others cost nothing. */
+bool link_next_of(struct cache *cache, uint64_t ino, unsigned kinds, struct link *link);
+uint32_t links_count(struct cache *cache, uint64_t ino, unsigned kinds);
 /* The first of an entry's names on one side. */
 bool link_find(struct cache *cache, uint64_t ino, enum side side, struct place *place);
 

@@ -44,11 +44,9 @@ static bool has_blob(struct cache *cache, enum blob kind, uint64_t ino)
 
 const char *entry_fault(struct cache *cache, const struct entry *entry)
 {
-    uint32_t names = entry->ino == ROOT;
+    uint32_t names = (entry->ino == ROOT) + links_count(cache, entry->ino, LINKS_HERE);
     struct range gap;
 
-    for (struct link link = {0}; link_next(cache, entry->ino, &link);)
-        names += link.here;
     if (names != entry->names)
         return "the number of its names is wrong";
     if (has_blob(cache, BLOB_INTENT, entry->ino) != !!(entry->flags & ENTRY_INTENT))

@@ -11,6 +11,7 @@ cache_sources = files(
   'records.c',
   'removal.c',
   'store.c',
+  'subsets.c',
   'transition.c',
 )
 

@@ -2,10 +2,15 @@
 #include <string.h>
 
 #include "cache/store.h"
+#include "cache/subsets.h"
 #include "util/cleanup.h"
 
 /* Only a damaged namespace, with a loop in it, goes deeper. */
 #define MOST_DEPTH 65536
+/* A walk that passes over more links, or names of a directory, makes subsets of them. */
+#define MOST_LINKS_PASSED 16
+#define MOST_SLOTS_PASSED 64
+#define SLOT_PENDING 1 /* a directory's only subset */
 
 struct place place_of(uint64_t dir, const char *name)
 {
@@ -49,17 +54,37 @@ struct slot slot_get(struct cache *cache, const struct place *place)
     return slot;
 }
 
+static unsigned kind_of(bool here, bool there)
+{
+    return here && there ? LINK_BOTH : here ? LINK_ONLY_HERE : there ? LINK_ONLY_THERE : 0;
+}
+
+static void drop_subsets(struct map *all, uint64_t ino)
+{
+    subsets_free(map_get(all, ino).pointer);
+    map_remove(all, ino);
+}
+
 static void update_link(struct cache *cache, uint64_t ino, const struct place *place,
                         const struct slot *slot)
 {
     unsigned char sides = (slot->here == ino) << HERE | (slot->there == ino) << THERE;
     struct key key;
 
+    if (!ino)
+        return;
     invariant_note(cache, ino);
-    if (ino && sides)
+    if (sides)
         store_put(cache, TABLE_LINKS, link_key(&key, ino, place), &sides, sizeof sides);
-    else if (ino)
+    else
         store_delete(cache, TABLE_LINKS, link_key(&key, ino, place));
+    struct subsets *links = map_get(&cache->many_links, ino).pointer;
+    if (links)
+        subsets_put(links, place->dir, place->name, kind_of(slot->here == ino, slot->there == ino));
+    if (links && !subsets_count(links, LINKS_ALL))
+        drop_subsets(&cache->many_links, ino);
+    if (!sides)
+        drop_subsets(&cache->many_slots, ino);
 }
 
 void slot_set(struct cache *cache, const struct place *place, enum side side, uint64_t ino)
@@ -77,6 +102,9 @@ void slot_set(struct cache *cache, const struct place *place, enum side side, ui
         store_delete(cache, TABLE_SLOTS, slot_key(&key, place));
     update_link(cache, old, place, &slot);
     update_link(cache, ino, place, &slot);
+    struct subsets *slots = map_get(&cache->many_slots, place->dir).pointer;
+    if (slots)
+        subsets_put(slots, place->dir, place->name, slot.here != slot.there ? SLOT_PENDING : 0);
 }
 
 bool slot_next(struct cache *cache, struct place *place, struct slot *slot)
@@ -90,6 +118,34 @@ bool slot_next(struct cache *cache, struct place *place, struct slot *slot)
         store_damaged("a name's record has the wrong size");
     take_name(place, &found, 1);
     memcpy(slot, value.mv_data, sizeof *slot);
+    return true;
+}
+
+static const struct subsets *sort_slots(struct cache *cache, uint64_t dir)
+{
+    struct subsets *slots = NEW(struct subsets);
+    struct slot slot;
+
+    for (struct place place = {dir}; slot_next(cache, &place, &slot);)
+        if (slot.here != slot.there)
+            subsets_put(slots, dir, place.name, SLOT_PENDING);
+    return map_put(&cache->many_slots, dir)->pointer = slots;
+}
+
+bool slot_next_pending(struct cache *cache, struct place *place, struct slot *slot)
+{
+    const struct subsets *slots = map_get(&cache->many_slots, place->dir).pointer;
+
+    for (unsigned passed = 0; !slots && passed < MOST_SLOTS_PASSED; passed++) {
+        if (!slot_next(cache, place, slot))
+            return false;
+        if (slot->here != slot->there)
+            return true;
+    }
+    if (!subsets_next(slots ?: sort_slots(cache, place->dir), SLOT_PENDING, &place->dir,
+                      place->name))
+        return false;
+    *slot = slot_get(cache, place);
     return true;
 }
 
@@ -109,14 +165,65 @@ bool link_next(struct cache *cache, uint64_t ino, struct link *link)
     return true;
 }
 
+static const struct subsets *sort_links(struct cache *cache, uint64_t ino)
+{
+    struct subsets *links = NEW(struct subsets);
+
+    for (struct link link = {0}; link_next(cache, ino, &link);)
+        subsets_put(links, link.place.dir, link.place.name, kind_of(link.here, link.there));
+    return map_put(&cache->many_links, ino)->pointer = links;
+}
+
+bool link_next_of(struct cache *cache, uint64_t ino, unsigned kinds, struct link *link)
+{
+    const struct subsets *links = map_get(&cache->many_links, ino).pointer;
+
+    for (unsigned passed = 0; !links && passed < MOST_LINKS_PASSED; passed++) {
+        if (!link_next(cache, ino, link))
+            return false;
+        if (kinds & kind_of(link->here, link->there))
+            return true;
+    }
+    unsigned kind =
+        subsets_next(links ?: sort_links(cache, ino), kinds, &link->place.dir, link->place.name);
+    link->here = kind & LINKS_HERE;
+    link->there = kind & LINKS_THERE;
+    return kind;
+}
+
+uint32_t links_count(struct cache *cache, uint64_t ino, unsigned kinds)
+{
+    const struct subsets *links = map_get(&cache->many_links, ino).pointer;
+    struct link link = {0};
+    uint32_t count = 0;
+
+    for (unsigned passed = 0; !links && passed < MOST_LINKS_PASSED; passed++) {
+        if (!link_next(cache, ino, &link))
+            return count;
+        count += !!(kinds & kind_of(link.here, link.there));
+    }
+    return subsets_count(links ?: sort_links(cache, ino), kinds);
+}
+
 bool link_find(struct cache *cache, uint64_t ino, enum side side, struct place *place)
 {
-    for (struct link link = {0}; link_next(cache, ino, &link);)
-        if (side == HERE ? link.here : link.there) {
-            *place = link.place;
-            return true;
-        }
-    return false;
+    struct link link = {0};
+
+    if (!link_next_of(cache, ino, side == HERE ? LINKS_HERE : LINKS_THERE, &link))
+        return false;
+    *place = link.place;
+    return true;
+}
+
+void names_free(struct cache *cache)
+{
+    struct map *const both[] = {&cache->many_links, &cache->many_slots};
+
+    for (size_t i = 0; i < COUNT(both); i++) {
+        map_each (slot, both[i])
+            subsets_free(slot->pointer);
+        map_clear(both[i]);
+    }
 }
 
 static char *build_path(struct cache *cache, struct place place, enum side side, bool strict)

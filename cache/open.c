@@ -165,6 +165,7 @@ void cache_close(struct cache *cache)
     close_environment(cache);
     cleanup_close(&cache->file);
     cleanup_close(&cache->bodies);
+    names_free(cache);
     map_clear(&cache->dropped);
     map_clear(&cache->touched);
     journal_free(cache->journal);

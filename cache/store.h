@@ -62,6 +62,8 @@ struct cache {
     struct cache_totals totals;
     struct map dropped; /* in this transaction: a body's number -> its bytes + 1 */
     struct removals removals;
+    /* names.c: ino -> struct subsets, of a file with many links, and of a large directory */
+    struct map many_links, many_slots;
     bool checked;
     struct map touched;      /* entries to check at the commit */
     struct journal *journal; /* NULL until one is kept */
@@ -101,6 +103,7 @@ void store_restart(struct cache *cache);
 void journal_note(struct cache *cache, enum table table, const MDB_val *key, const MDB_val *value);
 void journal_free(struct journal *journal);
 
+void names_free(struct cache *cache);
 void entry_count_all(struct cache *cache);
 void entry_body_dropped(struct entry *entry);
 

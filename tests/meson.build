@@ -9,6 +9,7 @@ unit_tests = [
   'dir_origin',
   'input_cache',
   'log',
+  'names',
   'packing',
   'rules',
   'site',
@@ -48,6 +49,10 @@ if cmocka.found() and archive.found()
     test(name, executable('test_' + name, 'unit/test_' + name + '.c', dependencies: [stage, cmocka],
       link_whole: rig, link_args: rig_link_args), timeout: 120)
   endforeach
+  test('proportion', executable('test_proportion', 'unit/test_proportion.c',
+    dependencies: [stage, cmocka], link_whole: rig,
+    link_args: rig_link_args + '-Wl,--wrap=mdb_cursor_get,--wrap=map_get,--wrap=map_next'),
+    timeout: 120)
 endif
 
 if cmocka.found() and archive.found()

@@ -42,8 +42,8 @@ static uint64_t split(struct flusher *flusher, const struct entry *entry, const 
 {
     struct entry old = {0};
 
-    for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);) {
-        if (!link.there || (link.place.dir == to->dir && !strcmp(link.place.name, to->name)))
+    for (struct link link = {0}; link_next_of(flusher->cache, entry->ino, LINKS_THERE, &link);) {
+        if (link.place.dir == to->dir && !strcmp(link.place.name, to->name))
             continue;
         if (!old.ino) {
             old = entry_new(flusher->inodes, entry->mode, entry->uid, entry->gid);
@@ -105,11 +105,7 @@ static void take_identity(struct entry *entry, const struct flush_op *op)
 /* Names that were links of one file may now lead to several. */
 static void allow_for_copies(struct cache *cache, struct entry *entry, uint32_t copy_links)
 {
-    unsigned theres = 0;
-
-    for (struct link link = {0}; link_next(cache, entry->ino, &link);)
-        theres += link.there;
-    if (!S_ISDIR(entry->mode) && theres > copy_links) {
+    if (!S_ISDIR(entry->mode) && links_count(cache, entry->ino, LINKS_THERE) > copy_links) {
         entry->seen.id = VERSION_ANY_ID;
         entry->seen.stamp = 0;
     }

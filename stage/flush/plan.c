@@ -16,13 +16,13 @@ struct walk {
 
 /* An entry's names, sorted by what they need. A place with dir 0 means "none". */
 struct survey {
-    struct place kept;  /* on both sides, and may be flushed to */
-    struct place fresh; /* only here, and may be flushed to */
-    struct place stale; /* only there, and may be removed */
-    struct place there; /* any that is there */
-    unsigned theres;
+    struct place kept;   /* on both sides, and may be flushed to */
+    struct place fresh;  /* only here, and may be flushed to */
+    struct place stale;  /* only there, and may be removed */
+    struct place there;  /* any that is there */
+    unsigned theres;     /* not counted beyond 2 */
     bool settled;        /* some name is on both sides */
-    bool held;           /* some name will be fresh later */
+    bool held;           /* none is fresh, but one will be later */
     enum rule_kind kind; /* of `kept`, or else of `fresh` */
 };
 
@@ -38,10 +38,7 @@ bool plan_needed(struct cache *cache, const struct entry *entry)
         return false;
     if (entry->names && entry->flags & ENTRY_CHANGES)
         return true;
-    for (struct link link = {0}; link_next(cache, entry->ino, &link);)
-        if (link.here != link.there)
-            return true;
-    return false;
+    return link_next_of(cache, entry->ino, LINKS_PENDING, &(struct link){0});
 }
 
 static bool active(const struct walk *walk, uint64_t ino, enum activity activity)
@@ -60,10 +57,18 @@ static bool in_the_way(const struct walk *walk)
     return walk->depth > 1;
 }
 
+/* The kinds of name that may still tell something new. A file can have thousands. */
+static unsigned unsurveyed(const struct survey *survey)
+{
+    return (survey->theres < 2 ? LINKS_THERE : 0) | (survey->kept.dir ? 0 : LINK_BOTH) |
+           (survey->fresh.dir ? 0 : LINK_ONLY_HERE) | (survey->stale.dir ? 0 : LINK_ONLY_THERE);
+}
+
 static void survey_names(const struct walk *walk, const struct entry *entry, struct survey *survey)
 {
     memset(survey, 0, sizeof *survey);
-    for (struct link link = {0}; link_next(walk->cache, entry->ino, &link);) {
+    for (struct link link = {0};
+         link_next_of(walk->cache, entry->ino, unsurveyed(survey), &link);) {
         enum rule_kind kind = RULE_FLUSH;
         if (link.here || !(entry->names || in_the_way(walk) || name_hidden(link.place.name)))
             kind = link_rule(walk->planner->core, entry, &link.place).kind;
@@ -222,11 +227,13 @@ static struct step settle(struct walk *walk, uint64_t dir)
     struct entry entry;
     uint64_t ino = 0;
 
-    for (struct place place; link_find(walk->cache, dir, HERE, &place); dir = place.dir)
-        if (slot_get(walk->cache, &place).there != dir && !being_made(walk, dir)) {
+    for (struct link link = {0}; link_next_of(walk->cache, dir, LINKS_HERE, &link);) {
+        if (!link.there && !being_made(walk, dir)) {
             ino = dir;
-            top = place;
+            top = link.place;
         }
+        dir = TAKE_AS(link, (struct link){0}).place.dir;
+    }
     if (!ino || !entry_get(walk->cache, ino, &entry))
         return none;
     if (entry.flags & ENTRY_INTENT)
@@ -327,12 +334,13 @@ static struct step plan_file(struct walk *walk, const struct entry *entry)
 }
 
 /* A mode that shuts the owner out comes after what is in the directory. */
-static struct step plan_children(struct walk *walk, uint64_t dir)
+static struct step plan_children(struct walk *walk, uint64_t dir,
+                                 bool (*next)(struct cache *, struct place *, struct slot *))
 {
     struct slot slot;
 
     for (struct place place = {dir};
-         walk->depth < MOST_CHAIN && slot_next(walk->cache, &place, &slot);) {
+         walk->depth < MOST_CHAIN && next(walk->cache, &place, &slot);) {
         uint64_t child = slot.here ? slot.here : slot.there;
         bool waits = active(walk, child, ACTIVE_PENDING) && !active(walk, child, ACTIVE_GATHERED);
         struct step step = waits ? plan_entry(walk, child) : none;
@@ -358,7 +366,11 @@ static struct step plan_directory(struct walk *walk, const struct entry *entry)
     }
     if (!(entry->flags & ENTRY_NEW_ATTRS) || (!survey.kept.dir && entry->ino != ROOT))
         return none;
-    struct step step = (entry->mode & S_IRWXU) == S_IRWXU ? none : plan_children(walk, entry->ino);
+    /* New names are found without a walk through all, so those come first. */
+    bool closes = (entry->mode & S_IRWXU) != S_IRWXU;
+    struct step step = closes ? plan_children(walk, entry->ino, slot_next_pending) : none;
+    if (closes && !step.kind)
+        step = plan_children(walk, entry->ino, slot_next);
     return step.kind ? step
                      : permitted(walk, step_of(STEP_SETATTR, entry->ino, &survey.kept, NULL));
 }

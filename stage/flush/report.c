@@ -21,9 +21,8 @@ static bool pending_local(struct flusher *flusher, const struct entry *entry)
     if (entry->names < 2 || entry->flags & ENTRY_CHANGES)
         return false;
     /* A flushed file may have a hard link that stays. */
-    for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);)
-        if (link.here != link.there &&
-            (link.there || place_rule(flusher->core, &link.place, false).kind != RULE_LOCAL))
+    for (struct link link = {0}; link_next_of(flusher->cache, entry->ino, LINKS_PENDING, &link);)
+        if (link.there || place_rule(flusher->core, &link.place, false).kind != RULE_LOCAL)
             return false;
     return true;
 }
@@ -153,9 +152,8 @@ static const char *change_of(struct flusher *flusher, const struct entry *entry)
     const struct flush_op *op = dirty_find(flusher, entry->ino)->op;
     if (entry->flags & (ENTRY_DIRTY | ENTRY_SPILLED))
         return "write";
-    for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);)
-        if (link.here != link.there)
-            return "rename";
+    if (links_count(flusher->cache, entry->ino, LINKS_PENDING))
+        return "rename";
     return entry->flags & ENTRY_NEW_ATTRS || (op && op->intent.kind == STEP_SETATTR) ? "attributes"
                                                                                      : "write";
 }

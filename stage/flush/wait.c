@@ -13,14 +13,20 @@ struct wait_link {
     for (struct wait_link * (link) = LIST_FIRST(&(dirty)->waits[until]), *(next);                  \
          (link) && ((next) = LIST_NEXT(link, of_entry), true); (link) = (next))
 
+/* It would be in both lists, so the shorter one decides. */
 static struct wait_link *link_of(const struct wait *wait, const struct dirty_entry *dirty)
 {
-    struct wait_link *link;
+    struct wait_link *of_entry = LIST_FIRST(&dirty->waits[wait->until]),
+                     *of_wait = LIST_FIRST(&wait->links);
 
-    LIST_FOREACH (link, &dirty->waits[wait->until], of_entry)
-        if (link->wait == wait)
-            break;
-    return link;
+    for (; of_entry && of_wait;
+         of_entry = LIST_NEXT(of_entry, of_entry), of_wait = LIST_NEXT(of_wait, of_wait)) {
+        if (of_entry->wait == wait)
+            return of_entry;
+        if (of_wait->dirty == dirty)
+            return of_wait;
+    }
+    return NULL;
 }
 
 bool wait_has(const struct wait *wait, const struct dirty_entry *dirty)

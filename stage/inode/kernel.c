@@ -24,8 +24,7 @@ static uint32_t link_count(struct inodes *inodes, const struct entry *entry)
         return entry->flags & ENTRY_LISTED || !unseen ? 2 + entry->subdirs : 1;
     if (!unseen || (unseen == 1 && entry->names == 1))
         return entry->names;
-    for (struct link link = {0}; link_next(inodes->cache, entry->ino, &link);)
-        unseen -= link.there;
+    unseen -= links_count(inodes->cache, entry->ino, LINKS_THERE);
     /* Below 0, another node has removed names that have not been looked up again. */
     if (unseen < 0 && (entry->checked == LONG_AGO || origin_can(inodes->core, ORIGIN_DISCARD)))
         return entry->names;

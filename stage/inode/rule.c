@@ -64,9 +64,10 @@ struct rule entry_rule(const struct core *core, const struct entry *entry)
     struct rule best = rules_match(NULL, "", false);
     bool found = false,
          ruled = core->config.rules || S_ISFIFO(entry->mode) || S_ISSOCK(entry->mode);
+    unsigned kinds = entry->names ? LINKS_HERE : LINKS_ALL;
 
-    for (struct link link = {0}; ruled && link_next(core->cache, entry->ino, &link);) {
-        if (entry->names ? !link.here : name_hidden(link.place.name))
+    for (struct link link = {0}; ruled && link_next_of(core->cache, entry->ino, kinds, &link);) {
+        if (!entry->names && name_hidden(link.place.name))
             continue;
         struct rule rule = link_rule(core, entry, &link.place);
         if (!found || lateness(rule.kind) < lateness(best.kind))
