@@ -249,12 +249,14 @@ static void clear_own_mount(void *state, const struct mount *mount)
 
 static void forget_credentials(void)
 {
-    static const char *const names[] = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY",
-                                        "AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN",
-                                        "AWS_PROFILE",       "AWS_DEFAULT_PROFILE",
-                                        "AWS_CONFIG_FILE",   "AWS_SHARED_CREDENTIALS_FILE",
-                                        "STAGEFS_HTTP_USER", "STAGEFS_HTTP_PASSWORD",
-                                        "STAGEFS_HTTP_TOKEN"};
+    static const char *const names[] = {"AWS_ACCESS_KEY_ID",  "AWS_SECRET_ACCESS_KEY",
+                                        "AWS_SESSION_TOKEN",  "AWS_SECURITY_TOKEN",
+                                        "AWS_PROFILE",        "AWS_DEFAULT_PROFILE",
+                                        "AWS_CONFIG_FILE",    "AWS_SHARED_CREDENTIALS_FILE",
+                                        "STAGEFS_HTTP_USER",  "STAGEFS_HTTP_PASSWORD",
+                                        "STAGEFS_HTTP_TOKEN", "BEARER_TOKEN",
+                                        "BEARER_TOKEN_FILE",  "X509_USER_PROXY",
+                                        "X509_USER_CERT",     "X509_USER_KEY"};
 
     for (size_t i = 0; i < COUNT(names); i++)
         unsetenv(names[i]);

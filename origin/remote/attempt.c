@@ -191,14 +191,24 @@ static int describe_failure(struct exchange *exchange, CURLcode code, const char
     switch (code) {
     case CURLE_PEER_FAILED_VERIFICATION:
     case CURLE_SSL_CACERT_BADFILE:
-        return why_set(why, -EACCES, "%s; name the server's certificate authority with --ca-file",
-                       text);
+        return why_set(
+            why, -EACCES,
+            "%s; name the server's certificate authority with --ca-file or X509_CERT_DIR", text);
+    case CURLE_SSL_CERTPROBLEM:
+        /* Its key may have been read in the middle of a renewal. */
+        exchange->attempt->shunned = true;
+        return why_set(why, -EACCES, "%s", text);
     case CURLE_URL_MALFORMAT:
     case CURLE_UNSUPPORTED_PROTOCOL:
         return why_set(why, -EPROTO, "%s", libcurl.curl_easy_strerror(code));
     default:
         exchange->attempt->transient = true;
     }
+    /* With TLS 1.3 the client has begun to send by then, and may get a reset for the alert. */
+    exchange->attempt->shunned = !exchange->reply->status &&
+                                 !strncasecmp(exchange->attempt->url, "https:", 6) &&
+                                 (code == CURLE_SSL_CONNECT_ERROR || code == CURLE_RECV_ERROR ||
+                                  code == CURLE_SEND_ERROR || code == CURLE_GOT_NOTHING);
     if (code == CURLE_ABORTED_BY_CALLBACK || code == CURLE_OPERATION_TIMEDOUT)
         return why_set(why, -ETIMEDOUT, "the server was silent for %s (STAGEFS_HTTP_TIMEOUT)",
                        units_duration(exchange->attempt->timeout).text);

@@ -1,4 +1,4 @@
-/* One exchange on a libcurl handle. Only client.c uses it. */
+/* One exchange on a libcurl handle. Only client.c and redirect.c use it. */
 #pragma once
 
 #include "origin/remote/client.h"
@@ -18,7 +18,12 @@ struct attempt {
                      * a reused connection is dead */
     uint64_t keys;  /* what keys_sign() gave */
     char *redirect; /* the caller's to free */
+    bool shunned;   /* the server may have ended the connection for the client's certificate */
+    struct why remedy; /* for a refusal */
 };
 
 /* `handle` has its credentials and CA file set. Returns 0 if an answer arrived, of any status. */
 int attempt_run(struct attempt *attempt, CURL *handle);
+
+/* redirect.c: 0 if the attempt's redirect, which it may mend, can be followed. */
+int redirect_accept(struct attempt *attempt);

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <pthread.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "origin/remote/attempt.h"
 #include "origin/remote/keys.h"
@@ -21,7 +22,7 @@
 struct client {
     struct traffic *traffic;
     struct login *login;
-    char *ca_file;
+    char *ca_file, *ca_directory;
     int64_t timeout;
     uint64_t retries;
 
@@ -45,11 +46,14 @@ static int read_settings(struct client *client, const char *ca_file, struct why 
                        retries);
     if (ca_file && !(client->ca_file = realpath(ca_file, NULL)))
         return why_set(why, -errno, "cannot read the CA file %s: %m", ca_file);
+    struct stat st;
+    bool directory = ca_file && !stat(client->ca_file, &st) && S_ISDIR(st.st_mode);
+    client->ca_directory = directory ? TAKE(client->ca_file) : grid_authorities();
     return 0;
 }
 
-int client_open(const char *home, const struct origin_options *options, struct traffic *traffic,
-                struct client **client, struct why *why)
+int client_open(const struct home *home, const struct origin_options *options,
+                struct traffic *traffic, struct client **client, struct why *why)
 {
     struct client *made = NEW(struct client);
 
@@ -57,7 +61,7 @@ int client_open(const char *home, const struct origin_options *options, struct t
     pthread_mutex_init(&made->lock, NULL);
     int rc = libraries_load_web(why) ?: read_settings(made, options->ca_file, why);
     if (!rc)
-        rc = login_open(home, options->token_file, &made->login, why);
+        rc = login_open(home, options, &made->login, why);
     if (rc)
         client_close(made);
     else
@@ -81,6 +85,7 @@ void client_close(struct client *client)
     login_close(client->login);
     pthread_mutex_destroy(&client->lock);
     free(client->ca_file);
+    free(client->ca_directory);
     free(client);
 }
 
@@ -142,128 +147,88 @@ static bool hangs_up(const struct reply *reply)
            strcasecmp(said, "close");
 }
 
-/* `site` is NULL where a redirect has left the request's own site: nothing secret goes there. */
-static int run_attempt(struct client *client, struct attempt *attempt, const char *site)
+/* Nothing that signs the request goes to another site than its own. */
+static int run_attempt(struct client *client, struct attempt *attempt,
+                       const struct credentials *credentials)
 {
     const struct request *request = attempt->request;
     struct curl_slist *headers = NULL;
     CURL *handle = take_handle(client);
-    int rc = 0;
 
     for (const char *const *line = request->headers; line && *line; line++)
         add_header(&headers, *line);
     /* A pool of dCache keeps one of its few movers for as long as the connection lasts. */
     if (strstr(attempt->url, "dcache-http-uuid="))
         add_header(&headers, "Connection: close");
-    if (site && request->signing)
+    if (!request->signing)
+        login_apply(client->login, credentials, handle);
+    else if (!strcmp(credentials->site, credentials->first))
         sign(attempt, handle, &headers);
-    else if (site)
-        rc = login_apply(client->login, site, handle, origin_detail());
     if (client->ca_file)
         libcurl.curl_easy_setopt(handle, CURLOPT_CAINFO, client->ca_file);
+    if (client->ca_directory)
+        libcurl.curl_easy_setopt(handle, CURLOPT_CAPATH, client->ca_directory);
     libcurl.curl_easy_setopt(handle, CURLOPT_HTTPHEADER, headers);
-    reply_clear(attempt->reply);
-    rc = rc ?: attempt_run(attempt, handle);
+    int rc = attempt_run(attempt, handle);
     return_handle(client, handle, !hangs_up(attempt->reply));
     libcurl.curl_slist_free_all(headers);
     return rc;
 }
 
-static bool adds_a_slash(const char *from, const char *to)
+/* `first` is the request's own site. A refusal is followed by one more exchange if there are other
+ * credentials by then. */
+static int run_logged_in(struct client *client, struct attempt *attempt, const char *first)
 {
-    auto_free char *before = url_path(from), *after = url_path(to);
-    size_t end = strcspn(to, "?#");
+    auto_free char *site = url_site(attempt->url);
+    struct reply *reply = attempt->reply;
+    const bool signs = attempt->request->signing;
 
-    return before && after && !strcmp(before, after) && end && to[end - 1] == '/';
-}
-
-/* Whether the front of a storage system passes a request on to the server that has the data. */
-static bool hands_over(const struct attempt *attempt)
-{
-    auto_free char *before = url_path(attempt->url), *after = url_path(attempt->redirect);
-
-    return !attempt->request->signing && attempt->reply->status == 307 && before && after &&
-           !strcmp(path_name(before), path_name(after));
-}
-
-static int check_redirect(const struct attempt *attempt, const char *site)
-{
-    const struct request *request = attempt->request;
-    bool reads = !strcmp(request->method, "GET") || !strcmp(request->method, "HEAD");
-    auto_free char *from = url_site(attempt->url);
-    bool stays = site && !strcmp(site, from);
-    auto_free char *shown = url_shown(attempt->redirect);
-
-    if (request->stops_at_directory && adds_a_slash(attempt->url, attempt->redirect))
-        return -EISDIR;
-    if (!site || (strncmp(site, "https:", 6) && strncmp(site, "http:", 5)))
-        return why_set(origin_detail(), -EPROTO, "the server redirects to %s, which is not HTTP",
-                       shown);
-    if (!strncmp(site, "http:", 5) && !strncasecmp(attempt->url, "https:", 6))
-        return why_set(origin_detail(), -EPROTO, "the server redirects to %s, without TLS", shown);
-    /* A 303 asks for a GET in place of the method. */
-    if (!reads && (attempt->reply->status == 303 || !(stays || hands_over(attempt))))
-        return why_set(origin_detail(), -EPROTO, "the server redirects to %s; mount that URL",
-                       shown);
-    return 0;
-}
-
-/* XRootD before 5.8 puts the decoded path into Location, where a # would cut it short. */
-static void mend_redirect(struct attempt *attempt)
-{
-    const char *location = reply_header(attempt->reply, "location") ?: "";
-    size_t site = url_site_length(location);
-    const char *theirs = location + site + strspn(location + site, "/");
-    auto_free char *path = url_path(attempt->url);
-
-    if (!site || !path || !*path)
-        return;
-    /* A header's value has lost the blanks at its end. */
-    size_t size = strnlen(theirs, strlen(path));
-    if (strncmp(theirs, path, size) || path[size + strspn(path + size, " \t")])
-        return;
-    const char *rest = theirs + size, *end = rest + (*rest == '/');
-    if (*end && *end != '?')
-        return;
-    auto_free char *encoded = url_encode_path(path);
-    free(attempt->redirect);
-    attempt->redirect = text_format("%.*s%s%s", (int)(theirs - location), location, encoded, rest);
+    for (bool repeated = false;; repeated = true) {
+        auto_credentials struct credentials sent = {site, first};
+        reply_clear(reply);
+        attempt->sent = 0;
+        int rc = signs ? 0 : login_find(client->login, &sent, origin_detail());
+        /* A file may be in the middle of its renewal. */
+        attempt->transient = rc;
+        if (rc)
+            return rc;
+        rc = run_attempt(client, attempt, &sent);
+        /* XRootD has no other answer for a client without credentials. */
+        bool demanded =
+            reply->status == 401 || (reply->status == 403 && reply->server == SERVER_XROOTD);
+        bool shunned = rc && attempt->shunned;
+        if (signs || !(demanded || shunned || reply->status == 403))
+            return rc;
+        if (!repeated && attempt->sent < 2 && login_has_others(client->login, &sent, demanded))
+            continue;
+        login_remedy(client->login, &sent, demanded, &attempt->remedy);
+        return rc ? why_set(origin_detail(), rc, "%s%s", origin_detail()->text,
+                            attempt->remedy.text)
+                  : 0;
+    }
 }
 
 /* Follows redirects here, not in libcurl, which would send netrc's `default` login and the headers
  * of a signature to any host. */
 static int run_with_redirects(struct client *client, struct attempt *attempt)
 {
-    auto_free char *home = url_site(attempt->request->url), *url = NULL;
-    bool at_home = true;
+    auto_free char *first = url_site(attempt->request->url), *url = NULL;
 
-    if (!home)
+    if (!first)
         return why_set(origin_detail(), -EINVAL, "the URL is malformed");
     for (int hops = 0; hops <= MOST_REDIRECTS; hops++) {
         attempt->url = url ?: attempt->request->url;
-        attempt->sent = 0;
-        int rc = run_attempt(client, attempt, at_home ? home : NULL);
+        int rc = run_logged_in(client, attempt, first);
         if (rc || !attempt->redirect)
             return rc;
-        if (attempt->server == SERVER_XROOTD)
-            mend_redirect(attempt);
-        auto_free char *site = url_site(attempt->redirect);
-        rc = check_redirect(attempt, site);
+        rc = redirect_accept(attempt);
         free(url);
         url = TAKE(attempt->redirect);
         if (rc)
             return rc;
-        at_home = !strcmp(site, home);
     }
     return why_set(origin_detail(), -EPROTO, "the server redirects more than %d times",
                    MOST_REDIRECTS);
-}
-
-static const char *remedy(const struct request *request, const struct reply *reply)
-{
-    if (reply->status == 401 && !request->signing)
-        return "; give credentials in ~/.netrc, --token-file or STAGEFS_HTTP_USER";
-    return "";
 }
 
 static int judge_status(struct attempt *attempt)
@@ -279,7 +244,7 @@ static int judge_status(struct attempt *attempt)
     attempt->transient =
         status / 100 == 2 || rc == -EAGAIN || rc == -ETIMEDOUT || (status / 100 == 5 && rc == -EIO);
     return why_set(origin_detail(), rc, "HTTP %ld%s%s%s", status, *reply->code ? ": " : "",
-                   reply->code, remedy(attempt->request, reply));
+                   reply->code, attempt->remedy.text);
 }
 
 static int64_t retry_after(const struct reply *reply)

@@ -9,6 +9,7 @@
 #include "origin/remote/reply.h"
 
 struct client;
+struct home;
 
 /* AWS Signature Version 4. */
 struct signing {
@@ -49,9 +50,9 @@ struct request {
     bool changes;
 };
 
-/* `home` is a URL of the site that gets the user's login, or NULL. Loads the libraries. */
-int client_open(const char *home, const struct origin_options *options, struct traffic *traffic,
-                struct client **client, struct why *why);
+/* `home` is NULL for S3. Loads the libraries. */
+int client_open(const struct home *home, const struct origin_options *options,
+                struct traffic *traffic, struct client **client, struct why *why);
 void client_close(struct client *client);
 /* Closes the idle connections, which must not cross a fork. */
 void client_disconnect(struct client *client);

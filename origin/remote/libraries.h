@@ -7,6 +7,7 @@
 #include <curl/curl.h>
 #include <expat.h>
 #include <openssl/evp.h>
+#include <openssl/pem.h>
 
 #include "util/lazy.h"
 
@@ -26,7 +27,9 @@
     X(XML_StopParser) X(XML_GetErrorCode) X(XML_ErrorString) X(XML_ParserFree)
 #define CRYPTO_CALLS(X) \
     X(EVP_MD_CTX_new) X(EVP_MD_CTX_free) X(EVP_get_digestbyname) \
-    X(EVP_DigestInit_ex) X(EVP_DigestUpdate) X(EVP_DigestFinal_ex) X(EVP_EncodeBlock)
+    X(EVP_DigestInit_ex) X(EVP_DigestUpdate) X(EVP_DigestFinal_ex) X(EVP_EncodeBlock) \
+    X(BIO_new_mem_buf) X(BIO_free) X(PEM_read_bio_X509) X(X509_free) X(X509_get0_notAfter) \
+    X(X509_cmp_time)
 
 extern struct libcurl { CURL_CALLS(LAZY_POINTER) } libcurl;
 extern struct libexpat { EXPAT_CALLS(LAZY_POINTER) } libexpat;

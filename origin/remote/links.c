@@ -137,16 +137,21 @@ int links_add(struct links *links, const char *url, struct why *why)
 int links_ready(struct links *links, const char *origin, struct why *why)
 {
     const struct origin_options *options = TAKE(links->options);
-    auto_free char *home = remote_web_url(origin);
+    auto_free char *url = remote_web_url(origin);
+    struct home home = {links->several_sites ? NULL : links->site, HOME_OF_INPUTS};
 
     if (!links->any)
         return 0;
-    if (!home && links->several_sites && login_given(options->token_file))
+    if (!url && links->several_sites && login_needs_a_home(options->token_file))
         return why_set(why, -EINVAL,
                        "%s names several servers, and a token or STAGEFS_HTTP_USER is for one; "
-                       "give each server's login in ~/.netrc",
+                       "give each server's login in ~/.netrc, or name those that may have it in "
+                       "STAGEFS_HTTP_HOSTS",
                        options->inputs);
-    int rc = client_open(home ?: links->site, options, links->traffic, &links->client, why);
+    if (url)
+        home =
+            (struct home){url, strncasecmp(origin, "dav", 3) ? HOME_WEB_ORIGIN : HOME_DAV_ORIGIN};
+    int rc = client_open(&home, options, links->traffic, &links->client, why);
     map_each (slot, &links->buckets)
         ((struct bucket *)slot->pointer)->client = links->client;
     return rc;

@@ -1,4 +1,4 @@
-curl = dependency('libcurl', version: '>= 7.62', required: get_option('remote'))
+curl = dependency('libcurl', version: '>= 7.71', required: get_option('remote'))
 expat = dependency('expat', required: get_option('remote'))
 crypto = dependency('libcrypto', version: '>= 1.1', required: get_option('remote'))
 have_remote = curl.found() and expat.found() and crypto.found()
@@ -17,6 +17,7 @@ if have_remote
     'dav_turn.c',
     'dav_verbs.c',
     'download.c',
+    'grid.c',
     'hash.c',
     'http.c',
     'libraries.c',
@@ -24,6 +25,7 @@ if have_remote
     'listing.c',
     'login.c',
     'propfind.c',
+    'redirect.c',
     'reply.c',
     'server.c',
     'url.c',

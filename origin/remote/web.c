@@ -7,6 +7,7 @@
 
 #include "origin/remote/download.h"
 #include "origin/remote/libraries.h"
+#include "origin/remote/login.h"
 #include "origin/remote/url.h"
 #include "util/cleanup.h"
 #include "util/text.h"
@@ -15,8 +16,10 @@ int web_start(struct web *web, const char *url, const struct origin_options *opt
               struct why *why)
 {
     int rc = libraries_load_web(why) ?: url_base(url, &web->base, why);
+    struct home home = {web->base,
+                        web->origin.can & ORIGIN_WRITE ? HOME_DAV_ORIGIN : HOME_WEB_ORIGIN};
 
-    return rc ?: client_open(web->base, options, web->origin.traffic, &web->client, why);
+    return rc ?: client_open(&home, options, web->origin.traffic, &web->client, why);
 }
 
 int web_started(struct web *web, int rc, struct origin **origin, struct why *why)

@@ -1,5 +1,7 @@
 """Fixtures for the tests of remote origins."""
 
+import os
+
 import pytest
 
 from harness import missing
@@ -14,6 +16,8 @@ def remote_build(build, monkeypatch):
         missing("needs a build with remote origins")
     # Whatever a test forgets, no request for s3:// leaves this machine.
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:0")
+    for name in [name for name in os.environ if name.startswith(("BEARER_TOKEN", "X509_"))]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture

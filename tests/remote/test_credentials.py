@@ -47,7 +47,8 @@ def test_credentials_follow_a_redirect_only_on_their_own_site(serve, connect, lo
 
 
 def test_a_refusal_gives_the_remedy_and_no_secret(serve, login):
-    with fails("EACCES", "HTTP 401; give credentials") as caught:
+    remedy = "check that the token from" if "Bearer" in login[1] else "give credentials"
+    with fails("EACCES", f"HTTP 401; {remedy}") as caught:
         Driver(serve(guarded("another")).url, **login[0])
     assert SECRET not in str(caught.value) and BASIC not in str(caught.value)
 
@@ -106,6 +107,14 @@ def test_a_manifests_servers_do_not_get_the_origins_token(serve, connect, work):
     assert {headers["Authorization"] for *_, headers in other.seen} == {None}
     (work / "inputs").write_text(f"a\t{home.url}/a\n")
     assert connect(work, inputs="inputs", env=env).read("a") == b"data"
+
+
+def test_a_manifests_server_cannot_redirect_into_the_origin_with_its_token(serve, connect, work):
+    home = serve(guarded(f"Bearer {SECRET}"))
+    other = serve(lambda request: request.reply(302, Location=f"{home.url}/private"))
+    (work / "inputs").write_text(f"f\t{other.url}/f\n")
+    with fails("EACCES", "HTTP 401"):
+        connect(home.url, inputs="inputs", env={"STAGEFS_HTTP_TOKEN": SECRET}).stat("f")
 
 
 def test_a_presigned_url_is_shown_without_its_query(serve, connect, work):
