@@ -198,3 +198,14 @@ def test_reading_a_change_after_a_removal_does_not_make_it_seen(mount, origin, c
         assert (start + file.readall())[:SIZE] == DATA
     assert "f" in fs.sync(status=1).stderr
     assert (origin / "f").read_bytes() == DATA + b"more"
+
+
+@pytest.mark.parametrize("before", ["touched", "grown"])
+def test_a_file_that_changed_just_before_its_open_is_kept_too(mount, origin, before):
+    populate(origin, {"f": DATA})
+    fs = mount(ttl="1h")
+    os.stat(fs / "f")
+    HARMLESS[before](origin / "f")
+    with open(fs / "f", "rb") as file:
+        replace(origin / "f")
+        assert file.read()[:SIZE] == DATA

@@ -156,11 +156,7 @@ static void note_if_unsettled(struct fetcher *fetcher, const struct fetch *fetch
 
 static void take_range(struct fetcher *fetcher, struct fetch *fetch, struct entry *entry)
 {
-    if (entry_complete(fetcher->cache, entry))
-        held_drop(fetcher, entry->ino);
-    else if (fetch->hold && held_wanted(fetcher, entry->ino) && fetch_would_hold(fetcher, entry) &&
-             entry->seen.id == fetch->source.version.id)
-        held_keep(fetcher, entry->ino, fetch->held);
+    held_review(fetcher, entry, fetch->hold ? fetch->held : NULL);
     note_if_unsettled(fetcher, fetch, entry);
 }
 

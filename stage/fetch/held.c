@@ -48,12 +48,15 @@ int held_open(struct origin *origin, const struct source *source, struct held **
     return 0;
 }
 
-void held_keep(struct fetcher *fetcher, uint64_t ino, struct held *held)
+void held_review(struct fetcher *fetcher, const struct entry *entry, struct held *opened)
 {
-    if (map_get(&fetcher->held, ino).key)
-        return;
-    map_put(&fetcher->held, ino)->pointer = held;
-    held->users++;
+    if (entry_complete(fetcher->cache, entry)) {
+        held_drop(fetcher, entry->ino);
+    } else if (opened && opened->id == entry->seen.id && held_wanted(fetcher, entry->ino) &&
+               fetch_would_hold(fetcher, entry)) {
+        map_put(&fetcher->held, entry->ino)->pointer = opened;
+        opened->users++;
+    }
 }
 
 void held_drop(struct fetcher *fetcher, uint64_t ino)

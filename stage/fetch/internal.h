@@ -120,8 +120,8 @@ int held_open(struct origin *origin, const struct source *source, struct held **
 /* Whether some handle has the entry open, or is about to. */
 bool held_wanted(const struct fetcher *fetcher, uint64_t ino);
 void held_drop(struct fetcher *fetcher, uint64_t ino);
-/* Makes it the entry's, unless that has one. */
-void held_keep(struct fetcher *fetcher, uint64_t ino, struct held *held);
+/* After bytes have arrived: lets go of a complete file, or keeps what their fetch has `opened`. */
+void held_review(struct fetcher *fetcher, const struct entry *entry, struct held *opened);
 
 /* verify.c: each takes over the calls, which go on once the entry has followed its file or lost it
  */

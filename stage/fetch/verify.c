@@ -15,6 +15,7 @@ struct verify {
     struct entry entry; /* as it was at the start */
     char *path;
     struct held *held;
+    bool hold; /* the origin's file, as the fetch that found it changed could not */
     int body;
     struct range *cached;
     size_t cached_count;
@@ -34,13 +35,18 @@ bool verify_possible(struct fetcher *fetcher, const struct entry *entry)
            (entry_is_there(fetcher->cache, entry->ino) || map_get(&fetcher->held, entry->ino).key);
 }
 
+static struct version version_to_read(const struct verify *verify)
+{
+    const struct version *now = &verify->st.version;
+
+    return now->id && now->size > verify->entry.seen.size ? version_growing(*now) : *now;
+}
+
 static int read_range(struct verify *verify, struct range range, origin_sink_fn *sink)
 {
     struct origin *origin = verify->fetcher->core->config.origin;
-    const struct version *now = &verify->st.version;
-    bool growing = now->id && now->size > verify->entry.seen.size;
-    struct version version = growing ? version_growing(*now) : *now;
-    uint64_t end = MIN(range.end, now->size);
+    struct version version = version_to_read(verify);
+    uint64_t end = MIN(range.end, verify->st.version.size);
 
     if (range.start >= end)
         return 0;
@@ -82,6 +88,10 @@ static int examine(struct verify *verify)
     if (!rc && (!S_ISREG(now->mode) || !version_same_id(now, seen) || verify->st.whole ||
                 (now->size < seen->size && !verify->unread)))
         rc = -ESTALE;
+    if (!rc && verify->hold && now->size > verify->fill.range.end - verify->fill.range.start)
+        rc = held_open(origin,
+                       &(struct source){.path = verify->path, .version = version_to_read(verify)},
+                       &verify->held);
     rc = rc ? rc : read_range(verify, verify->fill.range, take_bytes);
     for (size_t i = 0; !rc && i < verify->cached_count; i++)
         rc = read_range(verify, verify->cached[i], compare);
@@ -128,6 +138,8 @@ static void finish(struct verify *verify, int rc)
     if (!adopted && verify->passthrough)
         contents_trim(file, &entry);
     fill_end(&verify->fill, adopted);
+    if (adopted)
+        held_review(fetcher, &entry, verify->hold ? verify->held : NULL);
     if (rc == -ESTALE && !outdated) {
         held_drop(fetcher, ino);
         if (entry_follows_origin(fetcher->inodes, &entry))
@@ -193,6 +205,7 @@ static struct verify *start(struct fetcher *fetcher, const struct transfer *caus
         if (!verify->path)
             verify->path = must(strdup(verify->held ? verify->held->path : ""));
         verify->unread = entry->seen.id && !kernel_has_read(fetcher->inodes, entry->ino);
+        verify->hold = held_wanted(fetcher, entry->ino) && fetch_would_hold(fetcher, entry);
         verify->passthrough = open_info(fetcher->inodes, entry->ino).passthrough;
         fills_stop(file);
         list_cached(verify);
