@@ -72,9 +72,7 @@ bool is_through(const struct worker *worker, const char *path)
            (inode && worker->model->pasts[inode]->kinds & KIND(RULE_THROUGH));
 }
 
-/* A removal waits for the files of other processes, so a barrier over it hears of their conflicts.
- */
-static bool heard_of_conflict(const struct worker *worker, int rc)
+bool heard_of_conflict(const struct worker *worker, int rc)
 {
     return rc == -EIO && worker->model->has_freed_name &&
            worker->model->host->conflicts_logged > worker->conflicts;

@@ -37,6 +37,9 @@ struct path pick_path(const struct worker *worker, bool directory);
 struct path unique_path(struct worker *worker, const char *dir, const char *ending);
 uint64_t pick_size(void);
 bool is_through(const struct worker *worker, const char *path);
+/* A removal, and a new file under its name, wait for the files of other processes. So a barrier
+ * over one hears of their conflicts. */
+bool heard_of_conflict(const struct worker *worker, int rc);
 /* Takes a call's result, which should be `expected`. One that has waited for the origin under
  * `through` may fail after it has happened. Returns whether it has succeeded. */
 bool ended(struct worker *worker, int rc, int expected, bool through);

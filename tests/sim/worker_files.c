@@ -111,7 +111,9 @@ static void append_line(struct worker *worker, struct descriptor *open)
 
 static void fsync_file(struct worker *worker, struct descriptor *open)
 {
-    if (!ended(worker, sys_fsync(CLIENT, open->file), 0, false))
+    int rc = sys_fsync(CLIENT, open->file);
+
+    if (heard_of_conflict(worker, rc) || !ended(worker, rc, 0, false))
         return;
     NOTE(fsync_checked);
     require_inode(worker->model, open->inode, false, "fsync");
