@@ -10,6 +10,7 @@ import pytest
 
 from harness import Node, contents, wait_until
 from harness.faults import AtCalls, kill_in_flush
+from harness.tree import files
 
 KIB, MIB = 1024, 1024 * 1024
 BASE = random.Random(1).randbytes(MIB)
@@ -19,10 +20,6 @@ TAIL = random.Random(2).randbytes(3 * MIB + 100)
 def append(path, data):
     with open(path, "ab") as file:
         file.write(data)
-
-
-def files(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir()}
 
 
 @pytest.fixture

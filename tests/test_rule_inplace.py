@@ -9,15 +9,12 @@ import stat
 import pytest
 
 from harness import Node, contents
-from harness.faults import AtCalls, kill_in_flush
+from harness.faults import AtCalls, kill_in_flush, preceded, preload
+from harness.tree import files
 
 BLOCK, MIB = 4096, 1024 * 1024
 DATA = random.Random(1).randbytes(3 * MIB)
 RULES = "** inplace\ndone marker -inplace\n"
-
-
-def files(directory):
-    return {path.name: path.read_bytes() for path in directory.iterdir()}
 
 
 def patch(path, changes):
@@ -187,3 +184,18 @@ def test_a_swift_task_is_retried_over_a_half_written_output(mount, meter, origin
     mount(node=Node("other"), profile="swift").exec(task.format("b"))
     assert files(origin / "run/shared") == {"out": b"b\n" * (3 * MIB // 2)}
     assert os.listdir(origin / "run/status") == ["b-success"]
+
+
+@pytest.mark.once
+def test_a_kill_between_new_xattrs_and_the_cut_is_no_conflict(mount, work, origin, table):
+    killer = preceded(work, "ftruncate64", "int fd, long size", f"""
+        struct stat st;
+        if (!fstat(fd, &st) && st.st_ino == {table.stat().st_ino} && st.st_size == {len(DATA)})
+            kill(getpid(), 9);""")
+    mounted = mount(rules=RULES, xattrs=True, flush_delay="1h", env=preload(killer))
+    mounted.sh("echo new >f; setfattr -n user.step -v 2 f")
+    mounted.sync(status=None)
+    mounted.process.wait()
+    assert os.getxattr(table, "user.step") == b"2" and table.read_bytes() == DATA
+    mount(state=mounted.state, rules=RULES, xattrs=True).sync()
+    assert files(origin) == {"f": b"new\n"}

@@ -174,14 +174,23 @@ static int examine(void *context, const void *bytes, size_t size, uint64_t offse
     return 0;
 }
 
+/* Whether it has got no further than attributes that move the stamp. No sum covers what it was
+ * about to cut off. */
+static bool only_restamped(const struct flush_op *op)
+{
+    return op->intent.taken & (ENTRY_NEW_XATTRS | ENTRY_NEW_ACLS) && !op->in_place->record.pieces &&
+           version_same_object(&op->intent.expected, &op->st.version);
+}
+
 static int examine_ranges(struct origin *origin, const struct flush_op *op, struct finding *finding)
 {
     const struct version *found = &op->st.version;
+    const uint64_t end = only_restamped(op) ? op->in_place->record.keep : found->size;
     int rc = 0;
 
     for (size_t i = 0; !rc && i < op->in_place->range_count; i++) {
         struct range range = op->in_place->ranges[i];
-        range.end = MIN(range.end, found->size);
+        range.end = MIN(range.end, end);
         if (range.start < range.end)
             rc = origin->ops->read(origin, op->claim.to, found, range.start,
                                    range.end - range.start, examine, finding);
@@ -279,7 +288,7 @@ static enum outcome probe(struct origin *origin, struct flush_op *op)
         op->error = op->error ?: rc == -ESTALE || rc == -ENOENT ? -EAGAIN : rc;
         return OUTCOME_UNCERTAIN;
     }
-    if (found->size <= op->intent.bytes.end) {
+    if (found->size <= op->intent.bytes.end || only_restamped(op)) {
         /* What cannot be read has only its size to go by. */
         op->redo = rc || explains(op, &finding);
         return op->redo ? OUTCOME_DONE : OUTCOME_UNDONE;

@@ -90,3 +90,8 @@ def assert_same_tree(seen, expected, ignore=()):
                             for field, value in expected[name].items()
                             if field not in ignore and seen[name].get(field) != value]
     assert not differences, "the trees differ:\n" + "\n".join(differences[:30])
+
+
+def files(directory):
+    """{name: bytes} of all that is in a directory, temporaries too."""
+    return {path.name: path.read_bytes() for path in directory.iterdir()}
