@@ -248,14 +248,10 @@ static int move_if_free(struct web *web, const char *from, const char *to, bool 
     return rc == -ESTALE || rc == -ENOTEMPTY || rc == -EISDIR ? -EEXIST : rc;
 }
 
-/* The file keeps its name until it gets the new one, so an empty one holds the turn for it. */
 static int move_in_turn(struct web *web, const char *from, const char *to,
                         const struct version *replaces)
 {
-    auto_free char *temporary =
-        text_format("%.*s.stagefs-%016" PRIx64 "-moves", (int)(path_name(to) - to), to,
-                    text_hash(0, from, strlen(from)));
-    auto_turn struct turn turn = turn_of(to, temporary);
+    auto_turn struct turn turn = turn_of_move(from, to);
     int rc = dav_upload(web, turn.waiting, &(struct origin_source){0}) ?: turn_take(web, &turn);
 
     /* Renaming must work on a full server, where nobody else can make the name either. */

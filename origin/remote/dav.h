@@ -26,19 +26,23 @@ int dav_move(struct web *web, const char *from, const char *to, bool directory, 
 struct turn {
     char *own, *shared;   /* directories: before the turn, and during it */
     char *waiting, *held; /* the file in each */
+    bool taken;
 };
 
 /* `temporary` is a hidden path beside `path` that nobody else uses. */
 struct turn turn_of(const char *path, const char *temporary);
+/* A file that is renamed keeps its name until then, so an empty one holds the turn for it. */
+struct turn turn_of_move(const char *from, const char *to);
 void turn_clear(struct turn *turn);
 #define auto_turn __attribute__((cleanup(turn_clear)))
 
 /* Once a file is at `waiting`, waits for the turn. The file is then at `held`, and the turn lasts
  * until it is moved away. If that move finds no file, another node has ended the turn. */
-int turn_take(struct web *web, const struct turn *turn);
+int turn_take(struct web *web, struct turn *turn);
 /* After that move. */
 void turn_end(struct web *web, const struct turn *turn);
 /* Removes what is left, however far the turn has got. */
 int turn_abandon(struct web *web, const struct turn *turn);
-/* Removes the item of a listing of `directory` if it is what a lost node left. */
+/* Removes the item of a listing of `directory` if it is a turn that holds no data, or one
+ * that a lost node left. */
 bool turn_sweep(struct web *web, const char *directory, const struct listed *item);

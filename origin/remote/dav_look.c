@@ -6,6 +6,7 @@
 #include "origin/remote/dav.h"
 #include "origin/remote/download.h"
 #include "origin/remote/propfind.h"
+#include "origin/remote/url.h"
 #include "util/cleanup.h"
 #include "util/map.h"
 #include "util/text.h"
@@ -25,11 +26,12 @@ static int ask(struct web *web, const char *path, bool children, struct listing 
 int dav_meet(struct web *web)
 {
     auto_listing struct listing listing = {0};
+    auto_free char *top = url_path(web->base);
     int rc = ask(web, "", false, &listing);
 
     if (rc == -EOPNOTSUPP)
         return why_set(origin_detail(), rc, "the server has no WebDAV; mount it as http(s)://");
-    if (rc)
+    if (rc || (rc = server_check_path(listing.server, top)))
         return rc;
     if (!S_ISDIR(listing.items[0].st.version.mode))
         return why_set(origin_detail(), -ENOTDIR, "it is a file; give its directory");

@@ -16,21 +16,34 @@
 #include "util/clock.h"
 #include "util/text.h"
 
+#define PREFIX ".stagefs-"
 #define SUFFIX ".turn"
+#define STAND_IN "-moves"
 #define FIRST_PAUSE_US 10000U
 #define PAUSES 10 /* each twice as long as the last: ten seconds in all */
 #define ABANDONED (SECOND * 3600 * 24 * 7)
 
+static char *hidden_beside(const char *path, const char *key, const char *end)
+{
+    return text_format("%.*s" PREFIX "%016" PRIx64 "%s", (int)(path_name(path) - path), path,
+                       text_hash(0, key, strlen(key)), end);
+}
+
 struct turn turn_of(const char *path, const char *temporary)
 {
-    const char *name = path_name(path);
     struct turn turn = {text_format("%s" SUFFIX, temporary),
-                        text_format("%.*s.stagefs-%016" PRIx64 SUFFIX, (int)(name - path), path,
-                                    text_hash(0, name, strlen(name)))};
+                        hidden_beside(path, path_name(path), SUFFIX)};
 
     turn.waiting = path_join(turn.own, path_name(temporary));
     turn.held = path_join(turn.shared, path_name(temporary));
     return turn;
+}
+
+struct turn turn_of_move(const char *from, const char *to)
+{
+    auto_free char *stand_in = hidden_beside(to, from, STAND_IN);
+
+    return turn_of(to, stand_in);
 }
 
 void turn_clear(struct turn *turn)
@@ -65,13 +78,14 @@ static int find_holder(struct web *web, const char *directory, char **file)
     return rc == -ENOENT ? 0 : rc;
 }
 
-int turn_take(struct web *web, const struct turn *turn)
+int turn_take(struct web *web, struct turn *turn)
 {
     auto_free char *last = NULL;
 
     for (unsigned tries = 0, pauses = 0; tries < 10 * PAUSES; tries++) {
         auto_free char *holder = NULL;
         int rc = dav_move(web, turn->own, turn->shared, true, false);
+        turn->taken = !rc;
         if (rc != -ENOTEMPTY && rc != -EEXIST && rc != -ESTALE)
             return rc;
         if ((rc = find_holder(web, turn->shared, &holder)))
@@ -95,16 +109,23 @@ void turn_end(struct web *web, const struct turn *turn)
 
 int turn_abandon(struct web *web, const struct turn *turn)
 {
-    return clear(web, turn->own, turn->waiting) ?: clear(web, turn->shared, turn->held);
+    return (turn->taken ? 0 : clear(web, turn->own, turn->waiting))
+               ?: clear(web, turn->shared, turn->held);
+}
+
+static bool ends_with(const char *text, const char *end)
+{
+    return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
 }
 
 bool turn_sweep(struct web *web, const char *directory, const struct listed *item)
 {
     const struct version *version = &item->st.version;
-
-    if (!S_ISDIR(version->mode) || strncmp(item->name, ".stagefs-", strlen(".stagefs-")) ||
-        strcmp(strrchr(item->name, '.'), SUFFIX) || version->mtime > clock_wall() - ABANDONED)
-        return false;
     auto_free char *path = path_join(directory, item->name), *holder = NULL;
-    return !find_holder(web, path, &holder) && !clear(web, path, holder);
+
+    if (!S_ISDIR(version->mode) || strncmp(item->name, PREFIX, strlen(PREFIX)) ||
+        !ends_with(item->name, SUFFIX) || find_holder(web, path, &holder))
+        return false;
+    bool has_data = holder && !ends_with(holder, STAND_IN);
+    return (!has_data || version->mtime < clock_wall() - ABANDONED) && !clear(web, path, holder);
 }

@@ -275,10 +275,11 @@ int download_probe(const struct download *download, struct origin_stat *st)
     /* Only an empty file has no first byte. */
     struct origin_stat found = rc ? download->stat(&reply, 0) : reading.st;
     auto_free char *path = url_path(download->url);
-    rc = server_check_path(reply.server, path ?: "");
-    if (!rc && reply.server && !has_validator(&found.version))
-        rc = ask_version(download, &found);
-    if (rc && rc != -EOPNOTSUPP)
+    if ((rc = server_check_path(reply.server, path ?: "")))
+        return rc;
+    /* It may let a client read, and not ask. */
+    if (reply.server && !has_validator(&found.version) && (rc = ask_version(download, &found)) &&
+        !origin_lasting(rc))
         return rc;
     *st = found;
     return 0;

@@ -101,8 +101,10 @@ static int check_root(struct web *web)
     /* These tell types and versions only through WebDAV. */
     if (reply.server) {
         int met = dav_meet(web);
-        if (met != -EOPNOTSUPP)
+        if (met != -EOPNOTSUPP && met != -EACCES)
             return met;
+        if (!rc || reply.status == 403)
+            log_warning("%s cannot be listed: %s", web->base, origin_detail()->text);
     }
     if (rc == -ENOENT)
         log_warning("%s/ is not found; that is right only if the server cannot list", web->base);

@@ -11,10 +11,10 @@ import pytest
 
 from harness import random_bytes, stagefs, wait_until
 from harness.commands import USER
-from harness.driver import fails
+from harness.driver import Driver, fails
 from harness.mount import make_directory
 from harness.sandbox import mount as mount_filesystem
-from harness.servers import Nginx, Xrootd, on
+from harness.servers import Nginx, ScriptedDcache, Xrootd, on
 
 pytestmark = pytest.mark.once
 
@@ -81,6 +81,8 @@ def test_a_manifest_gets_no_other_file_than_it_names(site, connect, work):
         inputs.stat("cut")
     with pytest.raises(OSError, match="directory"):
         inputs.stat("dir")
+    with fails("EILSEQ", "XRootD"):
+        Driver(f"{site.url}/d%3Fx")
 
 
 @pytest.mark.parametrize("old", [None, b"old"])
@@ -194,6 +196,7 @@ def test_a_node_that_loses_its_turn_overwrites_nothing(site, front, connect):
 @on("xrootd")
 def test_a_turn_of_a_lost_node_keeps_a_directory_for_a_week(site, remote):
     site.write("d/.stagefs-0123456789abcdef.turn/.stagefs-1.tmp", b"x")
+    site.write("d/.stagefs-fedcba9876543210.turn/.stagefs-2-moves", b"")
     with fails("ENOTEMPTY"):
         remote.remove("d", S_IFDIR)
     os.utime(site.root / "d/.stagefs-0123456789abcdef.turn", (time.time() - 8 * 86400,) * 2)
@@ -212,6 +215,17 @@ def test_two_mounts_that_make_the_same_names_keep_every_file(site, mount):
         == {f"{node} {n}\n".encode(): 1 for node in range(2) for n in range(1, 21)}
 
 
+def test_xrootd_as_sites_set_it_up_for_tokens(connect):
+    """It adds the token to each path as a query, and its users write two slashes."""
+    site = Xrootd(settings="http.header2cgi Authorization authz", redirector=True)
+    remote = connect(site.url.replace("/the", "//the"), env={"STAGEFS_HTTP_TOKEN": "a.b-c"})
+    for name in NAMES:
+        remote.put("f", name.encode())
+        remote.rename("f", name)
+        assert remote.read(name) == site.read(name) == name.encode()
+    assert set(remote.list()) == everything(site) == set(NAMES)
+
+
 def test_a_full_xrootd_is_named_as_the_cause(connect):
     site = Xrootd()
     mount_filesystem("tmpfs", site.root, "tmpfs", options="nr_inodes=2,mode=777")
@@ -223,9 +237,10 @@ def test_a_full_xrootd_is_named_as_the_cause(connect):
     remote.remove("g")
 
 
-@on("dcache")
-def test_dcache_gets_a_large_file_at_its_pool_and_keeps_no_mover(site, connect):
-    remote = connect(site.url, env={"STAGEFS_HTTP_TOKEN": "secret"})
+def test_dcache_gets_a_large_file_at_its_pool_and_keeps_no_mover(connect, request):
+    site = ScriptedDcache("davs")
+    request.addfinalizer(site.stop)
+    remote = connect(site.url, **site.options, env={"BEARER_TOKEN": "secret"})
     remote.put("f", DATA)
     assert site.server.pool.count("PUT") == 1
     assert remote.read("f", 5, 10) == DATA[5:15] and not site.server.movers
