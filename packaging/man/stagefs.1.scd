@@ -456,7 +456,7 @@ In the names that *--log*,
 	Fetch and flush at most this many bytes a second, together.
 
 *--ca-file* _FILE_
-	Trust these certificates for TLS.
+	Trust these certificates for TLS. A directory is read as *X509_CERT_DIR* is.
 
 *--token-file* _FILE_
 	Send the origin the bearer token in this file.
@@ -540,6 +540,22 @@ flushed.
 
 *STAGEFS_HTTP_USER*, *STAGEFS_HTTP_PASSWORD*, *STAGEFS_HTTP_TOKEN*
 	Credentials for an HTTP or WebDAV origin. _~/.netrc_ is read too.
+
+*BEARER_TOKEN*, *BEARER_TOKEN_FILE*
+	Without those, a token for a *davs://* origin, or an *https://* one that asks
+	for it. After them, _$XDG\_RUNTIME\_DIR/bt\_uUID_ and _/tmp/bt\_uUID_ are tried.
+
+*X509_USER_PROXY*, *X509_USER_CERT*, *X509_USER_KEY*
+	A client certificate for a *davs://* or *https://* origin: the proxy (by
+	default _/tmp/x509up\_uUID_), or else the certificate and its key.
+
+*X509_CERT_DIR*
+	More authorities to trust; by default _/etc/grid-security/certificates_.
+
+*STAGEFS_HTTP_HOSTS*
+	Other hosts that get the credentials, over TLS: names, or domains with a
+	leading dot, separated by commas. With *none*, no token or certificate is
+	looked for.
 
 *STAGEFS_HTTP_TIMEOUT*, *STAGEFS_HTTP_RETRIES*
 	How long a transfer may stall (*30s*), and how often it is repeated (*4*).
