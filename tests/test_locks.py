@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from harness import USER, contents, fails_with, populate, sh, spawn, wait_until
+from harness import OTHER_USER, USER, contents, fails_with, populate, sh, spawn, wait_until
 
 RULES = "*.lock through\n*.db through\n*.log log\n"
 
@@ -351,3 +351,25 @@ def test_a_holder_reads_what_the_file_has_grown_by_while_others_lock_it(mount, o
     finally:
         (work / "done").touch()
     assert [other.wait() for other in others] == [0, 0]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("kind", ["flock", "fcntl"])
+def test_users_of_a_shared_mount_lock_as_themselves(mount, origin, kind):
+    origin.chmod(0o777)
+    fs = mount(rules=RULES, allow_other=True, state=None)
+    ann = Agent(fs.point, user=USER)
+    ann("os.fchmod(f, 0o666)")
+    assert [ann(TAKE[kind]), ann("os.write(f, b'ann')")] == [None, 3]
+    bob = Agent(fs.point, user=OTHER_USER)
+    assert [bob(TRY[kind]), Agent(origin)(TRY[kind])] == [BUSY] * 2
+    fs.sync(user=USER)
+    bob.start_waiting(TAKE[kind], fs)
+    ann(f"open('result', 'w').write('hers') and {TAKE[kind].replace('_EX', '_UN')}")
+    assert [bob.result(), bob("os.pwrite(f, b' bob', 3)")] == [None, 4]
+    assert contents(origin) == {"a.lock": "ann bob", "result": "hers"}
+    assert {path.owner() for path in origin.iterdir()} == {USER}
+    # Her open descriptor at the origin lets nobody else in.
+    (origin / "a.lock").chmod(0o600)
+    assert [bob(f"opened('a.lock', os.{how})") for how in ("O_RDONLY", "O_WRONLY | os.O_TRUNC")] \
+        == [-errno.EACCES] * 2
