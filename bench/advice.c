@@ -9,7 +9,6 @@
 #define MANY 100
 #define LEAST_SHARE 0.1
 #define SMALL_FILE ((double)MIB)
-#define STRAY_LOOKUPS 10 /* of shells and version managers, for their own settings */
 
 static double number(const json_t *object, const char *key)
 {
@@ -85,15 +84,4 @@ json_t *advice_for(const json_t *directories)
             advise(advice, dir);
     }
     return advice;
-}
-
-bool advice_untouched(const json_t *served)
-{
-    const json_t *by_kind = json_object_get(served, "by_kind");
-    const char *const idle[] = {"getattr", "statfs", "access", "getxattr", "forget", "lookup"};
-    double rest = number(served, "total");
-
-    for (size_t i = 0; i < COUNT(idle); i++)
-        rest -= number(by_kind, idle[i]);
-    return !rest && number(by_kind, "lookup") < STRAY_LOOKUPS;
 }

@@ -218,6 +218,7 @@ static int drain(struct trial *trial, int64_t began, json_t *run, struct why *wh
     child_program((const char *const[]){"stagefs", "status", "--json", trial->work, NULL}, &status);
     json_object_set(run, "io", json_object_get(status, "io"));
     json_object_set(run, "absorbed", json_object_get(status, "absorbed"));
+    json_object_set(run, "untouched", json_object_get(status, "untouched"));
     if (stop_stagefs(trial) < 0)
         return why_set(why, -EIO, "stagefs could not flush everything to %s", trial->staged);
     json_object_set_new(run, "seconds_flushed", json_real(seconds_since(began)));
@@ -304,7 +305,7 @@ static void conclude(const struct trial *trial, json_t *result)
 
     setting_describe(result, trial->scratch);
     json_object_set_new(result, "untouched",
-                        json_boolean(advice_untouched(json_object_get(staged, "absorbed"))));
+                        json_boolean(json_is_true(json_object_get(staged, "untouched"))));
     if (!requests)
         return;
     if (total_of(result, "direct"))

@@ -27,6 +27,7 @@
 #define RELEASE_PAUSE_US 2000
 /* For a client that has stopped reading. */
 #define WAITER_TIMEOUT (10 * SECOND)
+#define STRAY_LOOKUPS 10 /* of shells and version managers, for their own settings */
 
 void daemon_stop(struct daemon *daemon, int64_t timeout)
 {
@@ -55,6 +56,20 @@ json_t *daemon_add_identity(const struct daemon *daemon, json_t *message)
     return message;
 }
 
+/* Whether a mount's counts show no use of it. */
+static bool untouched(const json_t *status)
+{
+    const json_t *served = json_object_get(status, "absorbed");
+    const json_t *by_kind = json_object_get(served, "by_kind");
+    const char *const idle[] = {"getattr", "statfs", "access", "getxattr", "forget", "lookup"};
+    int64_t rest = message_number(served, "total");
+
+    for (size_t i = 0; i < COUNT(idle); i++)
+        rest -= message_number(by_kind, idle[i]);
+    return !rest && message_number(by_kind, "lookup") < STRAY_LOOKUPS &&
+           !message_number(json_object_get(status, "sent"), "changes");
+}
+
 json_t *daemon_status(struct daemon *daemon, uid_t user)
 {
     auto_free char *sink = log_get_sink();
@@ -72,6 +87,7 @@ json_t *daemon_status(struct daemon *daemon, uid_t user)
     json_auto_t *session = daemon->session ? session_status(daemon->session) : json_object();
     json_object_update(status, session);
     json_object_update(status, stage);
+    json_object_set_new(status, "untouched", json_boolean(daemon->session && untouched(status)));
     json_object_set_new(status, "packs", packed_status(daemon->origin));
     if (daemon->settings.remote.input_cache)
         json_object_set_new(status, "input_cache",

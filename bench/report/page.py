@@ -107,7 +107,7 @@ def result_section(result: Result, svg: str | None) -> Iterator[str]:
 def setting_sentences(files: list[stats.Stats], peak_rate: int) -> Iterator[str]:
     dates = sorted({file.date for file in files if file.date})
     kinds = sorted({file.filesystem for file in files if file.filesystem})
-    untouched = sum(file.untouched() for file in files)
+    untouched = sum(file.untouched for file in files)
     if peak_rate:
         yield f"In its busiest second, one mount sent {peak_rate:,} requests."
     if dates:

@@ -6,9 +6,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Iterable
 
-IDLE = {"getattr", "statfs", "access", "getxattr", "forget", "lookup"}
-STRAY_LOOKUPS = 10
-
 
 @dataclass
 class Counts:
@@ -32,12 +29,7 @@ class Stats:
     unflushed: int
     date: str = ""
     filesystem: str = ""
-
-    def untouched(self) -> bool:
-        """As bench/advice.c decides it. `recover` serves no mount."""
-        kinds = self.counts["absorbed"].by_kind if "absorbed" in self.counts else None
-        return (kinds is not None and not set(+kinds) - IDLE and kinds["lookup"] < STRAY_LOOKUPS
-                and not self.counts["sent"].totals["changes"])
+    untouched: bool = False
 
 
 def read_counts(counts: Any) -> Counts:
@@ -54,7 +46,8 @@ def read(name: str, document: Any) -> Stats:
     return Stats(name, str(document["host"]), str(document["mountpoint"]),
                  {side: read_counts(document[side]) for side in ("absorbed", "sent")},
                  int(document.get("pending", {}).get("entries", 0)),
-                 str(document.get("date") or ""), str(document.get("filesystem") or ""))
+                 str(document.get("date") or ""), str(document.get("filesystem") or ""),
+                 bool(document.get("untouched")))
 
 
 def add_up(files: Iterable[Stats]) -> dict[str, Counts]:
