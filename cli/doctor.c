@@ -1,6 +1,7 @@
 /* stagefs doctor: whether this user can mount here, and what they would get. */
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <libgen.h>
 #include <spawn.h>
 #include <stdarg.h>
@@ -210,11 +211,12 @@ static bool check_io(const struct settings *settings, const char *data)
 static bool check_cache(const struct settings *settings, const char *data)
 {
     auto_free char *directory = existing(data);
-    uint64_t size = settings->cache_size ? settings->cache_size : storage_cache_size(data);
+    uint64_t size = settings->cache_size ?: storage_cache_size(data);
     bool in_memory = storage_in_memory(data);
     uint64_t limit = in_memory ? storage_memory_limit() : UINT64_MAX;
     struct statvfs fs;
 
+    site_lower(CEILING_CACHE, NULL, &size);
     if (access(directory, W_OK | X_OK) < 0 || statvfs(directory, &fs) < 0)
         return say(FAULT, "cache", "cannot write in %s: %m; name another place with --data",
                    directory);
@@ -230,6 +232,20 @@ static bool check_cache(const struct settings *settings, const char *data)
                    units_size(size).text, directory, units_size(fs.f_bavail * fs.f_frsize).text);
     return say(GOOD, "cache", "%s %s, in %s; --cache-size and --data change that",
                units_size(size).text, in_memory ? "of memory" : "on disk", data);
+}
+
+static void check_ceiling(enum ceiling ceiling, const char *option, uint64_t chosen)
+{
+    const uint64_t most = site_ceiling(ceiling);
+
+    if (most == UINT64_MAX)
+        return;
+    auto_free char *text = ceiling == CEILING_OPS ? text_format("%" PRIu64, most)
+                                                  : must(strdup(units_size(most).text));
+    if (chosen > most)
+        say(WARNING, "ceiling", "%s is lowered to the site's ceiling, %s", option, text);
+    else
+        say(GOOD, "ceiling", "the site allows a %s of up to %s", option, text);
 }
 
 /* Whether what is unflushed in `path` can still be recovered after the job. */
@@ -277,6 +293,9 @@ static bool examine(const char *path, const struct settings *settings)
 
     if (site_path() && !access(site_path(), F_OK))
         say(GOOD, "defaults", "read from %s", site_path());
+    check_ceiling(CEILING_CACHE, "--cache-size", settings->cache_size);
+    check_ceiling(CEILING_OPS, "--max-ops", settings->remote.max_ops);
+    check_ceiling(CEILING_BANDWIDTH, "--max-bandwidth", settings->remote.max_bandwidth);
     bool good = check_mounting(path, check_directory(path), settings);
     good &= check_io(settings, data);
     bool placed = check_lifetime("state", state);

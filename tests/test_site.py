@@ -66,6 +66,15 @@ def test_set_keeps_to_the_ceilings_as_they_are_now(system_file, mount):
     assert limits(m.status())[1] == 7000
 
 
+def test_doctor_knows_the_ceilings(system_file, origin):
+    said = stagefs("doctor", "--cache-size", "1G", make_directory(origin, USER), user=USER,
+                   env={"STAGEFS_CONFIG": ""}).stdout
+    for finding in ("warn  ceiling     --cache-size is lowered to the site's ceiling, 32 MiB",
+                    "--max-ops of up to 5000", "--max-bandwidth of up to 50 MiB",
+                    "cache       32 MiB of memory"):
+        assert finding in said
+
+
 @pytest.mark.parametrize("line", ["max-ops-ceiling = 0", "max-ops-ceiling = 2k",
                                   "cache-size-ceiling = lots", "max-bandwidth-ceiling"])
 def test_a_bad_ceiling_is_refused(work, origin, line):
