@@ -48,8 +48,7 @@ uint64_t cache_found_format(const struct cache *cache);
 /* Never given twice in one state. */
 uint64_t cache_new_number(struct cache *cache);
 
-/* The journal: a stream of records from which another node can make this cache again. It is right
- * only where no call changes a body any more. */
+/* The journal: a stream of records from which another node can make this cache again. */
 
 struct cache_changes;
 
@@ -59,10 +58,23 @@ struct cache_stream {
     void *context;
 };
 
+struct cache_privacy {
+    /* Whether the entry's bytes must not leave the node. */
+    bool (*stays)(void *context, const struct entry *entry);
+    void *context;
+};
+
 /* Commits, and takes what has changed since the last call; the first time, everything. */
-struct cache_changes *cache_take_changes(struct cache *cache);
-/* Writes and frees them. Call it without the lock. */
+struct cache_changes *cache_take_changes(struct cache *cache, const struct cache_privacy *privacy);
+/* About how many bytes their bodies have. */
+uint64_t cache_changes_size(const struct cache_changes *changes);
+/* Call it without the lock. */
 int cache_write_changes(struct cache_changes *changes, const struct cache_stream *stream);
+/* Follows that. -EAGAIN if a call has disturbed it: the stream is right only with the next changes.
+ */
+int cache_check_changes(const struct cache_changes *changes);
+void cache_free_changes(struct cache_changes *changes);
+void cache_end_journal(struct cache *cache);
 /* Grows with each change that is to be taken. */
 uint64_t cache_journal_count(const struct cache *cache);
 /* Fills a new cache, which must then be closed. */

@@ -10,28 +10,53 @@
 #include "cache/records.h"
 #include "util/cleanup.h"
 #include "util/file.h"
+#include "util/text.h"
 
 #define PIECE MIB
 #define LARGEST_VALUE GIB
 
+/* No body_mark() is even. */
+#define MARK_UNKNOWN 2
+
 struct body {
-    uint64_t ino;
-    int fd; /* -1: not opened yet */
+    uint64_t ino, mark, size;
+    bool open;    /* for writing, so that its size is the file's own */
+    bool private; /* it goes as a hole */
+    int fd;       /* -1: not opened yet */
+    int error;    /* in reading it */
     struct bytes gaps;
 };
 
 struct cache_changes {
     struct cache *cache;
     struct bytes rows, bodies;
+    uint64_t size;
 };
 
-/* 0 for a body that need not be saved. Without calls, one changes only as its gaps are filled; and
- * until the last is, the origin keeps its copy. */
+#define bodies_each(body, changes)                                                                 \
+    for (struct body * (body) = (struct body *)(changes)->bodies.start;                            \
+         (body) && (char *)(body) < (changes)->bodies.start + (changes)->bodies.size; (body)++)
+
+/* 0 for a body that need not be saved; otherwise it changes when the body must be saved again. Its
+ * gaps may be filled meanwhile, since the origin keeps its copy until the last is. A file that is
+ * being written may lag, as if it had been cut off sooner, until a flush depends on it. */
 static uint64_t body_mark(struct cache *cache, const struct entry *entry)
 {
+    const uint32_t use = entry->flags & (ENTRY_WRITING | ENTRY_INTENT);
+
     if (!(entry->flags & ENTRY_BODY) || !(entry->flags & (ENTRY_DIRTY | ENTRY_INTENT)))
         return 0;
-    return (entry->size << 1 | entry_complete(cache, entry)) + 1;
+    const uint64_t exact[] = {entry_complete(cache, entry), use & ENTRY_WRITING, entry->size,
+                              entry->mtime, entry->ctime};
+    const uint64_t rough[] = {entry->sent, entry->used, __builtin_clzll(entry->size | 1)};
+    return (use == ENTRY_WRITING ? text_hash(0, rough, sizeof rough)
+                                 : text_hash(0, exact, sizeof exact)) |
+           1;
+}
+
+void cache_end_journal(struct cache *cache)
+{
+    journal_free(TAKE(cache->journal));
 }
 
 void cache_resume_journal(struct cache *cache)
@@ -64,30 +89,40 @@ static void note_all(struct cache *cache)
 }
 
 /* The first changes may have more bodies than a process can hold open. */
-static void take_body(struct cache_changes *changes, uint64_t ino, bool first)
+static void take_body(struct cache_changes *changes, uint64_t ino, bool first,
+                      const struct cache_privacy *privacy)
 {
     struct cache *cache = changes->cache;
-    struct map *saved = &cache->journal->saved;
+    struct journal *journal = cache->journal;
     struct entry entry;
     uint64_t mark = entry_get(cache, ino, &entry) ? body_mark(cache, &entry) : 0;
+    const bool private = mark && privacy->stays(privacy->context, &entry);
 
-    if (mark == map_get(saved, ino).number)
+    if (mark == map_get(&journal->saved, ino).number &&
+        private == !!map_get(&journal->private, ino).key)
         return;
+    if (private)
+        map_put(&journal->private, ino)->number = 1;
+    else
+        map_remove(&journal->private, ino);
     if (!mark) {
-        map_remove(saved, ino);
+        map_remove(&journal->saved, ino);
         bytes_append(&changes->rows, &(struct record){RECORD_NO_BODY, 0, ino},
                      sizeof(struct record));
         return;
     }
-    map_put(saved, ino)->number = mark;
-    struct body body = {ino, first ? -1 : body_open(cache, ino, O_RDONLY)};
+    map_put(&journal->saved, ino)->number = mark;
+    struct body body = {ino,        mark,
+                        entry.size, entry.flags & ENTRY_WRITING,
+                        private,    first || private ? -1 : body_open(cache, ino, O_RDONLY)};
     for (struct range gap = {0}; gap_next(cache, ino, gap.end, &gap);)
         bytes_append(&body.gaps, &(struct record){RECORD_GAP, 0, gap.start, gap.end},
                      sizeof(struct record));
     bytes_append(&changes->bodies, &body, sizeof body);
+    changes->size += private ? 0 : entry.stored;
 }
 
-struct cache_changes *cache_take_changes(struct cache *cache)
+struct cache_changes *cache_take_changes(struct cache *cache, const struct cache_privacy *privacy)
 {
     struct cache_changes *changes = NEW(struct cache_changes);
     const bool first = !cache->journal;
@@ -97,21 +132,32 @@ struct cache_changes *cache_take_changes(struct cache *cache)
         note_all(cache);
     changes->cache = cache;
     changes->rows = TAKE_AS(cache->journal->rows, (struct bytes){0});
+    /* A directory's rename changes their rules, and not their rows. */
+    map_each (slot, &cache->journal->private)
+        map_put(&cache->journal->touched, slot->key)->number = 1;
     map_each (slot, &cache->journal->touched)
-        take_body(changes, slot->key, first);
+        take_body(changes, slot->key, first, privacy);
     map_clear(&cache->journal->touched);
     return changes;
 }
 
-static int write_data(int fd, struct range data, char *buffer, const struct cache_stream *stream)
+uint64_t cache_changes_size(const struct cache_changes *changes)
+{
+    return changes->size;
+}
+
+static int write_data(struct body *body, struct range data, char *buffer,
+                      const struct cache_stream *stream)
 {
     int rc = 0;
 
     for (uint64_t size; !rc && data.start < data.end; data.start += size) {
         size = MIN(data.end - data.start, PIECE);
-        ssize_t got = file_read_at(fd, buffer, size, data.start);
-        if (got != (ssize_t)size)
-            return got < 0 ? (int)got : -EIO;
+        ssize_t got = file_read_at(body->fd, buffer, size, data.start);
+        if (got != (ssize_t)size) {
+            body->error = got < 0 ? (int)got : -EIO;
+            break;
+        }
         struct record record = {RECORD_DATA, 0, data.start, size};
         rc = stream->move(stream->context, &record, sizeof record)
                  ?: stream->move(stream->context, buffer, size);
@@ -119,40 +165,82 @@ static int write_data(int fd, struct range data, char *buffer, const struct cach
     return rc;
 }
 
+static void open_body(struct cache *cache, struct body *body)
+{
+    struct stat st;
+
+    if (body->fd < 0)
+        body->fd = body_open(cache, body->ino, O_RDONLY);
+    if (body->fd < 0 || fstat(body->fd, &st) < 0)
+        body->error = body->fd < 0 ? body->fd : -errno;
+    else if (body->open)
+        body->size = st.st_size;
+}
+
+/* Returns an error of the stream's. One of the body's leaves the stream sound. */
 static int write_body(struct cache *cache, struct body *body, char *buffer,
                       const struct cache_stream *stream)
 {
-    auto_close int fd = body->fd >= 0 ? TAKE_FD(body->fd) : body_open(cache, body->ino, O_RDONLY);
-    struct stat st;
-
-    if (fd < 0 || fstat(fd, &st) < 0)
-        return fd < 0 ? fd : -errno;
-    struct record record = {RECORD_BODY, 0, body->ino, st.st_size};
+    if (!body->private)
+        open_body(cache, body);
+    struct record record = {RECORD_BODY, 0, body->ino, body->size};
     int rc = stream->move(stream->context, &record, sizeof record)
                  ?: stream->move(stream->context, body->gaps.start, body->gaps.size);
-    for (off_t start, end = 0; !rc && end < st.st_size;) {
-        if ((start = lseek(fd, end, SEEK_DATA)) < 0)
-            return errno == ENXIO ? 0 : -errno;
-        if ((end = lseek(fd, start, SEEK_HOLE)) < 0)
-            return -errno;
-        rc = write_data(fd, (struct range){start, end}, buffer, stream);
+    for (off_t start, end = 0;
+         !rc && !body->private && !body->error && (uint64_t)end < body->size;) {
+        if ((start = lseek(body->fd, end, SEEK_DATA)) < 0 ||
+            (end = lseek(body->fd, start, SEEK_HOLE)) < 0) {
+            body->error = errno == ENXIO ? 0 : -errno;
+            break;
+        }
+        rc =
+            write_data(body, (struct range){start, MIN((uint64_t)end, body->size)}, buffer, stream);
     }
     return rc;
 }
 
 int cache_write_changes(struct cache_changes *changes, const struct cache_stream *stream)
 {
-    auto_free struct body *bodies = (struct body *)changes->bodies.start;
-    auto_free char *rows = changes->rows.start, *buffer = bodies ? must(malloc(PIECE)) : NULL;
-    int rc = stream->move(stream->context, rows, changes->rows.size);
+    auto_free char *buffer = changes->bodies.size ? must(malloc(PIECE)) : NULL;
+    int rc = stream->move(stream->context, changes->rows.start, changes->rows.size);
 
-    for (size_t i = 0; bodies && i < changes->bodies.size / sizeof *bodies; i++) {
-        rc = rc ?: write_body(changes->cache, &bodies[i], buffer, stream);
-        cleanup_close(&bodies[i].fd);
-        free(bodies[i].gaps.start);
+    bodies_each (body, changes) {
+        rc = rc ?: write_body(changes->cache, body, buffer, stream);
+        cleanup_close(&body->fd);
+        body->fd = -1;
     }
-    free(changes);
     return rc;
+}
+
+int cache_check_changes(const struct cache_changes *changes)
+{
+    struct cache *cache = changes->cache;
+    struct entry entry;
+    int rc = 0;
+
+    bodies_each (body, changes) {
+        const bool named = entry_get(cache, body->ino, &entry) && entry.names;
+        const bool moved = !named || body_mark(cache, &entry) != body->mark;
+        if (body->error && !moved && !body->open)
+            return body->error;
+        if (!body->error && (body->open || body->private || !named || !moved))
+            continue;
+        map_put(&cache->journal->saved, body->ino)->number = MARK_UNKNOWN;
+        map_put(&cache->journal->touched, body->ino)->number = 1;
+        rc = -EAGAIN;
+    }
+    return rc;
+}
+
+void cache_free_changes(struct cache_changes *changes)
+{
+    bodies_each (body, changes) {
+        cleanup_close(&body->fd);
+        free(body->gaps.start);
+    }
+    free(changes->bodies.start);
+    free(changes->rows.start);
+    free(changes);
 }
 
 struct restoration {
@@ -222,6 +310,9 @@ int cache_restore(struct cache *cache, const struct cache_stream *stream)
     while (!(rc = stream->move(stream->context, &record, sizeof record)) &&
            !(rc = cache_full(cache) ? -ENOSPC : restore_record(&to, &record)))
         cache_checkpoint(cache);
+    /* The last body may lack its end. */
+    if (rc < 0 && to.fd >= 0)
+        unlinkat(cache->bodies, body_name(to.ino).text, 0);
     cleanup_close(&to.fd);
     cache_commit(cache);
     return rc > 0 ? 0 : rc;

@@ -42,5 +42,6 @@ void journal_free(struct journal *journal)
     free(journal->rows.start);
     map_clear(&journal->touched);
     map_clear(&journal->saved);
+    map_clear(&journal->private);
     free(journal);
 }

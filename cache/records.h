@@ -27,6 +27,7 @@ struct journal {
     struct bytes rows;
     struct map touched; /* entries whose row is among those */
     struct map saved;   /* an entry -> body_mark() of its body in the stream */
+    struct map private; /* those of them whose bytes were left out */
     uint64_t count;
 };
 

@@ -116,6 +116,11 @@ static int export_one(void *context, const struct stage_file *file)
 
     if (!*file->path || (target->tar && S_ISSOCK(file->st.st_mode)))
         return 0;
+    if (file->lost) {
+        if (target->failures++ < MOST_NAMED)
+            log_error("cannot copy %s: its bytes are missing", file->path);
+        return 0;
+    }
     if (target->tar) {
         int rc = tar_add(target->tar, file->path, &file->st, file->target);
         return rc || !S_ISREG(file->st.st_mode) ? rc : copy_body(file, target->tar, -1);
@@ -217,7 +222,10 @@ int salvage_to_directory(const struct state *state, const char *directory, struc
                        directory);
     }
     if (message_number(result, "failures"))
-        return why_set(why, -EIO, "not everything was copied; try again with a new directory");
+        return why_set(why, -EIO,
+                       "%lld files were not copied; unless their bytes are missing, try again with "
+                       "a new directory",
+                       (long long)message_number(result, "failures"));
     return 0;
 }
 

@@ -189,6 +189,7 @@ static json_t *answer_hurry(struct connection *connection, const json_t *request
     daemon->handover.asked |= json_is_true(json_object_get(request, "rescue"));
     pthread_mutex_unlock(&daemon->lock);
     daemon_persist(daemon);
+    daemon_stand_by(daemon);
     daemon_flush_closed(daemon);
     return json_object();
 }

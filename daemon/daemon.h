@@ -55,7 +55,8 @@ int launch_background(const struct settings *settings, const struct launch *laun
 int launch_recovery(const struct settings *given, struct launch launch, struct launched *launched,
                     struct why *why);
 
-/* Makes a state from a rescue archive of settings->origin, to be inspected and then removed. */
+/* Makes a state from a rescue archive of settings->origin, to be inspected and then removed. Of
+ * one that is damaged it has what could be read, which is logged, and the result is 1. */
 int archive_copy_state(const struct settings *settings, const char *name, struct state **state,
                        struct why *why);
 

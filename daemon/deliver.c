@@ -4,9 +4,11 @@
 
 #include "daemon/control/control.h"
 #include "daemon/host/host.h"
-#include "daemon/internal.h"
+#include "daemon/keeping.h"
 #include "util/cleanup.h"
 #include "util/text.h"
+
+#define TELL_EVERY (5 * SECOND)
 
 int launch_recovery(const struct settings *given, struct launch launch, struct launched *launched,
                     struct why *why)
@@ -27,6 +29,17 @@ int launch_recovery(const struct settings *given, struct launch launch, struct l
     return launch_background(&settings, &launch, launched, why);
 }
 
+static void tell_progress(const json_t *progress)
+{
+    static int64_t told;
+    const json_t *left = json_object_get(progress, "left");
+
+    if (clock_now() - (told = told ?: clock_now()) < TELL_EVERY || !message_number(left, "entries"))
+        return;
+    told = clock_now();
+    log_warning("the mount starts once the rest is delivered: %s", outcome_describe(left).text);
+}
+
 static int deliver(const struct daemon *daemon, const char *name, struct why *why)
 {
     struct settings settings = daemon->settings;
@@ -42,7 +55,10 @@ static int deliver(const struct daemon *daemon, const char *name, struct why *wh
     auto_close int launch_socket = launched.launch_socket;
     auto_free char *path = rescue_path(daemon->rescue_dir, name);
     auto_free char *quoted = advice_quote(daemon->origin->name);
-    rc = control_ask(launched.state, json_pack("{ss}", "request", "stop"), &outcome, why);
+    auto_close int control = control_connect(launched.state, why);
+    rc = control < 0 ? control
+                     : control_call(control, json_pack("{ss}", "request", "stop"), tell_progress,
+                                    &outcome, why);
     if (rc)
         return why_set(why, rc, "cannot deliver %s: %s", path, why->text);
     outcome_report(outcome);
@@ -120,6 +136,10 @@ int archive_copy_state(const struct settings *settings, const char *name, struct
         state_remove(reader.state);
     if (!rc)
         *state = TAKE(reader.state);
+    if (!rc && (rc = rescue_met_damage(reader.rescue->archive)))
+        log_error("%s is damaged, so the copy may lack files, or have wrong bytes; check it, and "
+                  "keep the archive",
+                  reader.rescue->path);
     state_close(reader.state);
     daemon_rescue_free(&reader);
     rescue_dir_close(reader.rescue_dir);

@@ -42,7 +42,7 @@ struct daemon {
     struct stage *stage;
     struct session *session;       /* NULL under ROLE_RECOVER */
     struct rescue_dir *rescue_dir; /* NULL where the origin can hold no archive */
-    struct rescue *rescue;         /* NULL unless a recovery has, or may get, an archive */
+    struct rescue *rescue;         /* NULL unless it has, or may get, an archive */
     bool restored;                 /* the state was made from that archive */
     struct traffic *early_traffic; /* for reading it, before the origin is open */
     int listener, launch_socket, stats;
@@ -96,6 +96,9 @@ json_t *outage_outlast(const char *path, const struct outage_rounds *rounds, voi
 bool handover_due(struct daemon *daemon, struct stage_amount left, bool last_chance);
 /* Turns this process, which has let go of its state, into that recovery. Returns if it cannot. */
 void handover_exec(struct daemon *daemon);
+
+/* standby.c: the job has been told to end, so much that is unflushed needs an archive now. */
+void daemon_stand_by(struct daemon *daemon);
 
 /* deliver.c. Returns once the user's archives at the origin are delivered. Call it with one thread.
  */

@@ -1,6 +1,6 @@
 daemon_sources = files(
-  'answers.c', 'deliver.c', 'handover.c', 'launch.c', 'mountpoint.c', 'node.c', 'outage.c',
-  'rescue.c', 'run.c', 'server.c', 'start.c')
+  'answers.c', 'deliver.c', 'handover.c', 'keeping.c', 'launch.c', 'mountpoint.c', 'node.c',
+  'outage.c', 'rescue.c', 'run.c', 'server.c', 'standby.c', 'start.c')
 
 subdir('host')
 subdir('control')

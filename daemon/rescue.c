@@ -1,106 +1,34 @@
-/* A recovery that delivers from a rescue archive.
- *
- * The archive begins as a copy of the state. Before each step at the origin, what has changed in
- * the state is added to it. So whoever takes it next finds what a killed daemon would have left,
- * and this node's state is only a working copy, which state_rescued() keeps from being flushed.
+/* A recovery that delivers from a rescue archive. This node's state is only a working copy, which
+ * state_rescued() keeps from being flushed.
  */
 #include <errno.h>
 #include <string.h>
 #include <sys/param.h>
 
 #include "daemon/control/control.h"
-#include "daemon/internal.h"
+#include "daemon/keeping.h"
 #include "util/cleanup.h"
 #include "util/pool.h"
 #include "util/text.h"
 #include "util/units.h"
 
-/* After a commit, the next one waits this long for each step that the last has served, so that many
- * steps share one, and a few are not held up. */
-#define PAUSE_PER_STEP MILLISECOND
-#define MOST_PAUSES 10
-/* For an origin that hangs. The archive is right without its last commit. */
-#define END_TIMEOUT (2 * SECOND)
-#define REMOVAL_TIMEOUT (30 * SECOND)
 #define FEW_CHANGES 8
 #define MANY_CHANGES 500
 #define LARGE_FILE (16 * MIB)
 #define LARGEST_DESCRIPTION (16 * MIB)
 
-enum phase {
-    PHASE_OPEN,    /* steps wait for their commit */
-    PHASE_FAILED,  /* there can be no further commit, and so no further step */
-    PHASE_WITHOUT, /* no archive could be made, and steps go on without */
-    PHASE_ENDING,  /* no further step begins, and the last commit is due */
-    PHASE_ENDED
-};
-
-/* The committer's thread alone uses `archive`, `left` and `why` while it runs. */
-struct rescue {
-    struct rescue_archive *archive;
-    char *path;
-    struct stage_amount left;
-    struct why why;
-
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    enum phase phase;
-    uint64_t begun, ended, wanted; /* commits */
-    unsigned steps;                /* that wait for the next */
-};
-
-static struct rescue *rescue_of(struct daemon *daemon)
-{
-    if (!daemon->rescue) {
-        daemon->rescue = NEW(struct rescue);
-        pthread_mutex_init(&daemon->rescue->lock, NULL);
-        condition_init(&daemon->rescue->changed);
-    }
-    return daemon->rescue;
-}
-
-static void enter_phase(struct rescue *rescue, enum phase phase)
-{
-    pthread_mutex_lock(&rescue->lock);
-    rescue->phase = phase;
-    pthread_cond_broadcast(&rescue->changed);
-    pthread_mutex_unlock(&rescue->lock);
-}
-
-/* Needs the lock. Returns the number of a commit that has not begun yet. */
-static uint64_t want_commit(struct rescue *rescue)
-{
-    if (rescue->wanted <= rescue->begun) {
-        rescue->wanted = rescue->begun + 1;
-        pthread_cond_broadcast(&rescue->changed);
-    }
-    return rescue->wanted;
-}
-
-static void await_commit(void *context)
-{
-    struct rescue *rescue = context;
-
-    pthread_mutex_lock(&rescue->lock);
-    rescue->steps++;
-    for (uint64_t number = want_commit(rescue);
-         rescue->ended < number && rescue->phase != PHASE_WITHOUT;)
-        condition_wait(&rescue->changed, &rescue->lock, FOREVER);
-    pthread_mutex_unlock(&rescue->lock);
-}
-
 void daemon_rescue_configure(struct daemon *daemon, struct stage_config *config)
 {
-    if (daemon->rescue || daemon->launch.rescue)
-        config->journal = (struct stage_journal){await_commit, rescue_of(daemon),
-                                                 daemon_rescue_path(daemon) != NULL};
-}
+    const bool archived = daemon->rescue || daemon->launch.rescue;
 
-static int write_bytes(void *context, void *bytes, size_t size)
-{
-    struct rescue *rescue = context;
-
-    return rescue_write(rescue->archive, bytes, size, &rescue->why);
+    if (!archived && !daemon->rescue_dir)
+        return;
+    config->journal = (struct stage_journal){keeping_await_commit, keeping_of(daemon),
+                                             daemon_rescue_path(daemon) != NULL};
+    daemon->rescue->phase = archived ? PHASE_OPEN : PHASE_WITHOUT;
+    standby_take(daemon);
+    if (!archived)
+        standby_remove(daemon, TAKE(daemon->rescue->outranked));
 }
 
 static int read_bytes(void *context, void *bytes, size_t size)
@@ -110,20 +38,6 @@ static int read_bytes(void *context, void *bytes, size_t size)
     return rescue_read(rescue->archive, bytes, size, &rescue->why);
 }
 
-static int commit(struct daemon *daemon, bool count)
-{
-    struct rescue *rescue = daemon->rescue;
-    int rc = stage_write_changes(daemon->stage, &(struct cache_stream){write_bytes, rescue},
-                                 count ? &rescue->left : NULL);
-
-    if (rc && !*rescue->why.text)
-        why_set(&rescue->why, rc, "cannot read the state %s: %s", daemon->state->path,
-                strerror(-rc));
-    return rc
-               ?: rescue_commit(rescue->archive, rescue->left.entries, rescue->left.bytes,
-                                &rescue->why);
-}
-
 static int let_go(struct daemon *daemon)
 {
     struct rescue *rescue = daemon->rescue;
@@ -131,7 +45,7 @@ static int let_go(struct daemon *daemon)
     if (!stage_unflushed(daemon->stage).entries)
         return rescue_finish(TAKE(rescue->archive), &rescue->why);
     json_auto_t *status = stage_status(daemon->stage);
-    int rc = commit(daemon, true);
+    int rc = keeping_commit(daemon, UINT64_MAX, true);
     return rc || message_number(status, "flushing") ? rc
                                                     : rescue_release(rescue->archive, &rescue->why);
 }
@@ -139,50 +53,15 @@ static int let_go(struct daemon *daemon)
 static void *keep_committing(void *argument)
 {
     struct daemon *daemon = argument;
-    struct rescue *rescue = daemon->rescue;
-    int64_t counted = clock_now();
-    int rc = 0;
+    int rc;
 
-    while (!rc) {
-        int64_t beat = clock_now() + RESCUE_BEAT;
-        pthread_mutex_lock(&rescue->lock);
-        while (rescue->phase == PHASE_OPEN && rescue->wanted <= rescue->begun && clock_now() < beat)
-            condition_wait(&rescue->changed, &rescue->lock, beat);
-        uint64_t number = ++rescue->begun;
-        unsigned steps = TAKE_AS(rescue->steps, 0);
-        bool ending = rescue->phase == PHASE_ENDING;
-        pthread_mutex_unlock(&rescue->lock);
-        if (ending)
-            break;
-        /* Counting takes as long as there are changes. */
-        bool count = clock_now() - counted >= RESCUE_BEAT;
-        counted = count ? clock_now() : counted;
-        rc = commit(daemon, count);
-        pthread_mutex_lock(&rescue->lock);
-        rescue->ended = rc ? rescue->ended : number;
-        pthread_cond_broadcast(&rescue->changed);
-        pthread_mutex_unlock(&rescue->lock);
-        nanosleep(&(struct timespec){.tv_nsec = MIN(steps, MOST_PAUSES) * PAUSE_PER_STEP}, NULL);
-    }
-    rc = rc ?: let_go(daemon);
+    while (!(rc = keeping_serve(daemon, UINT64_MAX)))
+        ;
+    rc = rc < 0 ? rc : let_go(daemon);
     if (rc)
-        log_error("%s", rescue->why.text);
-    enter_phase(rescue, rc ? PHASE_FAILED : PHASE_ENDED);
+        log_error("%s", daemon->rescue->why.text);
+    keeping_enter(daemon->rescue, rc ? PHASE_FAILED : PHASE_ENDED);
     return NULL;
-}
-
-/* The stream begins with what the state's small files say. */
-static int write_description(struct daemon *daemon)
-{
-    struct rescue *rescue = daemon->rescue;
-    json_auto_t *description = NULL;
-    int rc = state_describe(daemon->state, &description, &rescue->why);
-
-    if (rc)
-        return rc;
-    auto_free char *text = must(json_dumps(description, JSON_COMPACT));
-    uint64_t size = strlen(text);
-    return write_bytes(rescue, &size, sizeof size) ?: write_bytes(rescue, text, size);
 }
 
 static int read_description(struct rescue *rescue, json_t **description)
@@ -211,17 +90,24 @@ bool daemon_rescue_helps(struct stage_amount left)
 static int write_draft(struct daemon *daemon)
 {
     struct rescue *rescue = daemon->rescue;
-    int rc = rescue_create(daemon->rescue_dir, &rescue->archive, &rescue->why);
 
-    if (rc)
-        return rc;
-    const char *name = rescue_name(rescue->archive);
     stage_remove_local(daemon->stage);
-    rc = write_description(daemon)
-             ?: commit(daemon, true) ?: state_set_rescued(daemon->state, name, &rescue->why);
-    if (rc)
+    int rc = keeping_begin(daemon)
+                 ?: state_set_rescued(daemon->state, rescue_name(rescue->archive), &rescue->why);
+    if (rc && rescue->archive)
         rescue_abandon(TAKE(rescue->archive));
     return rc;
+}
+
+/* The quota may have room for only one archive. */
+static int write_draft_somehow(struct daemon *daemon)
+{
+    int rc = write_draft(daemon);
+
+    if (!daemon->rescue->outranked || (rc != -EDQUOT && rc != -ENOSPC))
+        return rc;
+    standby_remove(daemon, TAKE(daemon->rescue->outranked));
+    return write_draft(daemon);
 }
 
 static int make_archive(struct daemon *daemon, struct why *why)
@@ -230,10 +116,12 @@ static int make_archive(struct daemon *daemon, struct why *why)
     bool wanted = daemon->rescue_dir && !stage_outlived(daemon->stage) &&
                   daemon_rescue_helps(stage_unflushed(daemon->stage));
 
-    if (!wanted || write_draft(daemon) < 0) {
+    if (!wanted || write_draft_somehow(daemon) < 0) {
         if (wanted)
             log_warning("there is no rescue archive: %s; flushing goes on", rescue->why.text);
-        enter_phase(rescue, PHASE_WITHOUT);
+        standby_remove(daemon, TAKE(rescue->outranked));
+        stage_end_journal(daemon->stage);
+        keeping_enter(rescue, PHASE_WITHOUT);
         return 0;
     }
     const char *name = rescue_name(rescue->archive);
@@ -241,6 +129,7 @@ static int make_archive(struct daemon *daemon, struct why *why)
     int rc = rescue_publish(daemon->rescue_dir, name, why);
     if (rc)
         return why_set(why, rc, "%s; %s", why->text, advice_recover(daemon->state->path).text);
+    standby_remove(daemon, TAKE(rescue->outranked));
     json_auto_t *left = outcome_amount(rescue->left);
     log_warning("%s are safe in %s; delivering them", outcome_describe(left).text, rescue->path);
     log_warning("if that is cut short, %s", advice_deliver(daemon->origin->name).text);
@@ -258,7 +147,7 @@ int daemon_rescue_start(struct daemon *daemon, struct why *why)
         log_warning("delivering %s that an earlier job left in %s", outcome_describe(left).text,
                     rescue->path);
     }
-    int rc = rescue && !rescue->archive ? make_archive(daemon, why) : 0;
+    int rc = daemon->launch.rescue && !daemon_rescue_path(daemon) ? make_archive(daemon, why) : 0;
     if (rc || !rescue || !rescue->archive)
         return rc;
     if ((rc = thread_start(&thread, "rescue", keep_committing, daemon)))
@@ -269,21 +158,29 @@ int daemon_rescue_start(struct daemon *daemon, struct why *why)
 
 int daemon_rescue_take(struct daemon *daemon, const char *name, struct why *why)
 {
-    struct rescue *rescue = rescue_of(daemon);
+    struct rescue *rescue = keeping_of(daemon);
     const int64_t timeout = daemon->launch.timeout;
     int rc = rescue_take(daemon->rescue_dir, name, 0, &rescue->archive, why);
 
     rescue->path = rescue_path(daemon->rescue_dir, name);
-    if (rc != -EBUSY || !timeout)
+    if (rc == -EBUSY && timeout) {
+        log_warning("waiting for the process that has been delivering %s", rescue->path);
+        rc = rescue_take(daemon->rescue_dir, name, clock_after(clock_now(), timeout),
+                         &rescue->archive, why);
+    }
+    if (rc != -EUCLEAN)
         return rc;
-    log_warning("waiting for the process that has been delivering %s", rescue->path);
-    return rescue_take(daemon->rescue_dir, name, clock_after(clock_now(), timeout),
-                       &rescue->archive, why);
+    auto_free char *origin = advice_quote(daemon->settings.origin);
+    auto_free char *path = advice_quote(rescue->path);
+    return why_set(why, rc,
+                   "%s; it is left as it is: save what can be read of it with 'stagefs recover "
+                   "--copy-to DIR %s', then keep it aside with 'mv %s DIR', so that jobs can start",
+                   why->text, origin, path);
 }
 
 int daemon_rescue_peek(struct daemon *daemon, const char *name, struct why *why)
 {
-    struct rescue *rescue = rescue_of(daemon);
+    struct rescue *rescue = keeping_of(daemon);
 
     rescue->path = rescue_path(daemon->rescue_dir, name);
     return rescue_peek(daemon->rescue_dir, name, &rescue->archive, why);
@@ -310,6 +207,9 @@ int daemon_rescue_restore(struct daemon *daemon, struct why *why)
                  ?: stage_restore(state->path, state->data,
                                   &(struct cache_stream){read_bytes, rescue}, &rescue->why);
 
+    /* What precedes the damage is worth a copy. */
+    if (rc && rescue_met_damage(rescue->archive) && state_used(state))
+        return 0;
     return rc ? why_set(why, rc, "cannot deliver %s: %s%s", rescue->path, rescue->why.text,
                         rc == -ENOSPC ? "; give --state-root a place with more room" : "")
               : 0;
@@ -317,19 +217,8 @@ int daemon_rescue_restore(struct daemon *daemon, struct why *why)
 
 void daemon_rescue_settle(struct daemon *daemon)
 {
-    struct rescue *rescue = daemon->rescue;
-
-    if (!rescue || !rescue->path)
-        return;
-    const bool delivered = !stage_unflushed(daemon->stage).entries;
-    const int64_t deadline = clock_now() + (delivered ? REMOVAL_TIMEOUT : END_TIMEOUT);
-    pthread_mutex_lock(&rescue->lock);
-    if (rescue->phase == PHASE_OPEN)
-        rescue->phase = PHASE_ENDING;
-    pthread_cond_broadcast(&rescue->changed);
-    while (rescue->phase == PHASE_ENDING && clock_now() < deadline)
-        condition_wait(&rescue->changed, &rescue->lock, deadline);
-    pthread_mutex_unlock(&rescue->lock);
+    if (daemon->rescue)
+        keeping_end(daemon);
 }
 
 const char *daemon_rescue_path(const struct daemon *daemon)

@@ -36,6 +36,7 @@ static struct {
     char directory[PATH_MAX];
     const char *failure;
     int error;
+    bool waited; /* for the mount to start */
 } task = {.record_fd = -1};
 
 bool may_cover(const char *path, const struct stat *st, uid_t user)
@@ -74,6 +75,7 @@ static bool await_start(void)
         struct flock lock = {.l_type = F_RDLCK};
         if (fcntl(fd, F_GETLK, &lock) < 0 || lock.l_type == F_UNLCK)
             return !faccessat(task.record_fd, RECORD_MOUNT, F_OK, AT_SYMLINK_NOFOLLOW);
+        task.waited = true;
         sigpending(&pending);
         if (sigismember(&pending, SIGTERM) || sigismember(&pending, SIGINT))
             return false;
@@ -295,10 +297,12 @@ int slurm_spank_task_init(spank_t spank, int ac, char **av)
         dprintf(STDERR_FILENO, "stagefs: a heterogeneous job cannot have --stagefs\n");
         _exit(EXIT_FAILURE);
     }
-    if (script) {
+    int local_id = 0;
+    spank_get_item(spank, S_TASK_ID, &local_id);
+    if (script || (task.waited && !local_id))
         show_messages();
+    if (script)
         name_output(spank);
-    }
     spank_setenv(spank, "STAGEFS_MOUNT", task.directory, 1);
     split(spank, (struct line){ac, av}, last ? "last" : script ? "script" : "task");
     return 0;

@@ -145,6 +145,8 @@ static bool describe(struct stage *stage, uint64_t ino, struct stage_file *file)
     if (entry.flags & ENTRY_BODY)
         file->fd = body_open(stage->cache, ino, O_RDONLY);
     if (file->fd < 0) {
+        file->lost =
+            file->fd == -ENOENT && entry.flags & (ENTRY_DIRTY | ENTRY_INTENT) && entry.size;
         file->fd = -1;
         file->absent = S_ISREG(entry.mode) ? entry.size : 0;
     }

@@ -92,13 +92,16 @@ void stage_shrink(struct stage *stage, uint64_t bytes);
  */
 json_t *stage_verify(struct stage *stage);
 
-/* For a stage that takes no calls, and has a journal (struct stage_journal). */
+/* For a stage that has a journal (struct stage_journal). */
 
 /* Removes the files that are never to leave the node. */
 void stage_remove_local(struct stage *stage);
-/* Writes what has changed since the last call; the first time, everything. `left` may be NULL. */
-int stage_write_changes(struct stage *stage, const struct cache_stream *stream,
+/* Writes what has changed since the last call; the first time, everything. Of such files it has no
+ * bytes. -E2BIG if the bodies are more than `most` bytes. `left` may be NULL. After an error, or
+ * when the stream is no longer wanted, end the journal; the next call then is a first one. */
+int stage_write_changes(struct stage *stage, const struct cache_stream *stream, uint64_t most,
                         struct stage_amount *left);
+void stage_end_journal(struct stage *stage);
 /* Makes a new state from all that was so written. An error of the stream's may set `why`. */
 int stage_restore(const char *state, const char *data, const struct cache_stream *stream,
                   struct why *why);
@@ -110,6 +113,7 @@ struct stage_file {
     const char *target; /* of a symlink */
     int fd;             /* a regular file's body, or -1 if it has none; not the callee's to close */
     uint64_t absent;    /* bytes that only the origin has, which read as zeros here */
+    bool lost;          /* its unflushed body is missing */
 };
 
 /* Calls `each` for every unflushed or `local` name that exists, with no lock held, parents first.

@@ -106,6 +106,94 @@ def test_a_mount_that_is_ended_in_a_hurry_is_rescued_and_delivers(meter, origin,
     assert contents(origin) == {"out": None, **RESULTS} and not mounted.state.exists()
 
 
+def slow_job(meter, work, script=WRITE_RESULTS, handler=":", node=ON_A_NODE):
+    """A job that has had its SIGTERM and goes on, until it gets another line. Returns once it has a
+    standby."""
+    point = make_directory(work / "point")
+    script = (f"cd {point}; trap '' TERM; {script}; echo ready; read -r; {handler}; echo handled; "
+              "read -r")
+    job = spawn(*node, "bash", "-c", '"$@" <&0 & read -r <"$0"; kill $!; wait $!', work / "fifo",
+                "stagefs", "run", "--flush-delay=1h", "--grace=1h", "--rule=tmp/** local",
+                "--rule=*.log log", meter, point, "bash", "-c", script, **PIPES)
+    assert job.stdout.readline() == "ready\n"
+    (work / "fifo").write_text("\n")
+    assert any("has a copy of" in line for line in job.stderr)
+    return job
+
+
+def go_on(job):
+    print(file=job.stdin, flush=True)
+    return job.stdout.readline()
+
+
+@pytest.fixture
+def stalled(meter, origin, work):
+    """The results cannot be flushed."""
+    populate(origin, {"out": None})
+    os.mkfifo(work / "fifo")
+    with meter.refuse("create mkdir", "out/*", errno.ETIMEDOUT) as refusal:
+        yield refusal
+
+
+@pytest.mark.concurrent
+def test_a_job_that_ignores_sigterm_is_safe_while_it_runs(meter, origin, work, stalled):
+    job = slow_job(
+        meter, work, f"{WRITE_RESULTS}; mkdir tmp; echo hush-hush >tmp/a; echo late >tmp/b; "
+        "exec 5>out/open; echo part >&5; echo one >>run.log",
+        "echo new >out/1; rm out/2; mv tmp/b out/b; echo two >>run.log; sync run.log")
+    assert go_on(job) == "handled\n"
+    job.kill()
+    job.communicate()
+    stalled.end()
+    archive, = archives(origin)
+    assert b"hush-hush" not in archive.read_bytes()
+    stagefs("recover", meter)
+    expected = {"out": None, "tmp": None, **RESULTS, "out/1": "new\n", "out/b": "late\n",
+                "out/open": "part\n", "run.log": "one\ntwo\n"}
+    del expected["out/2"]
+    assert contents(origin) == expected
+
+
+@pytest.mark.parametrize("ending", ["flush", "handover", "kill"])
+def test_the_state_outranks_its_standby(meter, origin, work, stalled, ending):
+    job = slow_job(meter, work, handler="echo step >out/checkpoint", node=())
+    standby, = archives(origin)
+    assert go_on(job) == "handled\n"
+    if ending == "flush":
+        stalled.end()
+        stagefs("sync", work / "point")
+        wait_until(lambda: not archives(origin), "the standby's removal")
+    if ending == "kill":
+        os.kill(states()[0]["pid"], signal.SIGKILL)
+    print(file=job.stdin, flush=True)
+    if ending != "flush":
+        wait_until(lambda: archives(origin) not in ([], [standby]) and not standby.exists(),
+                   "the last archive")
+    stalled.end()
+    assert "conflict" not in job.communicate()[1]
+    assert contents(origin) == {"out": None, "out/checkpoint": "step\n", **RESULTS}
+    assert states() == []
+
+
+REWRITER = ("(while :; do for n in 1 2 3; do seq $((RANDOM % 3000)) >out/t; mv out/t out/r$n; "
+            "seq $((RANDOM % 3000)) >out/w$n; done; done) >/dev/null 2>&1 & :")
+
+
+@pytest.mark.concurrent
+def test_a_standby_is_sound_beside_writers(meter, origin, work, stalled):
+    job = slow_job(meter, work, f"{WRITE_RESULTS}; {REWRITER}",
+                   "for n in {1..20}; do echo $n >f; sync f; done")
+    assert go_on(job) == "handled\n"
+    job.kill()
+    job.communicate()
+    stalled.end()
+    stagefs("recover", meter)
+    found = contents(origin)
+    assert found["f"] == "20\n" and RESULTS.items() <= found.items()
+    for name in found.keys() & {"out/r1", "out/r2", "out/r3"}:
+        assert found[name] == "".join(f"{n + 1}\n" for n in range(found[name].count("\n")))
+
+
 def test_where_no_archive_can_be_written_the_flush_goes_on(meter, origin, mount):
     populate(origin, {"out": None})
     mounted = mount(origin=meter, flush_delay="1h")
@@ -180,11 +268,39 @@ def test_a_damaged_or_planted_archive_is_named_and_changes_nothing(meter, origin
         for command in ("recover", origin), ("run", origin, point, "true"):
             errors = stagefs(*command, status=1).stderr
             assert str(archive) in errors and words in errors
+            assert "is damaged" not in errors or f"--copy-to DIR {origin}'" in errors
         assert_same_tree(origin, before)
         assert states() == []
         archive.unlink()
         archive.write_bytes(whole)
         archive.chmod(0o600)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_the_way_out_of_a_damaged_archive(meter, origin, mount, work, lost):
+    archive = leave_archive(meter, mount)
+    last_body = max(archive.read_bytes().rfind(struct.pack("=IIQQ", 6, 0, 0, size))
+                    for size in (2, 3)) + 24
+    if lost:
+        os.truncate(archive, last_body + 1)
+    else:
+        flip(30)(archive)
+        flip(4096 + 9)(archive)
+    saved = stagefs("recover", "--copy-to", work / "copy", origin, status=lost)
+    assert "is damaged" in saved.stderr
+    assert len(RESULTS.items() - contents(work / "copy").items()) == lost
+    assert contents(work / "copy").items() <= {"out": None, **RESULTS}.items()
+    shutil.move(archive, work / "copy")
+    mount(origin=origin)
+
+
+def test_a_mount_that_waits_for_a_delivery_says_how_much_is_left(meter, mount, work):
+    leave_archive(meter, mount)
+    with meter.hold("create mkdir", "out*"):
+        job = spawn("stagefs", "run", meter, make_directory(work / "point"), "true", **PIPES)
+        assert "delivering 2" in job.stderr.readline()
+        assert "the mount starts once the rest is delivered: 2" in job.stderr.readline()
+    assert job.wait() == 0
 
 
 def test_another_user_cannot_plant_a_directory_of_archives_or_block_a_mount(meter, origin, mount,

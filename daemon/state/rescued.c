@@ -11,9 +11,9 @@
 
 static const char *const rule_files[] = {"profile", "rules", "rule-lines"};
 
-char *state_rescued(const char *path)
+static char *read_mark(const char *path, const char *mark)
 {
-    auto_free char *link = path_join(path, STATE_RESCUED);
+    auto_free char *link = path_join(path, mark);
     char name[NAME_MAX];
     ssize_t length = readlink(link, name, sizeof name);
 
@@ -21,15 +21,39 @@ char *state_rescued(const char *path)
 }
 
 /* A symlink appears whole, and needs no room where a filesystem is full. */
-int state_set_rescued(const struct state *state, const char *archive, struct why *why)
+static int set_mark(const struct state *state, const char *mark, const char *archive,
+                    struct why *why)
 {
-    auto_free char *link = path_join(state->path, STATE_RESCUED);
+    auto_free char *link = path_join(state->path, mark);
     auto_close int directory = open(state->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 
     if (directory < 0 || symlink(archive, link) < 0)
         return why_set(why, -errno, "cannot make %s: %m", link);
     fsync(directory);
     return 0;
+}
+
+char *state_rescued(const char *path)
+{
+    return read_mark(path, STATE_RESCUED);
+}
+
+int state_set_rescued(const struct state *state, const char *archive, struct why *why)
+{
+    return set_mark(state, STATE_RESCUED, archive, why);
+}
+
+char *state_standby(const char *path)
+{
+    return read_mark(path, STATE_STANDBY);
+}
+
+int state_set_standby(const struct state *state, const char *archive, struct why *why)
+{
+    auto_free char *link = path_join(state->path, STATE_STANDBY);
+
+    unlink(link);
+    return archive ? set_mark(state, STATE_STANDBY, archive, why) : 0;
 }
 
 int state_describe(const struct state *state, json_t **description, struct why *why)

@@ -25,8 +25,8 @@
 #define DATA_PREFIX "stagefs-"
 
 static const char *const own_files[] = {
-    "namespace.mdb", "namespace.mdb-lock", "bodies", "profile", "rules", "rule-lines",
-    "control",       STATE_RESCUED,        DRAFT,    SPENT};
+    "namespace.mdb", "namespace.mdb-lock", "bodies",      "profile", "rules", "rule-lines",
+    "control",       STATE_RESCUED,        STATE_STANDBY, DRAFT,     SPENT};
 
 static bool holds(const char *directory, const char *name)
 {

@@ -53,6 +53,7 @@ struct settings {
  *     rule-lines       the same for --rule
  *     stagefs.lock     held by that process
  *     rescued          a symlink: the name of the rescue archive that has taken its changes over
+ *     standby          a symlink: the name of one that has an older copy of them
  *     control          the control socket
  *     namespace.mdb    the stage's, as is bodies/ unless --data put that elsewhere
  */
@@ -61,6 +62,7 @@ struct settings {
 /* It also tells a state from a directory of somebody's files. */
 #define STATE_LOCK "stagefs.lock"
 #define STATE_RESCUED "rescued"
+#define STATE_STANDBY "standby"
 
 struct state {
     char *path;
@@ -108,6 +110,9 @@ void state_remove(struct state *state);
  * NULL. Such a state is flushed only by the daemon that has marked it. */
 char *state_rescued(const char *path);
 int state_set_rescued(const struct state *state, const char *archive, struct why *why);
+/* The same for an archive that the state outranks. Setting NULL forgets it. */
+char *state_standby(const char *path);
+int state_set_standby(const struct state *state, const char *archive, struct why *why);
 /* What a recovery needs besides the stage's files; and claiming a new state with that. */
 int state_describe(const struct state *state, json_t **description, struct why *why);
 int state_imitate(struct state *state, const json_t *description, const char *origin,

@@ -34,10 +34,7 @@ static uint64_t frame_sum(const struct rescue_archive *archive, size_t size)
 
 static int damaged(const char *path, const char *what, struct why *why)
 {
-    return why_set(why, -EUCLEAN,
-                   "the rescue archive %s is damaged: %s; it is left as it is: restore it, or move "
-                   "it away to go on without its changes",
-                   path, what);
+    return why_set(why, -EUCLEAN, "the rescue archive %s is damaged: %s", path, what);
 }
 
 static int read_exactly(struct rescue_dir *dir, int fd, const char *path, void *bytes, size_t size,
@@ -159,13 +156,17 @@ static int read_frame(struct rescue_archive *archive, struct why *why)
 
     if (rc)
         return rc;
-    if (frame.size > MOST_IN_FRAME || sizeof frame + frame.size > left)
-        return damaged(archive->path, "a part of it has an impossible size", why);
+    if (frame.size > MOST_IN_FRAME || sizeof frame + frame.size > left) {
+        if (!archive->lenient || left < sizeof frame)
+            return damaged(archive->path, "a part of it has an impossible size", why);
+        frame.size = MIN(MOST_IN_FRAME, left - sizeof frame);
+    }
     rc = read_exactly(archive->dir, archive->fd, archive->path, frame_bytes(archive), frame.size,
                       archive->offset + sizeof frame, why);
     if (rc)
         return rc;
-    if (frame.sum != frame_sum(archive, frame.size))
+    archive->met_damage |= frame.sum != frame_sum(archive, frame.size);
+    if (archive->met_damage && !archive->lenient)
         return damaged(archive->path, "a part of it has a wrong checksum", why);
     archive->offset += sizeof frame + frame.size;
     archive->filled = frame.size;
@@ -240,6 +241,12 @@ int rescue_commit(struct rescue_archive *archive, uint64_t entries, uint64_t byt
     header->entries = entries;
     header->bytes = bytes;
     return header_write(archive, why);
+}
+
+void rescue_rewind(struct rescue_archive *archive)
+{
+    archive->offset = archive->header.end;
+    archive->filled = archive->taken = 0;
 }
 
 const char *rescue_name(const struct rescue_archive *archive)

@@ -188,6 +188,7 @@ int rescue_finish(struct rescue_archive *archive, struct why *why)
 {
     auto_archive struct rescue_archive *own = archive;
 
+    rescue_rewind(own);
     own->header.delivered = true;
     return rescue_commit(own, 0, 0, why) ?: remove_delivered(own, why);
 }
@@ -205,7 +206,8 @@ static bool holder_may_live(const struct rescue_archive *archive, bool locked, s
 
     if (header->sum != watch->sum)
         *watch = (struct watch){header->sum, clock_now()};
-    bool dead = !header->client || (locked && header->client == this_client(archive->fd)) ||
+    bool dead = !header->client || (archive->maker_dead && !header->turn) ||
+                (locked && header->client == this_client(archive->fd)) ||
                 header->beat < clock_wall() - LONG_DEAD;
     return (watch->taken || !dead) && clock_now() < watch->since + LEASE;
 }
@@ -250,10 +252,21 @@ int rescue_peek(struct rescue_dir *dir, const char *name, struct rescue_archive 
     auto_archive struct rescue_archive *own = archive_new(dir, name);
     int rc =
         archive_open(own, O_RDONLY, why) ?: header_read(dir, own->fd, own->path, &own->header, why);
+    struct stat st;
 
-    if (!rc)
-        *archive = TAKE(own);
-    return rc;
+    if ((rc && rc != -EUCLEAN) || fstat(own->fd, &st) < 0)
+        return rc ?: why_set(why, -errno, "cannot read %s: %m", own->path);
+    own->lenient = true;
+    own->met_damage = rc || own->header.end > (uint64_t)st.st_size;
+    if (own->met_damage)
+        own->header.end = st.st_size;
+    *archive = TAKE(own);
+    return 0;
+}
+
+bool rescue_met_damage(const struct rescue_archive *archive)
+{
+    return archive->met_damage;
 }
 
 /* -EAGAIN while another holds it. */
@@ -276,13 +289,14 @@ static int try_to_take(struct rescue_archive *archive, struct watch *watch, stru
     return archive_check(archive, why) ?: take_turn(archive, watch, why);
 }
 
-int rescue_take(struct rescue_dir *dir, const char *name, int64_t deadline,
+static int take(struct rescue_dir *dir, const char *name, bool maker_dead, int64_t deadline,
                 struct rescue_archive **archive, struct why *why)
 {
     auto_archive struct rescue_archive *own = archive_new(dir, name);
     struct watch watch = {0};
     int rc;
 
+    own->maker_dead = maker_dead;
     for (int64_t pause = FIRST_PAUSE; (rc = try_to_take(own, &watch, why)) == -EAGAIN;
          pause = MIN(2 * pause, LONGEST_PAUSE)) {
         archive_close(own);
@@ -297,4 +311,16 @@ int rescue_take(struct rescue_dir *dir, const char *name, int64_t deadline,
     if (!rc)
         *archive = TAKE(own);
     return rc;
+}
+
+int rescue_take(struct rescue_dir *dir, const char *name, int64_t deadline,
+                struct rescue_archive **archive, struct why *why)
+{
+    return take(dir, name, false, deadline, archive, why);
+}
+
+int rescue_take_back(struct rescue_dir *dir, const char *name, int64_t deadline,
+                     struct rescue_archive **archive, struct why *why)
+{
+    return take(dir, name, true, deadline, archive, why);
 }

@@ -52,6 +52,8 @@ struct rescue_archive {
     uint64_t offset;   /* of the next frame */
     char *buffer;      /* one frame */
     size_t filled, taken;
+    bool maker_dead;
+    bool lenient, met_damage; /* see rescue_peek() */
 };
 
 /* Counts a system call, and gives its result or a negative errno. */

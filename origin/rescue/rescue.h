@@ -58,9 +58,14 @@ void rescue_abandon(struct rescue_archive *archive);
  * it is damaged. */
 int rescue_take(struct rescue_dir *dir, const char *name, int64_t deadline,
                 struct rescue_archive **archive, struct why *why);
-/* Opens it as it is now, only to be read, and changes nothing at the origin. */
+/* The same for one who knows that the process that made it has ended. */
+int rescue_take_back(struct rescue_dir *dir, const char *name, int64_t deadline,
+                     struct rescue_archive **archive, struct why *why);
+/* Opens it as it is now, only to be read, and changes nothing at the origin. Reads go on through
+ * damage as far as they can, and may then give wrong bytes. */
 int rescue_peek(struct rescue_dir *dir, const char *name, struct rescue_archive **archive,
                 struct why *why);
+bool rescue_met_damage(const struct rescue_archive *archive);
 void rescue_close(struct rescue_archive *archive);
 /* For a holder that has no step under way, and begins no more: nobody need wait for its silence. */
 int rescue_release(struct rescue_archive *archive, struct why *why);
@@ -74,8 +79,11 @@ int rescue_read(struct rescue_archive *archive, void *bytes, size_t size, struct
 int rescue_write(struct rescue_archive *archive, const void *bytes, size_t size, struct why *why);
 /* Makes all that was written durable, or none of it, and notes how much is left to deliver. Call it
  * every RESCUE_BEAT, also with nothing written, to keep holding the archive. After a failure of
- * either call, the archive may only be abandoned. */
+ * either call, the archive may only be rewound or abandoned. */
 int rescue_commit(struct rescue_archive *archive, uint64_t entries, uint64_t bytes,
                   struct why *why);
+
+/* Forgets what was written since the last commit, even after a failure. */
+void rescue_rewind(struct rescue_archive *archive);
 
 #define RESCUE_BEAT SECOND
