@@ -19,6 +19,8 @@
 #define MOST_PAGE (16 * MIB)
 #define HOST_CHARACTERS "abcdefghijklmnopqrstuvwxyz0123456789-"
 
+#define STAND_IN ".stagefs-directory"
+
 #define META "x-amz-meta-"
 #define META_MODE META "mode"
 #define META_MTIME META "mtime"
@@ -36,6 +38,7 @@ int bucket_init(struct bucket *bucket, const char *name, const char *endpoint, s
 
     endpoint = endpoint ?: keys_profile(keys)->endpoint;
     bucket->signing.keys = keys;
+    bucket->stand_in = "";
     bucket->client = client;
     bucket->traffic = traffic;
     bucket->name = must(strndup(name, strcspn(name, "/")));
@@ -63,9 +66,17 @@ void bucket_clear(struct bucket *bucket)
     free(bucket->endpoint);
 }
 
+char *bucket_path(const struct bucket *bucket, const char *key)
+{
+    auto_free char *stored =
+        text_format("%s%s", key, *key && !*path_name(key) ? bucket->stand_in : "");
+
+    return url_encode_path(stored);
+}
+
 static char *object_url(const struct bucket *bucket, const char *key, const char *query)
 {
-    auto_free char *path = url_encode_path(key);
+    auto_free char *path = bucket_path(bucket, key);
     auto_free char *rest = text_format("%s%s%s", path, query ? "?" : "", query ?: "");
     const char *domain = strncmp(bucket->region, "cn-", 3) ? "amazonaws.com" : "amazonaws.com.cn";
 
@@ -94,13 +105,13 @@ int bucket_send(struct bucket *bucket, struct request request, const char *query
 }
 
 static int get_page(struct bucket *bucket, const char *prefix, enum bucket_depth depth,
-                    const char *token, struct reply *reply, struct listing *page)
+                    const char *token, unsigned most, struct reply *reply, struct listing *page)
 {
     auto_free char *start = url_encode(prefix), *resume = url_encode(token ?: "");
-    auto_free char *query = text_format(
-        "%s%s%s%sencoding-type=url&list-type=2&max-keys=%d&prefix=%s",
-        token ? "continuation-token=" : "", resume, token ? "&" : "",
-        depth == BUCKET_CHILDREN ? "delimiter=%2F&" : "", depth == BUCKET_FIRST ? 1 : 1000, start);
+    auto_free char *query =
+        text_format("%s%s%s%sencoding-type=url&list-type=2&max-keys=%u&prefix=%s",
+                    token ? "continuation-token=" : "", resume, token ? "&" : "",
+                    depth == BUCKET_CHILDREN ? "delimiter=%2F&" : "", most, start);
     struct request request = {"GET", NULL, prefix,
                               depth == BUCKET_FIRST ? TRAFFIC_getattr : TRAFFIC_readdir,
                               .limit = MOST_PAGE};
@@ -109,18 +120,36 @@ static int get_page(struct bucket *bucket, const char *prefix, enum bucket_depth
     /* Keys that are not there make an empty listing, never a 404. */
     if (rc)
         return rc == -ENOENT ? -ENXIO : rc;
-    return listing_read_s3(reply->body.data ?: "", reply->body.size, prefix, page, origin_detail());
+    rc = listing_read_s3(reply->body.data ?: "", reply->body.size, prefix, page, origin_detail());
+    for (size_t i = 0; !rc && *bucket->stand_in && i < page->count; i++) {
+        char *name = (char *)path_name(page->items[i].name);
+        if (!strcmp(name, bucket->stand_in)) {
+            *name = 0;
+            page->items[i].st.version.mode = S_IFDIR;
+        }
+    }
+    return rc;
+}
+
+int bucket_children(struct bucket *bucket, const char *prefix, const char *token, unsigned most,
+                    struct listing *page)
+{
+    auto_reply struct reply reply = {0};
+
+    return get_page(bucket, prefix, BUCKET_CHILDREN, token, most, &reply, page);
 }
 
 int bucket_list(struct bucket *bucket, const char *prefix, enum bucket_depth depth,
                 int (*each)(void *context, const struct listing *page), void *context)
 {
+    const unsigned most = depth == BUCKET_FIRST ? 1 : BUCKET_PAGE;
     auto_free char *token = NULL;
 
     for (int pages = 0; pages < MOST_PAGES; pages++) {
         auto_reply struct reply reply = {0};
         auto_listing struct listing page = {0};
-        int rc = get_page(bucket, prefix, depth, token, &reply, &page) ?: each(context, &page);
+        int rc =
+            get_page(bucket, prefix, depth, token, most, &reply, &page) ?: each(context, &page);
         if (rc || !page.next || (depth == BUCKET_FIRST && page.count))
             return rc;
         if (token && !strcmp(token, page.next))
@@ -135,15 +164,19 @@ int bucket_find(struct bucket *bucket, const char *prefix)
 {
     auto_reply struct reply reply = {0};
     auto_listing struct listing page = {0};
-    int rc = get_page(bucket, prefix, BUCKET_FIRST, NULL, &reply, &page);
+    int rc = get_page(bucket, prefix, BUCKET_FIRST, NULL, 1, &reply, &page);
     const char *region = reply_header(&reply, "x-amz-bucket-region");
+    const char *allowed = reply_header(&reply, "access-control-allow-headers");
 
+    /* `rclone serve s3` stores NAME/ as a file NAME. It calls itself AmazonS3, but for this. */
+    if (allowed && strstr(allowed, "x-amz-meta-filename"))
+        bucket->stand_in = STAND_IN;
     if (!rc || !region || !strcmp(region, bucket->region) || !made_of(region, HOST_CHARACTERS))
         return rc;
     free(bucket->region);
     bucket->signing.region = bucket->region = must(strdup(region));
     listing_clear(&page);
-    return get_page(bucket, prefix, BUCKET_FIRST, NULL, &reply, &page);
+    return get_page(bucket, prefix, BUCKET_FIRST, NULL, 1, &reply, &page);
 }
 
 /* s3fs writes a mode in decimal and rclone in octal; only one reading has a type that fits. */
@@ -245,7 +278,9 @@ int bucket_read(struct bucket *bucket, const char *key, const struct version *ve
 
 int bucket_delete(struct bucket *bucket, const char *key, const struct object *only)
 {
-    const char *etag = only && !bucket->unconditional ? reply_header(&only->reply, "etag") : NULL;
+    const char *etag = only && bucket->conditions != CONDITIONS_REFUSED
+                           ? reply_header(&only->reply, "etag")
+                           : NULL;
     struct request request = {"DELETE", NULL, key, *path_name(key) ? TRAFFIC_unlink : TRAFFIC_rmdir,
                               .changes = true};
 

@@ -9,13 +9,24 @@
 #include "origin/remote/keys.h"
 #include "origin/remote/listing.h"
 
+#define BUCKET_PAGE 1000 /* keys */
+
+/* What the server does with a condition on a write. */
+enum conditions {
+    CONDITIONS_UNKNOWN,
+    CONDITIONS_HONOURED,
+    CONDITIONS_IGNORED,
+    CONDITIONS_REFUSED
+};
+
 struct bucket {
     struct client *client; /* not its own */
     struct traffic *traffic;
     char *name, *region;
-    char *endpoint; /* NULL for AWS */
+    char *endpoint;       /* NULL for AWS */
+    const char *stand_in; /* "", or the name that a marker NAME/ has on a server that has none */
     struct signing signing;
-    atomic_bool unconditional; /* the server has no conditional writes */
+    _Atomic enum conditions conditions;
 };
 
 /* `endpoint`, if not NULL, overrides that of the keys' profile. `name` ends at its first slash. The
@@ -23,9 +34,11 @@ struct bucket {
 int bucket_init(struct bucket *bucket, const char *name, const char *endpoint, struct keys *keys,
                 struct client *client, struct traffic *traffic, struct why *why);
 void bucket_clear(struct bucket *bucket);
-/* Makes a first request, and moves to the region that the server names. */
+/* Makes a first request, which tells `stand_in`, and moves to the region that the server names. */
 int bucket_find(struct bucket *bucket, const char *prefix);
 
+/* The key as a URL's path has it. The caller frees it. */
+char *bucket_path(const struct bucket *bucket, const char *key);
 /* Sends `request` with request.path as the key. `query` is sorted and encoded, or NULL. */
 int bucket_send(struct bucket *bucket, struct request request, const char *query,
                 struct reply *reply);
@@ -55,6 +68,10 @@ enum bucket_depth {
 /* Calls `each` with every page of the keys that start with `prefix`, until it returns non-zero. */
 int bucket_list(struct bucket *bucket, const char *prefix, enum bucket_depth depth,
                 int (*each)(void *context, const struct listing *page), void *context);
+
+/* One page of one level, with `most` keys at most. `token` is an earlier page's `next`, or NULL. */
+int bucket_children(struct bucket *bucket, const char *prefix, const char *token, unsigned most,
+                    struct listing *page);
 
 /* Header lines, ending with NULL. A zeroed list is empty. */
 struct headers {

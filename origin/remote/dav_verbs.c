@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "origin/remote/dav.h"
+#include "origin/remote/readahead.h"
 #include "origin/remote/url.h"
 #include "util/cleanup.h"
 #include "util/text.h"
@@ -27,10 +28,13 @@ int dav_upload(struct web *web, const char *path, const struct origin_source *so
      * hangs up when it redirects or refuses, and its answer is lost if a body is on its way. */
     bool waits = source->size >= (web->server == SERVER_XROOTD ? 1 : MIB);
     const char *const headers[] = {waits ? "Expect: 100-continue" : "Expect:", NULL};
+    auto_readahead struct readahead ahead;
 
+    /* The server waits while that much is fetched. */
+    readahead_init(&ahead, source, source->size, 4 * MIB);
     return change(web,
-                  (struct request){"PUT", NULL, path, TRAFFIC_create, headers, .source = source,
-                                   .size = source->size},
+                  (struct request){"PUT", NULL, path, TRAFFIC_create, headers,
+                                   .source = &ahead.source, .size = source->size},
                   false);
 }
 

@@ -26,6 +26,7 @@ if have_remote
     'login.c',
     'propfind.c',
     'redirect.c',
+    'readahead.c',
     'reply.c',
     'server.c',
     'url.c',
@@ -46,6 +47,7 @@ if have_s3
     'parallel.c',
     'profile.c',
     's3.c',
+    'subdirs.c',
     'upload.c',
   )
 endif

@@ -7,6 +7,8 @@
 #include <sys/stat.h>
 
 #include "origin/remote/parallel.h"
+#include "origin/remote/remote.h"
+#include "origin/remote/subdirs.h"
 #include "origin/remote/upload.h"
 #include "origin/remote/web.h"
 #include "util/cleanup.h"
@@ -15,12 +17,15 @@
 #include "util/text.h"
 
 #define MOST_KEY 1024
+#define FILES_BEFORE_TEST 4 /* as many as the test of conditions has requests */
 #define ENDPOINT "?endpoint="
 
 struct s3 {
     struct web web;
     struct keys *keys;
     struct bucket bucket;
+    struct subdirs *subdirs;
+    atomic_uint new_files;
     char *prefix; /* "" or ending in a slash */
 };
 
@@ -94,7 +99,9 @@ static int head_directory(struct s3 *s3, const char *path, struct object *object
 
     if (rc)
         return rc;
-    if (keys.marker && (rc = bucket_head(&s3->bucket, key, object)) != -ENOENT)
+    /* A stand-in need not come first. */
+    if ((keys.marker || (*key && *s3->bucket.stand_in)) &&
+        (rc = bucket_head(&s3->bucket, key, object)) != -ENOENT)
         return rc;
     object_clear(object);
     object->st = web_stat(S_IFDIR);
@@ -200,7 +207,8 @@ static int put_marker(struct s3 *s3, const char *path, const struct version *ver
                       bool exclusive)
 {
     auto_free char *key = key_of(s3, path, true);
-    struct upload upload = {key, *version, &(struct origin_source){0}, .guarded = exclusive};
+    struct upload upload = {key, *version, &(struct origin_source){0}, .guarded = exclusive,
+                            .unseen = exclusive && *s3->bucket.stand_in};
     int rc = check_key(key) ?: upload_object(&s3->bucket, &upload);
 
     return rc == -ESTALE ? -EEXIST : rc;
@@ -226,20 +234,50 @@ static int s3_mkdir(struct origin *origin, const char *path, const struct origin
 {
     struct s3 *s3 = (struct s3 *)origin;
     struct origin_stat made = describe_new(attrs, S_IFDIR), there;
+    auto_free char *marker = key_of(s3, path, true);
+    const int64_t began = clock_now();
     int rc = s3_stat(origin, path, &there);
 
     if (rc != -ENOENT)
         return rc ?: -EEXIST;
     rc = check_parent(s3, path) ?: put_marker(s3, path, &made.version, true);
-    if (!rc)
-        *st = made;
-    return rc;
+    if (rc)
+        return rc;
+    subdirs_note_empty(s3->subdirs, marker, began);
+    *st = made;
+    return 0;
 }
 
 static int read_target(void *context, void *buffer, size_t size, uint64_t offset)
 {
     memcpy(buffer, (const char *)context + offset, size);
     return 0;
+}
+
+/* A new file needs its directory, and must not hide one. */
+static int check_place(struct s3 *s3, const struct origin_put *put, const char *key)
+{
+    struct subdirs_answer known = {0};
+    int rc = put->since ? subdirs_ask(s3->subdirs, key, put->since, &known) : 0;
+
+    if (!rc && !known.no_directory && (rc = find_directory(s3, put->path)) != -ENOENT)
+        return rc ?: -ESTALE;
+    return rc && rc != -ENOENT ? rc : known.has_parent ? 0 : check_parent(s3, put->path);
+}
+
+/* Once a mount has shown that it makes many files. A refusal ends the testing, and no more. */
+static int test_conditions(struct s3 *s3, struct origin_put *put)
+{
+    auto_free char *scratch = key_of(s3, put->temporary, false);
+
+    if (s3->bucket.conditions != CONDITIONS_UNKNOWN || ++s3->new_files != FILES_BEFORE_TEST + 1)
+        return 0;
+    int rc = upload_test_conditions(&s3->bucket, scratch);
+    if (!rc || (origin_lasting(rc) && rc != -EKEYEXPIRED))
+        return 0;
+    s3->new_files = 0;
+    put->litter = true;
+    return -EIO;
 }
 
 static int s3_put(struct origin *origin, struct origin_put *put, struct origin_stat *st)
@@ -252,10 +290,10 @@ static int s3_put(struct origin *origin, struct origin_put *put, struct origin_s
     put->litter = false;
     if (put->link || (!S_ISREG(type) && !S_ISLNK(type)))
         return why_set(origin_detail(), -EOPNOTSUPP, "S3 holds no hard links or special files");
-    int rc = check_key(key) ?: head_any(s3, put->path, &there);
+    int rc = check_key(key) ?: put->replaces ? head_file(s3, put->path, &there) : -ENOENT;
     bool taken = !rc;
     if (rc == -ENOENT)
-        rc = check_parent(s3, put->path);
+        rc = check_place(s3, put, key) ?: test_conditions(s3, put);
     else if (taken)
         rc = web_may_replace(put, &there.st.version);
     if (rc)
@@ -271,6 +309,7 @@ static int s3_put(struct origin *origin, struct origin_put *put, struct origin_s
                             &source,
                             .guarded = true,
                             .replaces = taken ? &there : NULL,
+                            .unseen = !put->replaces,
                             .publishing = put->publishing,
                             .context = put->context};
     if ((rc = upload_object(&s3->bucket, &upload)))
@@ -447,6 +486,7 @@ static void s3_close(struct origin *origin)
 {
     struct s3 *s3 = (struct s3 *)origin;
 
+    subdirs_free(s3->subdirs);
     bucket_clear(&s3->bucket);
     keys_close(s3->keys);
     free(s3->prefix);
@@ -491,7 +531,8 @@ int s3_open(const char *place, const struct origin_options *options, struct traf
 
     s3->web.origin = (struct origin){
         &ops, ORIGIN_WRITE | ORIGIN_SYMLINKS | ORIGIN_MODES | ORIGIN_MTIMES, .traffic = traffic};
-    int rc = client_open(NULL, options, traffic, &s3->web.client, why);
+    s3->subdirs = subdirs_new(&s3->bucket);
+    int rc = client_open(NULL, options, traffic, &s3->web.client, why) ?: hash_load(why);
     rc = rc ?: keys_open(options, &s3->keys, why);
     rc = rc
              ?: bucket_init(&s3->bucket, path, endpoint ? endpoint + strlen(ENDPOINT) : NULL,

@@ -3,15 +3,22 @@
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
 
 #include "origin/remote/parallel.h"
+#include "origin/remote/readahead.h"
+#include "origin/remote/remote.h"
 #include "origin/remote/url.h"
 #include "origin/remote/xml.h"
 #include "util/cleanup.h"
+#include "util/clock.h"
 #include "util/text.h"
 #include "util/units.h"
 
-#define PART_SIZE (16 * MIB)
+#define MOST_KEPT (64 * MIB) /* of a part that is fetched to be sent */
+#define SUMMED_AT_ONCE (256 * KIB)
+#define MD5_SIZE 16
 #define MOST_PARTS 10000
 #define MOST_PER_REQUEST (5 * GIB)
 
@@ -49,6 +56,55 @@ static int reply_text(const struct reply *reply, const char *path, char **text)
     return rc;
 }
 
+/* Content-MD5 is the one checksum that every server knows, and Object Lock needs one. */
+static int add_checksum(struct headers *headers, const struct request *request)
+{
+    static atomic_bool warned;
+    struct hash *hash = hash_new("MD5");
+    auto_free char *bytes = must(malloc(MIN(request->size, SUMMED_AT_ONCE) + 1));
+    unsigned char sum[HASH_MOST_SIZE], text[2 * MD5_SIZE];
+    int rc = 0;
+
+    if (!hash) {
+        if (!atomic_exchange(&warned, true))
+            log_warning("libcrypto refuses MD5, as under FIPS, so S3 uploads carry no checksum");
+        return 0;
+    }
+    for (uint64_t done = 0, size; !rc && done < request->size; done += size) {
+        size = MIN(request->size - done, SUMMED_AT_ONCE);
+        rc = request->source->read(request->source->context, bytes, size, request->offset + done)
+                 ?: hash_add(hash, bytes, size);
+    }
+    rc = rc ?: hash_finish(hash, sum);
+    hash_free(hash);
+    if (rc)
+        return rc;
+    libcrypto.EVP_EncodeBlock(text, sum, MD5_SIZE);
+    headers_add(headers, "Content-MD5: %s", text);
+    return 0;
+}
+
+/* Makes `size` bytes from `offset` the request's body. They are read twice, but fetched once. */
+static int set_body(struct request *request, const struct origin_source *source, uint64_t offset,
+                    uint64_t size, struct readahead *ahead, struct headers *headers)
+{
+    readahead_init(ahead, source, offset + size, MOST_KEPT);
+    request->source = &ahead->source;
+    request->offset = offset;
+    request->size = size;
+    request->checks_body = true;
+    return add_checksum(headers, request);
+}
+
+static void learn_conditions(struct bucket *bucket, enum conditions conditions)
+{
+    if (atomic_exchange(&bucket->conditions, conditions) < CONDITIONS_IGNORED &&
+        conditions >= CONDITIONS_IGNORED)
+        log_warning("the server of the bucket %s has no conditional writes, so of two nodes that "
+                    "write one name at the same moment, one may replace the other's file",
+                    bucket->name);
+}
+
 /* For a server without conditional writes, and to spare it the publishing of a lost race. */
 static int check_guard(struct bucket *bucket, const struct upload *upload)
 {
@@ -67,7 +123,8 @@ static int publish(struct bucket *bucket, const struct upload *upload, struct re
                    const char *query, struct headers *headers, struct reply *reply)
 {
     const char *etag = upload->replaces ? reply_header(&upload->replaces->reply, "etag") : NULL;
-    bool conditional = upload->guarded && !bucket->unconditional && (etag || !upload->replaces);
+    bool conditional =
+        upload->guarded && bucket->conditions != CONDITIONS_REFUSED && (etag || !upload->replaces);
     int rc = upload->publishing ? upload->publishing(upload->context, &upload->version) : 0;
 
     if (rc)
@@ -80,7 +137,7 @@ static int publish(struct bucket *bucket, const struct upload *upload, struct re
     if (conditional && rc == -EOPNOTSUPP && reply->status == 501) {
         /* A server may lack them for copies alone. */
         if (upload->source)
-            bucket->unconditional = true;
+            learn_conditions(bucket, CONDITIONS_REFUSED);
         free((char *)TAKE(headers->lines[headers->count - 1]));
         rc = bucket_send(bucket, request, query, reply);
     }
@@ -92,16 +149,15 @@ static int upload_whole(struct bucket *bucket, struct upload *upload)
 {
     auto_headers struct headers headers = {0};
     auto_reply struct reply reply = {0};
-    struct request request = {"PUT",
-                              NULL,
-                              upload->key,
-                              *path_name(upload->key) ? TRAFFIC_create : TRAFFIC_mkdir,
-                              .source = upload->source,
-                              .size = upload->source->size,
-                              .checks_body = true};
+    auto_readahead struct readahead ahead = {0};
+    struct request request = {"PUT", NULL, upload->key,
+                              *path_name(upload->key) ? TRAFFIC_create : TRAFFIC_mkdir};
 
     headers_describe(&headers, &upload->version, upload->copy_of);
-    int rc = publish(bucket, upload, request, NULL, &headers, &reply);
+    int rc = set_body(&request, upload->source, 0, upload->source->size, &ahead, &headers);
+    if (!rc && upload->unseen && bucket->conditions != CONDITIONS_HONOURED)
+        rc = check_guard(bucket, upload);
+    rc = rc ?: publish(bucket, upload, request, NULL, &headers, &reply);
     if (rc)
         return rc;
     upload->version.stamp = web_stamp(reply_header(&reply, "etag"));
@@ -135,15 +191,13 @@ static int send_part(void *context, size_t index)
     uint64_t offset = index * parts->part_size, left = source->size - offset;
     auto_free char *query = text_format("partNumber=%zu&%s", index + 1, parts->query);
     auto_reply struct reply reply = {0};
-    struct request request = {"PUT",
-                              NULL,
-                              parts->upload->key,
-                              TRAFFIC_write,
-                              .source = source,
-                              .offset = offset,
-                              .size = left < parts->part_size ? left : parts->part_size,
-                              .checks_body = true};
-    int rc = bucket_send(parts->bucket, request, query, &reply);
+    auto_headers struct headers headers = {0};
+    auto_readahead struct readahead ahead = {0};
+    struct request request = {"PUT", NULL, parts->upload->key, TRAFFIC_write};
+    int rc = set_body(&request, source, offset, MIN(left, parts->part_size), &ahead, &headers);
+
+    request.headers = headers.lines;
+    rc = rc ?: bucket_send(parts->bucket, request, query, &reply);
     const char *etag = reply_header(&reply, "etag");
 
     if (rc)
@@ -189,12 +243,13 @@ static int abort_parts(struct bucket *bucket, const char *key, const char *query
 static int upload_parts(struct bucket *bucket, struct upload *upload)
 {
     uint64_t size = upload->source->size, least = (size / MOST_PARTS + MIB) / MIB * MIB;
-    struct multipart parts = {bucket, upload, .part_size = least > PART_SIZE ? least : PART_SIZE};
+    struct multipart parts = {bucket, upload, .part_size = MAX(least, UPLOAD_PART)};
     size_t count = (size + parts.part_size - 1) / parts.part_size;
 
     if (parts.part_size > MOST_PER_REQUEST)
         return why_set(origin_detail(), -EFBIG, "S3 takes at most %d parts of 5 GiB", MOST_PARTS);
-    int rc = begin_parts(&parts);
+    int rc = upload->unseen ? check_guard(bucket, upload) : 0;
+    rc = rc ?: begin_parts(&parts);
     if (rc)
         return rc;
     parts.etags = must(calloc(count, sizeof *parts.etags));
@@ -219,8 +274,26 @@ static int upload_parts(struct bucket *bucket, struct upload *upload)
 int upload_object(struct bucket *bucket, struct upload *upload)
 {
     upload->version.size = upload->source->size;
-    return upload->source->size > PART_SIZE ? upload_parts(bucket, upload)
-                                            : upload_whole(bucket, upload);
+    return upload->source->size > UPLOAD_PART ? upload_parts(bucket, upload)
+                                              : upload_whole(bucket, upload);
+}
+
+int upload_test_conditions(struct bucket *bucket, const char *scratch)
+{
+    struct upload upload = {scratch,
+                            {.mode = S_IFREG | S_IRUSR, .mtime = clock_wall()},
+                            &(struct origin_source){0},
+                            .guarded = true};
+    /* Whoever may not delete would leave it behind. */
+    int rc = bucket_delete(bucket, scratch, NULL);
+
+    rc = rc && rc != -ENOENT ? rc : upload_object(bucket, &upload);
+    if (rc)
+        return rc;
+    rc = upload_object(bucket, &upload);
+    if (bucket->conditions == CONDITIONS_UNKNOWN && (!rc || rc == -ESTALE))
+        learn_conditions(bucket, rc ? CONDITIONS_HONOURED : CONDITIONS_IGNORED);
+    return bucket_delete(bucket, scratch, NULL);
 }
 
 struct relay {
@@ -256,7 +329,8 @@ static int relay_read(void *context, void *buffer, size_t size, uint64_t offset)
 static int relay_copy(struct bucket *bucket, const char *from, struct upload upload)
 {
     struct relay relay = {bucket, from, &upload.copy_of->st.version};
-    struct origin_source source = {relay.version->size, relay_read, .context = &relay};
+    struct origin_source source = {relay.version->size, relay_read, .context = &relay,
+                                   .remote = true};
 
     upload.source = &source;
     return upload_object(bucket, &upload);
@@ -266,7 +340,7 @@ int upload_copy(struct bucket *bucket, const char *from, const struct upload *up
 {
     auto_headers struct headers headers = {0};
     auto_reply struct reply reply = {0};
-    auto_free char *source = url_encode_path(from), *etag = NULL;
+    auto_free char *source = bucket_path(bucket, from), *etag = NULL;
 
     if (upload->copy_of->st.version.size > MOST_PER_REQUEST)
         return relay_copy(bucket, from, *upload);

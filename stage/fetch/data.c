@@ -78,7 +78,7 @@ static int explain_failure(struct fetcher *fetcher, struct fetch *fetch, struct 
     if (rc != -ESTALE) {
         log_warning("cannot fetch %s: %s", fetch->source.path,
                     *origin_detail()->text ? origin_detail()->text : strerror(-rc));
-        return rc == -ENOSPC || rc == -EACCES ? rc : -EIO;
+        return rc == -ENOSPC || rc == -EACCES || rc == -EKEYEXPIRED ? rc : -EIO;
     }
     /* A step on another of its links moves the stamp too. */
     if (entry->flags & ENTRY_INTENT || path_claimed(fetcher, fetch->source.path)) {

@@ -307,7 +307,8 @@ struct origin_source snapshot_source(struct snapshot *snapshot, bool patch, uint
     snapshot->patch = patch;
     snapshot->keep = keep;
     snapshot->tally = snapshot->tally_end = 0;
-    return (struct origin_source){snapshot->size, read_bytes, find_data, snapshot};
+    return (struct origin_source){snapshot->size, read_bytes, find_data, snapshot,
+                                  snapshot->gap_count > 0};
 }
 
 uint64_t snapshot_digest(struct snapshot *snapshot)

@@ -1,13 +1,17 @@
 """What is particular to S3, against MinIO behind a proxy that injects faults."""
 
+import base64
+import hashlib
+import os
+import urllib.parse
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 from threading import Barrier
 
 import pytest
 
-from harness import random_bytes
+from harness import need, random_bytes, spawn
 from harness.driver import Driver, fails
-from harness.servers import s3_environment
+from harness.servers import S3_KEY, S3_SECRET, listen, s3_environment
 
 pytestmark = pytest.mark.once
 
@@ -96,6 +100,81 @@ def test_a_server_without_conditional_writes(bucket, proxy, s3):
     with fails("ESTALE"):
         s3.put("f", b"three")
     assert proxy.count("PUT") == 3 and bucket.read("f") == b"one"
+
+
+def test_every_upload_carries_its_checksum(bucket, proxy, s3, large):
+    checked = []
+
+    def check(request):
+        if request.command == "PUT":
+            checked.append(base64.b64decode(request.headers["Content-MD5"])
+                           == hashlib.md5(request.body).digest())
+        request.forward(bucket.port)
+
+    proxy.script = check
+    s3.mkdir("d")
+    s3.put("link", mode=S_IFLNK, target="f")
+    for name, data in ("empty", b""), ("small", b"data"), ("large", large):
+        s3.put(name, data)
+    assert checked == [True] * 7
+
+
+def test_bytes_that_were_damaged_on_the_way_are_sent_again(bucket, proxy, s3):
+    def damage(request):
+        request.body = request.body.upper()
+        request.forward(bucket.port)
+
+    proxy.once("PUT", damage)
+    s3.put("f", b"data")
+    assert bucket.read("f") == b"data" and "BadDigest" in s3.log()
+
+
+@pytest.fixture
+def staged(mount, proxy, bucket):
+    return mount(origin=bucket.url, flush_delay="1h", rule="own/** private",
+                 env=s3_environment(proxy.port))
+
+
+def warm_up(staged):
+    """Has it test the server's conditions."""
+    staged.sh("mkdir own; seq 5 | xargs touch")
+    staged.sync()
+
+
+@pytest.mark.parametrize("ignores", [False, True], ids=["honoured", "ignored"])
+def test_a_new_file_destroys_and_hides_nothing(bucket, proxy, staged, ignores):
+    def without_conditions(request):
+        """The header is signed, so it stays, and the name is freed instead."""
+        if request.command == "PUT" and "If-None-Match" in request.headers:
+            path = urllib.parse.unquote(request.path).partition(bucket.prefix)[2]
+            bucket.request("DELETE", bucket.key(path))
+        request.forward(bucket.port)
+
+    if ignores:
+        proxy.script = without_conditions
+    warm_up(staged)
+    staged.sh("echo ours | tee f d")
+    bucket.write("f", b"theirs")
+    bucket.write("d/f", b"theirs")
+    assert staged.sync(status=None).stderr.count("had not seen") == 2
+    assert bucket.read("f") == b"theirs" and "d" not in bucket.files()
+    assert [bucket.read(name) for name in bucket.files() if "conflict" in name] == [b"ours\n"] * 2
+    assert staged.log().count("no conditional writes") == ignores
+    assert not any(".stagefs" in name for name in bucket.files())
+
+
+def test_a_directory_beyond_the_shared_listing_is_not_hidden(bucket, staged):
+    bucket.write_many("d", 120)
+    staged.sh("echo ours >d/z")
+    bucket.write("d/z/f", b"theirs")
+    assert "had not seen" in staged.sync(status=None).stderr
+    assert "d/z" not in bucket.files()
+
+
+def test_keys_that_may_not_delete_leave_no_test_object(bucket, proxy, staged):
+    proxy.once("DELETE", error(403, "AccessDenied"), 100)
+    warm_up(staged)
+    assert bucket.files() == set("12345")
 
 
 def test_a_copy_and_a_delete_are_conditional(bucket, proxy, s3):
@@ -191,3 +270,23 @@ def test_the_region_that_the_server_names_is_used(bucket, proxy, connect):
 def test_a_bad_setup_names_its_cause(bucket, location, env, code, message):
     with fails(code, message):
         Driver(location or bucket.url, env={**s3_environment(bucket.port), **env})
+
+
+def test_rclones_server_has_neither_markers_nor_conditions(mount, minio, work):
+    top = work / "served/b"
+    top.mkdir(parents=True)
+    _, port = listen(lambda port: spawn(
+        need("rclone"), "serve", "s3", "--config=", "--log-file", work / "rclone.log",
+        f"--addr=127.0.0.1:{port}", f"--auth-key={S3_KEY},{S3_SECRET}", top.parent))
+    one, two = (mount(origin="s3://b/p", flush_delay="1h", ttl=0, env=s3_environment(port))
+                for _ in range(2))
+    one.exec("mkdir -p d/empty gone; chmod 700 d; cd d; for f in .a 1 2 3 4; do echo $f >$f; done")
+    one.exec("mv d e; rmdir gone")
+    assert two.sh("find . -mindepth 1 | sort; stat -c %a e").stdout.split() \
+        == ["./e", *(f"./e/{name}" for name in (".a", 1, 2, 3, 4, "empty")), "700"]
+    one.sh("echo one >f")
+    two.exec("echo two >f")
+    assert "had not seen" in one.sync(status=None).stderr and (top / "p/f").read_text() == "two\n"
+    assert one.log().count("no conditional writes") == 1
+    one.exec("rm -r e f*")
+    assert os.listdir(two) == []
