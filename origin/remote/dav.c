@@ -62,7 +62,7 @@ static int dav_mkdir(struct origin *origin, const char *path, const struct origi
 
 static bool takes_turns(const struct web *web)
 {
-    return web->server == SERVER_XROOTD;
+    return web->server != SERVER_ORDINARY;
 }
 
 static int check_upload(struct web *web, const char *path, uint64_t size, struct origin_stat *st)
@@ -121,7 +121,7 @@ static int dav_abandon(struct origin *origin, const char *path, const char *temp
     if (!takes_turns(web) || !temporary || server_check_path(web->server, path))
         return 0;
     auto_turn struct turn turn = turn_of(path, temporary);
-    return turn_abandon(web, &turn);
+    return turn_abandon(web, &turn, true);
 }
 
 static int dav_put(struct origin *origin, struct origin_put *put, struct origin_stat *st)
@@ -138,15 +138,14 @@ static int dav_put(struct origin *origin, struct origin_put *put, struct origin_
     int rc = server_check_new(web->server, put->path) ?: check_parent(web, put->path);
     if (rc)
         return rc;
-    rc =
-        dav_upload(web, upload, &put->source) ?: check_upload(web, upload, put->source.size, &ours);
+    rc = turns ? turn_upload(web, &turn, &put->source) : dav_upload(web, upload, &put->source);
+    rc = rc ?: check_upload(web, upload, put->source.size, &ours);
     if (!rc && turns)
         rc = turn_take(web, &turn);
     rc = rc ?: publish(web, put, turns ? turn.held : upload, &ours.version, &there);
     if (rc) {
         struct why detail = *origin_detail();
-        int erased = turns ? turn_abandon(web, &turn) : dav_erase(web, upload, false);
-        put->litter = erased && erased != -ENOENT;
+        put->litter = turns ? turn_abandon(web, &turn, false) : dav_discard(web, upload, false);
         *origin_detail() = detail;
         return rc;
     }
@@ -252,13 +251,13 @@ static int move_in_turn(struct web *web, const char *from, const char *to,
                         const struct version *replaces)
 {
     auto_turn struct turn turn = turn_of_move(from, to);
-    int rc = dav_upload(web, turn.waiting, &(struct origin_source){0}) ?: turn_take(web, &turn);
+    int rc = turn_upload(web, &turn, &(struct origin_source){0}) ?: turn_take(web, &turn);
 
     /* Renaming must work on a full server, where nobody else can make the name either. */
     if (!rc || rc == -ENOSPC || rc == -EDQUOT)
         rc = move_if_free(web, from, to, false, replaces);
     struct why detail = *origin_detail();
-    turn_abandon(web, &turn);
+    turn_abandon(web, &turn, false);
     *origin_detail() = detail;
     return rc;
 }

@@ -18,6 +18,8 @@ int dav_children(struct web *web, const char *path, struct listing *listing);
 int dav_upload(struct web *web, const char *path, const struct origin_source *source);
 int dav_make_collection(struct web *web, const char *path);
 int dav_erase(struct web *web, const char *path, bool directory);
+/* The same where all that matters is that it is gone. */
+int dav_discard(struct web *web, const char *path, bool directory);
 /* -ESTALE if `to` is taken and may not be replaced, where the server checks that. */
 int dav_move(struct web *web, const char *from, const char *to, bool directory, bool replace);
 
@@ -36,13 +38,16 @@ struct turn turn_of_move(const char *from, const char *to);
 void turn_clear(struct turn *turn);
 #define auto_turn __attribute__((cleanup(turn_clear)))
 
+/* Uploads the file to `waiting`. */
+int turn_upload(struct web *web, const struct turn *turn, const struct origin_source *source);
 /* Once a file is at `waiting`, waits for the turn. The file is then at `held`, and the turn lasts
  * until it is moved away. If that move finds no file, another node has ended the turn. */
 int turn_take(struct web *web, struct turn *turn);
 /* After that move. */
 void turn_end(struct web *web, const struct turn *turn);
-/* Removes what is left, however far the turn has got. */
-int turn_abandon(struct web *web, const struct turn *turn);
+/* Removes what is left, however far the turn has got. With `moves`, also ends the turn of a move,
+ * which may be an interrupted one. */
+int turn_abandon(struct web *web, const struct turn *turn, bool moves);
 /* Removes the item of a listing of `directory` if it is a turn that holds no data, or one
  * that a lost node left. */
 bool turn_sweep(struct web *web, const char *directory, const struct listed *item);

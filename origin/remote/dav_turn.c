@@ -1,7 +1,7 @@
-/* XRootD's MOVE is rename(2), whatever Overwrite says, so it replaces a file that has come since
- * the last look. But rename(2) never replaces a directory that holds something. So a node uploads
- * its file into a directory of its own, and moves that to one whose name follows from the file's.
- * Whoever gets there looks at the name, and moves the file out, which lets the next node in.
+/* A MOVE can replace a file that has come since the last look: XRootD ignores Overwrite, and Apache
+ * and dCache check it a moment before they rename. But no rename replaces a directory that holds
+ * something. So a node uploads its file into a directory of its own, and moves that to one whose
+ * name follows from the file's. Whoever gets there looks at the name, and moves the file out.
  *
  * A node that stays too long has its file removed. Its move then fails, so it does no harm to take
  * a live node for dead.
@@ -54,17 +54,12 @@ void turn_clear(struct turn *turn)
     free(turn->held);
 }
 
-static int erase_if_there(struct web *web, const char *path, bool directory)
-{
-    int rc = dav_erase(web, path, directory);
-
-    /* XRootD removes only an empty directory. Another is the next node's turn. */
-    return rc == -ENOENT || rc == -ENOTEMPTY || rc == -EEXIST ? 0 : rc;
-}
-
 static int clear(struct web *web, const char *directory, const char *file)
 {
-    return (file ? erase_if_there(web, file, false) : 0) ?: erase_if_there(web, directory, true);
+    int rc = (file ? dav_discard(web, file, false) : 0) ?: dav_discard(web, directory, true);
+
+    /* XRootD removes only an empty directory. Another is the next node's turn. */
+    return rc == -ENOTEMPTY || rc == -EEXIST ? 0 : rc;
 }
 
 /* Leaves `file` NULL if the directory is empty or gone. */
@@ -76,6 +71,14 @@ static int find_holder(struct web *web, const char *directory, char **file)
     if (!rc && listing.count > 1)
         *file = path_join(directory, listing.items[1].name);
     return rc == -ENOENT ? 0 : rc;
+}
+
+int turn_upload(struct web *web, const struct turn *turn, const struct origin_source *source)
+{
+    /* The others make it for the upload. One that is there gives -EOPNOTSUPP. */
+    int rc = web->server == SERVER_MOD_DAV ? dav_make_collection(web, turn->own) : 0;
+
+    return rc && rc != -EOPNOTSUPP ? rc : dav_upload(web, turn->waiting, source);
 }
 
 int turn_take(struct web *web, struct turn *turn)
@@ -90,14 +93,15 @@ int turn_take(struct web *web, struct turn *turn)
             return rc;
         if ((rc = find_holder(web, turn->shared, &holder)))
             return rc;
-        if (!holder || !last || strcmp(holder, last))
+        if (!last || strcmp(holder ?: "", last))
             pauses = 0;
-        if (holder && pauses < PAUSES && strcmp(holder, turn->held))
+        /* Without a file it is over, and about to be removed. */
+        if (pauses < (!holder ? PAUSES / 2 : strcmp(holder, turn->held) ? PAUSES : 0))
             usleep(FIRST_PAUSE_US << pauses++);
         else if ((rc = clear(web, turn->shared, holder)))
             return rc;
         free(last);
-        last = TAKE(holder);
+        last = must(strdup(holder ?: ""));
     }
     return why_set(origin_detail(), -EAGAIN, "other nodes keep writing this name");
 }
@@ -107,15 +111,21 @@ void turn_end(struct web *web, const struct turn *turn)
     clear(web, turn->shared, NULL);
 }
 
-int turn_abandon(struct web *web, const struct turn *turn)
-{
-    return (turn->taken ? 0 : clear(web, turn->own, turn->waiting))
-               ?: clear(web, turn->shared, turn->held);
-}
-
 static bool ends_with(const char *text, const char *end)
 {
     return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
+}
+
+int turn_abandon(struct web *web, const struct turn *turn, bool moves)
+{
+    auto_free char *holder = NULL;
+
+    if (turn->taken)
+        return clear(web, turn->shared, turn->held);
+    int rc = clear(web, turn->own, turn->waiting) ?: find_holder(web, turn->shared, &holder);
+    if (rc || (holder && strcmp(holder, turn->held) && !(moves && ends_with(holder, STAND_IN))))
+        return rc;
+    return clear(web, turn->shared, holder);
 }
 
 bool turn_sweep(struct web *web, const char *directory, const struct listed *item)

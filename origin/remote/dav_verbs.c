@@ -32,10 +32,15 @@ int dav_upload(struct web *web, const char *path, const struct origin_source *so
 
     /* The server waits while that much is fetched. */
     readahead_init(&ahead, source, source->size, 4 * MIB);
-    return change(web,
-                  (struct request){"PUT", NULL, path, TRAFFIC_create, headers,
-                                   .source = &ahead.source, .size = source->size},
-                  false);
+    int rc = change(web,
+                    (struct request){"PUT", NULL, path, TRAFFIC_create, headers,
+                                     .source = &ahead.source, .size = source->size},
+                    false);
+    if (rc == -EIO && web->server == SERVER_XROOTD && *origin_detail()->text &&
+        strncmp(origin_detail()->text, "HTTP", 4))
+        why_set(origin_detail(), 0, "%s; XRootD hangs up when it cannot write, as on a full disk",
+                origin_detail()->text);
+    return rc;
 }
 
 int dav_make_collection(struct web *web, const char *path)
@@ -48,6 +53,14 @@ int dav_erase(struct web *web, const char *path, bool directory)
     enum traffic_kind kind = directory ? TRAFFIC_rmdir : TRAFFIC_unlink;
 
     return change(web, (struct request){"DELETE", NULL, path, kind, .changes = true}, directory);
+}
+
+int dav_discard(struct web *web, const char *path, bool directory)
+{
+    enum traffic_kind kind = directory ? TRAFFIC_rmdir : TRAFFIC_unlink;
+    int rc = change(web, (struct request){"DELETE", NULL, path, kind}, directory);
+
+    return rc == -ENOENT ? 0 : rc;
 }
 
 static char *destination(const struct web *web, const char *path, bool directory)

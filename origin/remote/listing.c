@@ -14,7 +14,6 @@
 #include "util/text.h"
 
 #define MOST_ITEMS 500000
-#define XROOTD_MARK "xmlns:lp3=\"LCGDM:\">"
 
 void listing_clear(struct listing *listing)
 {
@@ -191,9 +190,7 @@ int listing_read_dav(const char *bytes, size_t size, const char *path, struct li
     struct dav_reader reader = {listing, path};
     auto_bytes struct bytes clean = {0};
 
-    /* Its Server header would not do: proxies replace it, and plugins answer in their own way. */
-    if (memmem(bytes, size < 1024 ? size : 1024, XROOTD_MARK, strlen(XROOTD_MARK)))
-        listing->server = SERVER_XROOTD;
+    listing->server = server_of_listing(bytes, size) ?: listing->server;
     encode_odd_bytes(bytes, size, listing->server == SERVER_XROOTD, &clean);
     int rc = xml_read(clean.data, clean.size, dav_element, &reader, why);
     free(reader.href);

@@ -15,6 +15,15 @@ enum server server_named(const char *product)
                                                 : SERVER_ORDINARY;
 }
 
+enum server server_of_listing(const char *bytes, size_t size)
+{
+    auto_free char *start = must(strndup(bytes, size < 1024 ? size : 1024));
+
+    return strstr(start, "xmlns:lp3=\"LCGDM:\"")                         ? SERVER_XROOTD
+           : strstr(start, "xmlns:lp2=\"http://apache.org/dav/props/\"") ? SERVER_MOD_DAV
+                                                                         : SERVER_ORDINARY;
+}
+
 int server_xrootd_error(const char *text)
 {
     static const struct {
@@ -65,8 +74,7 @@ void server_warn(enum server server, const char *origin)
                     "of a flush to that name can be lost",
                     origin);
     if (server == SERVER_DCACHE)
-        log_warning("%s is dCache, which checks that a name is free just before it moves a file "
-                    "there: of two nodes that make one name at that very moment, one can lose its "
-                    "file",
+        log_warning("%s is dCache, which takes only names in UTF-8, and checks Overwrite before it "
+                    "moves: a file that a program other than stagefs makes in between can be lost",
                     origin);
 }

@@ -1,14 +1,21 @@
-/* The servers of research storage, where they depart from HTTP and WebDAV. */
+/* The servers that need more than HTTP and WebDAV say. */
 #pragma once
+
+#include <stddef.h>
 
 enum server {
     SERVER_ORDINARY,
     SERVER_XROOTD,
-    SERVER_DCACHE
+    SERVER_DCACHE,
+    SERVER_MOD_DAV /* Apache's own WebDAV, not an application behind it */
 };
 
 /* From the value of a Server header. */
 enum server server_named(const char *product);
+
+/* From the answer to a PROPFIND, which XRootD and Apache write in a way of their own. Their Server
+ * header would not do: proxies replace it, and plugins and applications answer behind it. */
+enum server server_of_listing(const char *bytes, size_t size);
 
 /* The errno that XRootD's error text names, or 0. It gives most of them status 500. */
 int server_xrootd_error(const char *text);

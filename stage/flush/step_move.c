@@ -198,6 +198,9 @@ static enum outcome probe_move(struct origin *origin, struct flush_op *op)
 
     if (!intent->published || !step_checks(origin))
         return OUTCOME_UNDONE;
+    /* Without ids, a file's rename takes several requests, and may have left what a put does. */
+    if (!intent->seen.id && S_ISREG(intent->type) && origin->ops->abandon)
+        origin->ops->abandon(origin, op->claim.to, op->temporary);
     int rc = origin->ops->stat(origin, op->claim.to, &target);
     if (rc && rc != -ENOENT)
         return step_failed(op, rc);

@@ -57,7 +57,10 @@ class Dcache:
         file = self.file(request.path)
         if request.command not in ("PUT", "MKCOL") and not file.exists():
             return request.reply(404, **DOOR)
-        status = getattr(self, request.command.lower())(request, file)
+        try:
+            status = getattr(self, request.command.lower())(request, file)
+        except OSError:
+            status = 500
         if status:
             request.reply(status, **DOOR)
 
@@ -75,6 +78,8 @@ class Dcache:
     def propfind(self, request, file):
         deep = request.headers["Depth"] == "1" and file.is_dir() and not self.listing_fails
         responses = "".join(map(self.describe, [file, *(file.iterdir() if deep else ())]))
+        if not responses:
+            return 404
         request.reply(207, f'<d:multistatus xmlns:d="DAV:">{responses}</d:multistatus>'.encode(),
                       **DOOR)
 

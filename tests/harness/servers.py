@@ -358,6 +358,11 @@ def site(kind):
         made.stop()
 
 
+def slowly(*kinds):
+    """Kinds for on(), where the test is to run only with --slow."""
+    return [pytest.param(each, marks=pytest.mark.slow) for each in kinds]
+
+
 def on(*kinds):
     """Runs a test with `site` as each of these kinds."""
     return pytest.mark.parametrize("kind", kinds, indirect=True)

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from harness import contents, populate, sh
-from harness.servers import on, s3_environment
+from harness.servers import on, s3_environment, slowly
 
 pytestmark = pytest.mark.once
 
@@ -58,7 +58,7 @@ def outcome(step, top):
         return error.errno
 
 
-@on("dav", "rclone", "s3")
+@on("dav", "rclone", "s3", *slowly("apache", "xrootd", "dcache"))
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow)
                                        for seed in range(1, 12))])
 def test_a_random_history(site, mount, work, seed):
@@ -78,7 +78,7 @@ def test_a_random_history(site, mount, work, seed):
 SCRIPT = "mv a c; echo new >c/new; echo more >>four; mv five b/three; mkdir d; rm -r c/sub"
 
 
-@on("dav", "s3")
+@on("dav", "s3", *slowly("apache", "xrootd", "dcache"))
 @pytest.mark.parametrize("killed", [False, True])
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.timeout(600)

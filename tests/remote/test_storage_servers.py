@@ -1,4 +1,4 @@
-"""XRootD, and a scripted dCache: what the conformance suite does not ask of every server."""
+"""XRootD, Apache and a scripted dCache: what the conformance suite does not ask of every server."""
 
 import collections
 import hashlib
@@ -159,7 +159,7 @@ def attempt(call):
         return error.errno
 
 
-@on("xrootd")
+@on("xrootd", "apache", "dcache")
 @pytest.mark.parametrize("how", ["put", "rename"])
 def test_a_node_waits_for_one_that_is_about_to_make_the_name(site, front, serve, connect, how):
     site.write("source", b"first")
@@ -172,6 +172,8 @@ def test_a_node_waits_for_one_that_is_about_to_make_the_name(site, front, serve,
     def between_look_and_move(request):
         rival.start()
         wait_until(lambda: watched.count(r"PROPFIND .*\.turn/$") or outcome, "the second node")
+        # As if the server had checked it just before the second node came.
+        request.headers.replace_header("Overwrite", "T")
         request.forward(site.port)
 
     front.once(r"MOVE .*[^/]$", between_look_and_move)
@@ -193,7 +195,7 @@ def test_a_node_that_loses_its_turn_overwrites_nothing(site, front, connect):
     assert everything(site) == {"f"} and site.read("f") == b"second"
 
 
-@on("xrootd")
+@on("xrootd", "apache")
 def test_a_turn_of_a_lost_node_keeps_a_directory_for_a_week(site, remote):
     site.write("d/.stagefs-0123456789abcdef.turn/.stagefs-1.tmp", b"x")
     site.write("d/.stagefs-fedcba9876543210.turn/.stagefs-2-moves", b"")
@@ -204,7 +206,7 @@ def test_a_turn_of_a_lost_node_keeps_a_directory_for_a_week(site, remote):
     assert not everything(site)
 
 
-@on("xrootd")
+@on("xrootd", "apache", "dcache")
 def test_two_mounts_that_make_the_same_names_keep_every_file(site, mount):
     mounts = [mount(origin=site.url, flush_delay="1h") for _ in range(2)]
     for node, staged in enumerate(mounts):
