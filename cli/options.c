@@ -84,6 +84,11 @@ static const char *store(const struct flag *flag, const char *value)
         return *value ? NULL : flag->argument;
     case KIND_SIZE:
         return units_parse_size(value, flag->number) ? "a size such as 64M or 2G" : NULL;
+    case KIND_CAPACITY:
+        return units_parse_size(value, flag->number) ||
+                       (*flag->number && *flag->number < LEAST_CACHE)
+                   ? "a size such as 64M or 2G, and of at least 4K"
+                   : NULL;
     case KIND_DURATION:
         return units_parse_duration(value, flag->duration) ? "a duration such as 200ms, 5s or 1h"
                                                            : NULL;

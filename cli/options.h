@@ -18,6 +18,7 @@ enum flag_kind {
     KIND_LINES,
     KIND_LIST,
     KIND_SIZE,
+    KIND_CAPACITY,
     KIND_DURATION,
     KIND_NUMBER,
     KIND_CHOICE
@@ -47,6 +48,8 @@ struct flag {
 /* The same with commas, and the command line's list replaces the default. */
 #define FLAG_LIST(n, arg, to, h)     {n, KIND_LIST, {.text = (to)}, arg, h}
 #define FLAG_SIZE(n, to, h)          {n, KIND_SIZE, {.number = (to)}, "SIZE", h}
+/* The size of a cache: one that can hold something, or 0. */
+#define FLAG_CAPACITY(n, to, h)      {n, KIND_CAPACITY, {.number = (to)}, "SIZE", h}
 #define FLAG_DURATION(n, to, h)      {n, KIND_DURATION, {.duration = (to)}, "D", h}
 #define FLAG_NUMBER(n, to, h)        {n, KIND_NUMBER, {.number = (to)}, "N", h}
 /* Stores the word's index, so `to` may point to an enum in the same order. */

@@ -213,7 +213,7 @@ int command_recover(int argc, char **argv)
         FLAG_TEXT("log", "stderr|syslog|FILE", &launch.log, "As for a mount"),
         FLAG_TEXT("state-root", "DIR", &settings->state_root, "Also look for states here"),
         FLAG_TEXT("input-cache", "DIR", &settings->input_cache, "As for a mount"),
-        FLAG_SIZE("input-cache-size", &settings->input_cache_size, "As for a mount"),
+        FLAG_CAPACITY("input-cache-size", &settings->input_cache_size, "As for a mount"),
         FLAG_TEXT("ca-file", "FILE", &settings->remote.ca_file, "Instead of the mount's"),
         FLAG_TEXT("token-file", "FILE", &settings->remote.token_file, "Instead of the mount's"),
         FLAG_CHOICE("log-level", "error|warning|info|debug", &settings->log_level,

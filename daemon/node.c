@@ -13,6 +13,7 @@
 #include "util/pool.h"
 #include "util/site.h"
 #include "util/text.h"
+#include "util/units.h"
 
 /* For daemons that are stopped. */
 #define ROOM_TIMEOUT (5 * SECOND)
@@ -51,6 +52,9 @@ void node_admit(struct settings *settings)
     /* The default size keeps to the ceiling by itself. */
     if (settings->cache_size)
         site_lower(CEILING_CACHE, "--cache-size", &settings->cache_size);
+    if (settings->cache_size && settings->cache_size < MIB)
+        log_warning("with a --cache-size of %s, most writes wait for the origin; give 64M or more",
+                    units_size(settings->cache_size).text);
     if (settings->input_cache_size)
         site_lower(CEILING_CACHE, "--input-cache-size", &settings->input_cache_size);
     ask_for_room(settings->state ?: home);

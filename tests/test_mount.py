@@ -97,6 +97,7 @@ BAD_INPUT = {
     "log cannot be written": ("--log gone/log origin point", 1, "cannot log"),
     "unknown option": ("--fast origin point", 2, "--help"),
     "malformed size": ("--cache-size 2X origin point", 2, "64M"),
+    "cache that holds nothing": ("--cache-size 512 origin point", 2, "at least 4K"),
     "malformed duration": ("--ttl soon origin point", 2, "5s"),
     "unknown choice": ("--io quick origin point", 2, "auto|daemon|passthrough"),
     "missing argument": ("origin", 2, "missing"),

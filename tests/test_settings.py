@@ -46,11 +46,18 @@ def test_the_shipped_defaults_are_valid_once_uncommented(mount, work):
 @pytest.mark.parametrize("line, message", [
     ("cache-size = lots", "a size such as 64M"), ("cache = 1G", "unknown option 'cache'"),
     ("data =\u00a0/local", "no-break space"), ("data = $TMPDIR", "absolute"),
-    ("log = syslog.", "absolute")])
+    ("log = syslog.", "absolute"), ("cache-size = 8", "at least 4K"),
+    ("input-cache-size = 8", "at least 4K"), ("cache-size-ceiling = 32", "a size such as 64M")])
 def test_a_wrong_site_file_stops_the_mount(work, origin, line, message):
     error = stagefs("mount", origin, origin, env=site(work, f"ttl = 1s\n{line}\n"), status=1).stderr
     assert "stagefs.conf:2: " in error and message in error
     assert not is_mounted(origin)
+
+
+@once
+def test_a_tiny_cache_works_with_a_warning(work, origin):
+    job = stagefs("run", "--cache-size=4K", origin, origin, "--", "sh", "-c", f"seq 9999 >{origin}/f")
+    assert "give 64M or more" in job.stderr and len((origin / "f").read_text().split()) == 9999
 
 
 def credentials(pid):

@@ -66,7 +66,8 @@ static int take_option(const struct reader *reader, const char *name, const char
         uint64_t number = 0, *ceiling = &reader->ceilings[i];
         if (strcmp(name, ceiling_names[i]) != 0)
             continue;
-        if (!value || units_parse_size(value, &number) || !number ||
+        if (!value || units_parse_size(value, &number) ||
+            number < (i == CEILING_CACHE ? LEAST_CACHE : 1) ||
             (i == CEILING_OPS && value[strspn(value, "0123456789")]))
             return why_set(why, -EINVAL, "%s takes %s; for no ceiling, remove the line", name,
                            i == CEILING_OPS ? "a whole number above 0" : "a size such as 64M");

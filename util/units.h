@@ -5,6 +5,7 @@
 
 #define KIB UINT64_C(1024)
 #define MIB (1024 * KIB)
+#define LEAST_CACHE (4 * KIB) /* a page: a smaller one can hold no file */
 #define GIB (1024 * MIB)
 
 /* Both return -EINVAL for anything else and -ERANGE for a value past 2^62. A bare number is bytes
