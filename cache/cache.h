@@ -23,6 +23,12 @@ int cache_open(const char *state, const char *data, bool read_only, struct cache
 /* Drops what was not committed. */
 void cache_close(struct cache *cache);
 
+/* Damage in any namespace ends the process. It is logged, unless `report` ends the process first.
+ */
+void cache_on_damage(void (*report)(const char *what));
+/* Looks for such damage in all of a cache that is open only for reading. */
+void cache_audit(struct cache *cache);
+
 /* Call it at least every few hundred changes. */
 void cache_commit(struct cache *cache);
 /* Removes the bodies whose drop has been committed. Call it without the lock. */

@@ -1,4 +1,5 @@
 cache_sources = files(
+  'audit.c',
   'body.c',
   'changes.c',
   'commit.c',

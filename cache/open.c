@@ -19,10 +19,17 @@ static int refuse(const char *path, int rc, struct why *why)
                    path, mdb_strerror(rc));
 }
 
+static void on_assertion(MDB_env *env, const char *text)
+{
+    log_debug("LMDB: %s", text);
+    store_damaged("a page is malformed");
+}
+
 static int open_environment(struct cache *cache, const char *path, unsigned flags)
 {
     int rc = mdb_env_create(&cache->env);
 
+    rc = rc ? rc : mdb_env_set_assert(cache->env, on_assertion);
     rc = rc ? rc : mdb_env_set_maxdbs(cache->env, TABLE_COUNT);
     rc = rc ? rc : mdb_env_set_mapsize(cache->env, cache->map_size);
     rc = rc ? rc : mdb_env_open(cache->env, path, flags | MDB_NOSUBDIR | MDB_NOLOCK, 0600);

@@ -8,8 +8,17 @@
 
 #define NUMBERS_PER_GRANT 4096
 
+static void (*on_damage)(const char *what);
+
+void cache_on_damage(void (*report)(const char *what))
+{
+    on_damage = report;
+}
+
 _Noreturn void store_damaged(const char *what)
 {
+    if (on_damage)
+        on_damage(what);
     log_fatal("cannot use the namespace: %s; the state is kept: run 'stagefs check' on it", what);
 }
 

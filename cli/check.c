@@ -14,42 +14,68 @@
 #include "util/text.h"
 #include "util/units.h"
 
-static json_t *list_faults(struct stage *stage, void *context)
-{
-    return json_pack("{so}", "list", stage_verify(stage));
-}
-
 static json_t *list_pending(struct stage *stage, void *identity)
 {
     return json_pack("{soso}", "list", stage_pending(stage), "writers",
                      writers_inspect(stage, identity));
 }
 
-static json_t *examine(const struct state *state)
+/* A mount brings its own rules, but a recovery has only the state's. */
+static json_t *list_faults(const struct state *state)
 {
-    json_auto_t *verified = NULL, *listed = NULL;
-    json_t *faults = must(json_array()), *unflushed = must(json_array());
-    json_t *writers = must(json_array());
+    struct rules *rules = NULL;
+    json_t *faults = NULL;
     struct why why;
 
-    if (state_used(state)) {
-        if (!state->identity)
-            json_array_append_new(faults,
-                                  json_string("its identity file is missing or unreadable"));
-        if (inspect_state(state, list_faults, NULL, &verified, &why) < 0)
-            json_array_append_new(faults, text_json(why.text));
-        if (inspect_state(state, list_pending, state->identity, &listed, &why) < 0 && verified)
-            json_array_append_new(faults, text_json(why.text));
-        json_array_extend(faults, json_object_get(verified, "list"));
-        json_array_extend(unflushed, json_object_get(listed, "list"));
-        json_array_extend(writers, json_object_get(listed, "writers"));
+    if (inspect_faults(state, &faults, &why) < 0)
+        return must(json_pack("[o]", text_json(why.text)));
+    if (state_rules(state, &rules, &why) < 0)
+        json_array_append_new(faults, text_json(why.text));
+    rules_free(rules);
+    return faults;
+}
+
+/* The files outside the state without which its origin cannot be opened. */
+static json_t *list_missing(const struct state *state)
+{
+    static const char *const files[][3] = {
+        {"inputs", "manifest", ""},
+        {"ca_file", "certificates", ", or give recover a --ca-file"},
+        {"token_file", "token", ", or give recover a --token-file"}};
+    json_t *missing = must(json_array());
+
+    for (size_t i = 0; i < COUNT(files); i++) {
+        auto_free char *path = message_text(state->identity, files[i][0]);
+        if (!path || !euidaccess(path, R_OK))
+            continue;
+        auto_free char *text =
+            text_format("a recovery needs the mount's %s, %s: %s; put that back%s", files[i][1],
+                        path, strerror(errno), files[i][2]);
+        json_array_append_new(missing, text_json(text));
     }
+    return missing;
+}
+
+static json_t *examine(const struct state *state)
+{
+    const bool used = state_used(state);
+    json_t *faults = used ? list_faults(state) : must(json_array());
+    json_t *unflushed = must(json_array()), *writers = must(json_array());
+    json_auto_t *listed = NULL;
+    struct why why;
+
+    if (used && inspect_state(state, list_pending, state->identity, &listed, &why) < 0 &&
+        !json_array_size(faults))
+        json_array_append_new(faults, text_json(why.text));
+    json_array_extend(unflushed, json_object_get(listed, "list"));
+    json_array_extend(writers, json_object_get(listed, "writers"));
     bool rebooted = state->identity && state_check_boot(state, NULL) < 0;
-    return must(json_pack("{so sO? sO? sb sb so so so}", "state", text_json(state->path), "origin",
-                          json_object_get(state->identity, "origin"), "mountpoint",
+    return must(json_pack("{so sO? sO? sb sb so so so so}", "state", text_json(state->path),
+                          "origin", json_object_get(state->identity, "origin"), "mountpoint",
                           json_object_get(state->identity, "mountpoint"), "sound",
                           !json_array_size(faults), "rebooted", rebooted, "faults", faults,
-                          "unflushed", unflushed, "writers", writers));
+                          "missing", used ? list_missing(state) : json_array(), "unflushed",
+                          unflushed, "writers", writers));
 }
 
 static void print_text(const char *label, const json_t *text)
@@ -100,6 +126,12 @@ static int check(const struct state *state, const char *copy_to, bool as_json)
         log_error("the copy may lack what is written from now on; copy again, to a new directory, "
                   "once those files are closed");
         status = EXIT_FAILURE;
+    }
+    const json_t *missing = json_object_get(report, "missing");
+    for (size_t i = 0; i < json_array_size(missing); i++) {
+        auto_free char *text = text_unescape(json_string_value(json_array_get(missing, i)));
+        log_at(copy_to ? LEVEL_WARNING : LEVEL_ERROR, "%s", text);
+        status = copy_to ? status : EXIT_FAILURE;
     }
     if (!json_is_true(json_object_get(report, "sound"))) {
         log_error("the state %s is damaged, and is left as it is%s", state->path,

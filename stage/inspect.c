@@ -62,13 +62,15 @@ static const char *content_fault(struct stage *stage, const struct entry *entry)
     if (S_ISLNK(entry->mode) && entry->names && !(entry->flags & ENTRY_UNSTATED) && !target)
         return "its target is missing";
     /* A clean body that is wrong is only dropped. */
-    if (!(entry->flags & ENTRY_BODY) || !entry->names ||
-        !(entry->flags & (ENTRY_DIRTY | ENTRY_INTENT)))
+    if (!(entry->flags & ENTRY_BODY) ||
+        !(entry->flags & (entry->names ? ENTRY_DIRTY | ENTRY_INTENT : ENTRY_INTENT)))
         return NULL;
-    auto_close int fd = body_open(stage->cache, entry->ino, O_PATH);
-    if (fd < 0 || fstat(fd, &st) < 0)
+    auto_close int fd = body_open(stage->cache, entry->ino, O_RDONLY | O_NONBLOCK);
+    if (fd == -EACCES)
+        return "its unflushed body may not be read";
+    if (fd < 0 || fstat(fd, &st) < 0 || !S_ISREG(st.st_mode))
         return "its unflushed body is missing";
-    if (!(entry->flags & ENTRY_WRITING) && (uint64_t)st.st_size != entry->size)
+    if (entry->names && !(entry->flags & ENTRY_WRITING) && (uint64_t)st.st_size != entry->size)
         return "its body has the wrong size";
     return NULL;
 }
@@ -78,6 +80,10 @@ json_t *stage_verify(struct stage *stage)
     json_t *faults = json_array();
 
     LOCKED(stage->core);
+    if (!stage->core->config.origin)
+        cache_audit(stage->cache);
+    if (cache_totals(stage->cache)->entries && !entry_get(stage->cache, ROOT, &(struct entry){0}))
+        json_array_append_new(faults, json_string("its top directory is missing"));
     for (struct entry entry = {0}; entry_next(stage->cache, entry.ino, &entry);) {
         const char *what = names_fault(stage, &entry);
         what = what ? what : children_fault(stage, &entry);

@@ -187,6 +187,55 @@ def test_damaged_state_is_refused_and_left_as_it_is(dead, origin, work, damage):
     assert stored(gone.state) == kept and contents(origin) == {}
 
 
+def replace_by_directory(path):
+    path.unlink()
+    path.mkdir()
+
+
+OBSTACLES = {
+    "missing rules": lambda state: (state / "rules").unlink(),
+    "garbled rules": lambda state: (state / "rules").write_text("* sometimes"),
+    "garbled profile": lambda state: (state / "profile").write_text("* sometimes"),
+    "read-only namespace": lambda state: (state / "namespace.mdb").chmod(0o400),
+    "unreadable body": lambda state: next((state / "bodies").iterdir()).chmod(0),
+    "directory for a body": lambda state: replace_by_directory(next((state / "bodies").iterdir())),
+    "directory for a socket": lambda state: replace_by_directory(state / "control"),
+    "missing manifest": lambda state: rewrite_identity(state, inputs="/nowhere/manifest"),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_check_fails_what_recover_refuses(dead, origin, obstacle):
+    gone = dead(user=USER)
+    OBSTACLES[obstacle](gone.state)
+    report = json.loads(stagefs("check", "--json", "--state", gone.state, status=1).stdout)
+    assert report["faults"] or report["missing"]
+    stagefs("recover", "--state", gone.state, status=1)
+    assert contents(origin) == {}
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("offset, junk", [(10, b"\0\0"), (12, b"\x10\0"), (14, b"\x11\0")],
+                         ids=["flags", "no-records", "no-room"])
+def test_check_and_recover_agree_on_each_damaged_page(dead, origin, work, offset, junk):
+    gone, refused = dead(), 0
+    shutil.copytree(gone.state, work / "whole", ignore=shutil.ignore_patterns("control"))
+    data = (work / "whole/namespace.mdb").read_bytes()
+    for page in range(2 * 4096, len(data.rstrip(b"\0")), 4096):
+        shutil.rmtree(gone.state, ignore_errors=True)
+        shutil.copytree(work / "whole", gone.state)
+        run("find", origin, "-mindepth", "1", "-delete")
+        with open(gone.state / "namespace.mdb", "r+b") as file:
+            os.pwrite(file.fileno(), junk, page + offset)
+        check, recover = (stagefs(command, "--state", gone.state, status=None)
+                          for command in ("check", "recover"))
+        assert check.returncode == recover.returncode, (page, recover.stderr)
+        assert all(line.startswith("stagefs: ")
+                   for line in (check.stderr + recover.stderr).splitlines())
+        refused += recover.returncode
+    assert refused
+
+
 def test_state_of_a_newer_format_is_left_alone(dead, origin):
     gone = dead()
     rewrite_identity(gone.state, format=99)

@@ -20,13 +20,12 @@
 
 /* What the identity is renamed to while the state is removed, so that a kill is not damage. */
 #define SPENT "spent"
-#define DRAFT "draft"
 #define MOST_DEVICES 16
 #define DATA_PREFIX "stagefs-"
 
 static const char *const own_files[] = {
-    "namespace.mdb", "namespace.mdb-lock", "bodies",      "profile", "rules", "rule-lines",
-    "control",       STATE_RESCUED,        STATE_STANDBY, DRAFT,     SPENT};
+    "namespace.mdb", "namespace.mdb-lock", "bodies",      "profile",   "rules", "rule-lines",
+    "control",       STATE_RESCUED,        STATE_STANDBY, STATE_DRAFT, SPENT};
 
 static bool holds(const char *directory, const char *name)
 {
@@ -55,7 +54,8 @@ static bool is_empty(const char *path)
 static int keep_file(const struct state *state, const char *name, const char *bytes, size_t size,
                      struct why *why)
 {
-    auto_free char *draft = path_join(state->path, DRAFT), *path = path_join(state->path, name);
+    auto_free char *draft = path_join(state->path, STATE_DRAFT),
+                   *path = path_join(state->path, name);
     auto_close int fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
     auto_free char *old = NULL;
     size_t old_size;

@@ -63,6 +63,7 @@ struct settings {
 #define STATE_LOCK "stagefs.lock"
 #define STATE_RESCUED "rescued"
 #define STATE_STANDBY "standby"
+#define STATE_DRAFT "draft" /* the next version of one of the others */
 
 struct state {
     char *path;
@@ -163,5 +164,7 @@ int inspect_state(const struct state *state, inspect_fn *look, void *context, js
 int inspect_path(const char *path, inspect_fn *look, void *context, json_t **result,
                  struct why *why);
 
+/* What keeps a daemon from taking a used state over, as an array of strings. */
+int inspect_faults(const struct state *state, json_t **faults, struct why *why);
 /* Fails unless a used state is whole, so that a daemon may take it over. */
 int inspect_sound(const struct state *state, struct why *why);
