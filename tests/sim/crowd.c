@@ -7,9 +7,9 @@
 #include "tests/sim/model.h"
 #include "tests/sim/origin_burst.h"
 
-#define MOST_FILES 160
+#define MOST_FILES 192
 #define FEW 6
-#define MANY 48
+#define MANY 64 /* enough for a burst to use subdirectories */
 
 struct crowd {
     struct actor actor;

@@ -5,11 +5,20 @@
 #include "origin/pack/pack.h"
 #include "tests/sim/origin_burst.h"
 #include "tests/sim/shown.h"
+#include "util/map.h"
 
 #define MOST_STORED 2048
 
 static struct stored table[MOST_STORED];
 static unsigned count;
+/* A path's hash -> the host that removed a file there which was found half written, to begin anew.
+ */
+static struct map begun_anew;
+
+static uint64_t path_key(const char *path)
+{
+    return text_hash(0, path, strlen(path)) | 1;
+}
 
 bool is_temporary(const char *path)
 {
@@ -174,6 +183,10 @@ static void take_name(const char *path, bool replaced)
 
 void store_unlink(const char *path)
 {
+    const struct object *object = store_find(path);
+
+    if (object && object->partial && object->found_partial)
+        map_put(&begun_anew, path_key(path))->pointer = thread_host();
     take_name(path, false);
     if (pack_is_name(path_name(path)))
         shown_review(path);
@@ -183,6 +196,9 @@ void store_link(const char *path, struct object *object)
 {
     if (!object->version.nlink++)
         object->firm = UINT64_MAX;
+    if (map_get(&begun_anew, path_key(path)).key)
+        object->found_partial |= map_get(&begun_anew, path_key(path)).pointer == thread_host();
+    map_remove(&begun_anew, path_key(path));
     take_name(path, true);
     touch_parent(path);
     REQUIRE(count < MOST_STORED, "9 (idle)", "the origin fills up with names");
