@@ -2,9 +2,13 @@
 
 #include "util/cleanup.h"
 
+#define SCATTER UINT64_C(0x9e3779b97f4a7c15)
+
 static size_t home(const struct map *map, uint64_t key)
 {
-    return (key * UINT64_C(0x9e3779b97f4a7c15)) >> 32 & (map->capacity - 1);
+    uint64_t hash = (key ^ map->seed) * SCATTER;
+
+    return ((hash ^ hash >> 32) * SCATTER) >> 32 & (map->capacity - 1);
 }
 
 static struct map_slot *probe(const struct map *map, uint64_t key)
@@ -16,10 +20,13 @@ static struct map_slot *probe(const struct map *map, uint64_t key)
     return &map->slots[at];
 }
 
-static void resize(struct map *map, size_t capacity)
+/* Keys that come in the order of one table's slots would pile up in another that placed them alike.
+ * So each table has a seed of its own, from the `key` that has caused it. */
+static void resize(struct map *map, size_t capacity, uint64_t key)
 {
     struct map old = *map;
 
+    map->seed = (map->seed + key + capacity) * SCATTER;
     map->capacity = capacity;
     map->slots = must(calloc(capacity, sizeof *map->slots));
     map_each (slot, &old)
@@ -35,7 +42,7 @@ struct map_slot map_get(const struct map *map, uint64_t key)
 struct map_slot *map_put(struct map *map, uint64_t key)
 {
     if (4 * map->count >= 3 * map->capacity)
-        resize(map, map->capacity ? 2 * map->capacity : 16);
+        resize(map, map->capacity ? 2 * map->capacity : 16, key);
     struct map_slot *slot = probe(map, key);
     map->count += !slot->key;
     slot->key = key;
@@ -55,7 +62,7 @@ void map_remove(struct map *map, uint64_t key)
         }
     map->slots[hole] = (struct map_slot){0};
     if (--map->count < map->capacity / 16 && map->capacity > 256)
-        resize(map, map->capacity / 4);
+        resize(map, map->capacity / 4, key);
 }
 
 void map_clear(struct map *map)

@@ -17,6 +17,7 @@ struct map_slot {
 struct map {
     struct map_slot *slots;
     size_t count, capacity;
+    uint64_t seed;
 };
 
 /* The key's slot, or a zeroed one. */
