@@ -30,7 +30,7 @@ enum entry_flag {
     ENTRY_WRITING = 1 << 10, /* is open for writing: size and mtime are the body's */
     ENTRY_PASSED = 1 << 11,  /* and the kernel writes to the body itself */
     ENTRY_MAPPED = 1 << 12,  /* even through a mapping, which leaves no trace */
-    ENTRY_PINNED = 1 << 13,  /* was found unfit for eviction */
+    ENTRY_PINNED = 1 << 13,  /* was found open, or unfit for eviction */
 
     ENTRY_UNSTATED = 1 << 14, /* is known from a listing, by name and type alone */
     ENTRY_DETACHED = 1 << 15, /* lost its names to a change at the origin */
@@ -105,6 +105,7 @@ void entry_writing_ended(struct entry *entry);
 
 void entry_body_made(struct entry *entry);
 void entry_body_pinned(struct entry *entry);
+void entry_body_unpinned(struct entry *entry);
 /* The origin has lost its copy, or is about to: what is here must stay until it is written. */
 void entry_body_is_only_copy(struct entry *entry);
 

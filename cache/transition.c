@@ -90,6 +90,11 @@ void entry_body_pinned(struct entry *entry)
     change(entry, 0, ENTRY_PINNED);
 }
 
+void entry_body_unpinned(struct entry *entry)
+{
+    change(entry, ENTRY_PINNED, 0);
+}
+
 void entry_body_is_only_copy(struct entry *entry)
 {
     change(entry, 0, ENTRY_DIRTY);

@@ -41,10 +41,12 @@ static void describe(struct request *r, const struct opening *opening)
     r->file.backing_id = opening->backing;
 #endif
     r->session->open_files++;
+    HAPPENS(r, HANDLE_OPENED);
 }
 
 static int release(struct request *r)
 {
+    HAS_HAPPENED(r, HANDLE_USED);
     r->session->open_files--;
     return op_release(r->stage, request_handle(r));
 }
@@ -112,10 +114,12 @@ static void on_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *fi
 static int serve_read(struct request *r)
 {
     auto_free char *bytes = must(malloc(r->size));
-    ssize_t n = op_read(r->stage, &r->call, request_handle(r), bytes, r->size, r->offset);
 
+    HAS_HAPPENED(r, HANDLE_OPENED);
+    ssize_t n = op_read(r->stage, &r->call, request_handle(r), bytes, r->size, r->offset);
     if (n < 0)
         return (int)n;
+    HAPPENS(r, HANDLE_USED);
     fuse_reply_buf(request_end(r), bytes, n);
     return 0;
 }
@@ -127,14 +131,23 @@ static void on_read(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset,
                                        .offset = offset, .file = *file});
 }
 
+static void answer_write(void *context)
+{
+    const struct request *r = context;
+
+    HAPPENS(r, HANDLE_USED);
+    fuse_reply_write(r->req, r->written);
+}
+
 static int serve_write(struct request *r)
 {
     /* The kernel's idea of where a log ends may be out of date. */
     uint64_t offset = r->file.flags & O_APPEND && !r->file.writepage ? AT_END : r->offset;
+
+    HAS_HAPPENED(r, HANDLE_OPENED);
     ssize_t n = r->written
                     ? r->written
                     : op_write(r->stage, &r->call, request_handle(r), r->data, r->size, offset);
-
     if (n < 0)
         return (int)n;
     r->written = n;
@@ -143,8 +156,8 @@ static int serve_write(struct request *r)
                  : 0;
     if (rc)
         return rc;
-    fuse_reply_write(request_end(r), n);
-    op_written(r->stage, r->ino, n);
+    request_end(r);
+    op_written(request_handle(r), n, answer_write, r);
     return 0;
 }
 

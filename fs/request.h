@@ -92,6 +92,23 @@ static inline struct handle *request_handle(const struct request *request)
     return (struct handle *)(uintptr_t)request->file.fh;
 }
 
+/* The kernel uses a handle only after the answer to its open, and releases it only after the
+ * answers to its reads and writes. No lock shows ThreadSanitizer that order, so these do. */
+
+enum handle_event {
+    HANDLE_OPENED,
+    HANDLE_USED
+};
+
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define HAPPENS(request, event) __tsan_release((char *)request_handle(request) + (event))
+#define HAS_HAPPENED(request, event) __tsan_acquire((char *)request_handle(request) + (event))
+#else
+#define HAPPENS(request, event) ((void)0)
+#define HAS_HAPPENED(request, event) ((void)0)
+#endif
+
 void request_run(fuse_req_t req, struct request *request);
 /* Ends the request's part in the stage, and returns what to reply to. */
 fuse_req_t request_end(struct request *request);

@@ -38,6 +38,10 @@ json_t *stage_status_for(struct stage *stage, uid_t user)
                   "unflushed", (json_int_t)space_unflushed(stage->space), "entries",
                   (json_int_t)totals->entries, "metadata", (json_int_t)totals->metadata, "fetching",
                   fetcher_running(stage->fetcher), "tasks", task_count(stage->core), "sent", sent);
+    struct lock_use lock = core_lock_use(stage->core);
+    json_object_set_new(status, "lock",
+                        json_pack("{sI sf}", "taken", (json_int_t)lock.taken, "seconds",
+                                  (double)lock.held / SECOND));
     json_auto_t *flusher = flush_status(stage->flusher, user);
     json_object_update(status, flusher);
     return status;

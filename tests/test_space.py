@@ -113,6 +113,38 @@ def test_an_input_larger_than_the_cache_is_read_copied_and_appended_to(small, or
     assert same(origin / "copy", data) and same(origin / "big", data + b"more")
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("handles, files", [(8, 1), (1, 1), (8, 8)],
+                         ids=["processes", "threads", "files"])
+def test_eight_readers_fetch_what_they_read_once(mount, origin, handles, files):
+    part, block = 8 * MIB, 128 * KIB
+    data = random_bytes(MIB) * (8 * part // MIB // files)
+    populate(origin, {str(number): data for number in range(files)})
+    m = mount(cache_size=16 * MIB, ttl="1h")
+    fds = [os.open(m / str(number % files), os.O_RDONLY) for number in range(handles)]
+    for at in range(0, part, block):
+        for reader in range(8):
+            offset = reader * part % len(data) + at
+            assert os.pread(fds[reader % handles], block, offset) == data[offset:offset + block]
+        assert bytes_used(m.state / "bodies") <= 16 * MIB + SLACK
+    assert m.sent()["bytes_read"] <= 8 * part * 1.1
+    for fd in fds:
+        os.close(fd)
+
+
+@pytest.mark.once
+def test_a_file_that_was_open_while_the_cache_was_full_is_evicted_later(small, origin):
+    populate(origin, {str(number): random_bytes(MIB // 2, number) for number in range(41)})
+    m = small(ttl="1h")
+    with open(m / "0", "rb"):
+        m.sh("cat {1..20} >/dev/null")
+    wait_until(lambda: not m.status()["open_files"], "the close")
+    m.sh("cat {21..40} >/dev/null")
+    before = m.sent()["bytes_read"]
+    m.prefetch("0")
+    assert m.sent()["bytes_read"] - before == MIB // 2
+
+
 @pytest.mark.concurrent
 def test_many_writers_share_a_full_cache(small, origin, work):
     data = random_bytes(CACHE)

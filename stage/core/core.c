@@ -51,9 +51,26 @@ struct core *core_new(const struct stage_config *config, struct cache *cache)
     return &state->core;
 }
 
+static void count_taken(struct core_state *state)
+{
+    state->lock_use.taken++;
+    state->locked_at = clock_now();
+}
+
+static void count_released(struct core_state *state)
+{
+    state->lock_use.held += clock_now() - state->locked_at;
+}
+
+struct lock_use core_lock_use(const struct core *core)
+{
+    return core->state->lock_use;
+}
+
 struct core *core_lock(struct core *core)
 {
     pthread_mutex_lock(&core->state->lock);
+    count_taken(core->state);
     check_locks_held++;
     if (journaled)
         count_at_lock = cache_journal_count(core->cache);
@@ -63,6 +80,7 @@ struct core *core_lock(struct core *core)
 static void release(struct core *core)
 {
     check_locks_held--;
+    count_released(core->state);
     pthread_mutex_unlock(&core->state->lock);
 }
 
@@ -125,9 +143,16 @@ void core_close(struct core *core)
     check_locks_held--;
 }
 
+void core_wait(struct core *core, pthread_cond_t *condition, int64_t deadline)
+{
+    count_released(core->state);
+    condition_wait(condition, &core->state->lock, deadline);
+    count_taken(core->state);
+}
+
 void core_await_progress(struct core *core, int64_t deadline)
 {
-    condition_wait(&core->state->progress, &core->state->lock, deadline);
+    core_wait(core, &core->state->progress, deadline);
 }
 
 void core_signal_progress(struct core *core)

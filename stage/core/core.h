@@ -138,6 +138,14 @@ static inline void core_unlock_scope(struct core **core)
 #define LOCKED(of)                                                                                 \
     __attribute__((cleanup(core_unlock_scope), unused)) struct core *locked_ = core_lock(of)
 
+/* How often the lock has been taken, and for how long in all. */
+struct lock_use {
+    uint64_t taken;
+    int64_t held;
+};
+
+struct lock_use core_lock_use(const struct core *core);
+
 /* Sleeps without the lock until core_signal_progress() or `deadline`. Commits nothing. */
 void core_await_progress(struct core *core, int64_t deadline);
 void core_signal_progress(struct core *core);

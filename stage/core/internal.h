@@ -28,6 +28,8 @@ struct users {
 struct core_state {
     struct core core;
     pthread_mutex_t lock;
+    int64_t locked_at;
+    struct lock_use lock_use;
     pthread_cond_t progress;
 
     struct pool *pools[LANE_COUNT];
@@ -44,6 +46,9 @@ struct core_state {
     struct tasks tasks;
     struct users users;
 };
+
+/* Sleeps without the lock. */
+void core_wait(struct core *core, pthread_cond_t *condition, int64_t deadline);
 
 /* Resumes the calls whose deadline has come. */
 int64_t calls_expire(struct timer *timer, int64_t now);

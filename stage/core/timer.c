@@ -31,7 +31,7 @@ static void *keep_time(void *argument)
         struct timer *timer;
         int64_t now;
         while ((now = clock_now()) < state->alarm_at)
-            condition_wait(&state->alarm, &state->lock, state->alarm_at);
+            core_wait(core, &state->alarm, state->alarm_at);
         state->alarm_at = FOREVER;
         SLIST_FOREACH (timer, &state->timers, all) {
             int64_t next = timer->at;

@@ -1,5 +1,5 @@
-/* Reading and changing a body. The common case needs the lock for a few checks and no transaction,
- * and moves its bytes under the open file's lock alone.
+/* Reading and changing a body. The common case needs no transaction, moves its bytes under the open
+ * file's lock alone, and gives a permit to the calls that follow.
  *
  * A change is recorded before it is made, and a gap is removed only after it is filled. So a kill
  * at any point leaves a body that is right wherever it claims to be.
@@ -13,14 +13,13 @@
 #include "util/units.h"
 
 #define PAGE (4 * KIB)
-#define MEASURE_EVERY (8 * MIB)
-#define LARGE_FILE (8 * MIB)
 #define LONGEST_LINE (64 * KIB)
 
 bool contents_seek_reader(struct open_file *file, uint64_t offset)
 {
     file->cursor = offset;
     open_file_note_read(file);
+    open_file_may_evict(file);
     return file->fd >= 0 && file->complete;
 }
 
@@ -28,6 +27,8 @@ ssize_t contents_read(struct open_file *file, void *buffer, size_t size, uint64_
 {
     int fd = file->fd;
 
+    cache_commit(file->inodes->cache);
+    file->permits.read = fd >= 0 && file->complete;
     core_unlock_for(file->inodes->core, &file->io);
     ssize_t n = fd < 0 ? 0 : file_read_at(fd, buffer, size, offset);
     pthread_rwlock_unlock(&file->io);
@@ -67,8 +68,8 @@ int contents_prepare(struct open_file *file, struct range range, uint64_t room)
         else
             entry_put(inodes->cache, &entry);
     }
-    file->unmeasured += room;
-    inodes->usage.unmeasured += room;
+    open_file_expect_growth(file);
+    open_file_grow(file, room);
     return 0;
 }
 
@@ -136,19 +137,19 @@ static ssize_t write_over_gap(struct open_file *file, const void *bytes, struct 
     return rc ? rc : (ssize_t)size;
 }
 
-ssize_t contents_write(struct open_file *file, const void *bytes, size_t size, uint64_t offset)
+void contents_note_write(struct open_file *file, struct range range)
 {
-    struct range range = {offset, offset + size};
-
-    if (over_gap(file, range))
-        return write_over_gap(file, bytes, range);
     file->growing = range.end > file->size && range.start <= file->size;
     file->size = MAX(file->size, range.end);
     if (file->complete)
         file->mtime = clock_wall();
-    core_unlock_for(file->inodes->core, &file->io);
+}
+
+ssize_t contents_store(struct open_file *file, const void *bytes, size_t size, uint64_t offset)
+{
     ssize_t n = pwrite(file->fd, bytes, size, (off_t)offset);
     int rc = -errno;
+
     pthread_rwlock_unlock(&file->io);
     if (n == (ssize_t)size)
         return n;
@@ -156,6 +157,20 @@ ssize_t contents_write(struct open_file *file, const void *bytes, size_t size, u
     open_file_drain(file);
     end_alone(file, (struct range){0});
     return n < 0 ? rc : n;
+}
+
+ssize_t contents_write(struct open_file *file, const void *bytes, size_t size, uint64_t offset,
+                       bool permit)
+{
+    struct range range = {offset, offset + size};
+
+    if (over_gap(file, range))
+        return write_over_gap(file, bytes, range);
+    contents_note_write(file, range);
+    cache_commit(file->inodes->cache);
+    file->permits.write = permit && file->complete && !file->passthrough.on;
+    core_unlock_for(file->inodes->core, &file->io);
+    return contents_store(file, bytes, size, offset);
 }
 
 static int punch(struct open_file *file, struct range range)
@@ -173,23 +188,6 @@ int contents_zero(struct open_file *file, struct range range)
     if (!rc)
         end_alone(file, range);
     return rc;
-}
-
-/* Most of a large write's time goes to allocating pages, first in the kernel's cache and then in
- * the body. So the body's pages for the next one are allocated while the writer is getting its own.
- */
-void contents_allocate_ahead(struct open_file *file, size_t size)
-{
-    off_t end = (off_t)file->size;
-
-    if (!file->writers || !file->growing || file->passthrough.on || file->size < LARGE_FILE) {
-        core_unlock(file->inodes->core);
-        return;
-    }
-    file->ahead = true;
-    core_unlock_for(file->inodes->core, &file->io);
-    fallocate(file->fd, FALLOC_FL_KEEP_SIZE, end, (off_t)size);
-    pthread_rwlock_unlock(&file->io);
 }
 
 int contents_truncate(struct open_file *file, struct call *call, struct entry *entry, uint64_t size)
@@ -301,11 +299,18 @@ static void evict_range(struct open_file *file, struct range range)
     punch(file, range);
 }
 
-void contents_evict(struct open_file *file, struct entry *entry, struct range a, struct range b)
+void contents_evict(struct open_file *file, struct entry *entry, uint64_t end,
+                    const struct range *kept, size_t count)
 {
+    uint64_t at = 0;
+
     entry_put(file->inodes->cache, entry);
-    evict_range(file, a);
-    evict_range(file, b);
+    for (size_t i = 0; i < count; i++) {
+        evict_range(file, (struct range){at, MIN(kept[i].start, end)});
+        at = MAX(at, kept[i].end);
+    }
+    evict_range(file, (struct range){at, end});
     open_file_measure(file, entry);
     entry_put(file->inodes->cache, entry);
+    cache_checkpoint(file->inodes->cache);
 }

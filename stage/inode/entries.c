@@ -44,7 +44,7 @@ bool entry_load(struct inodes *inodes, uint64_t ino, struct entry *entry)
     if (!ino || !entry_get(inodes->cache, ino, entry))
         return false;
     const struct open_file *file =
-        entry->flags & ENTRY_WRITING ? map_get(&inodes->files, ino).pointer : NULL;
+        entry->flags & ENTRY_WRITING ? open_file_find(inodes, ino) : NULL;
     if (!file && entry->flags & ENTRY_WRITING && entry->flags & ENTRY_BODY)
         read_body(inodes, entry);
     if (file && (file->mtime != entry->mtime || file->size != entry->size)) {

@@ -3,7 +3,8 @@
  *
  * The stage owns `struct inodes`. An open file belongs to those who hold it, and ends with the last
  * of them. The lock guards both. Bytes move without it, under the open file's own lock, and nobody
- * who holds that one takes the stage's. Nothing here waits for the origin.
+ * who holds that one takes the stage's. With a permit, a read or a write does not take the stage's
+ * at all. Nothing here waits for the origin.
  */
 #pragma once
 
@@ -275,10 +276,15 @@ struct open_info {
 };
 
 struct open_info open_info(const struct inodes *inodes, uint64_t ino);
+/* Ends its permit to write, so that it stands still for as long as the caller has the lock. */
 struct open_file *open_file_find(const struct inodes *inodes, uint64_t ino);
 /* Calls `each`, which must not release any, until it returns false. */
 void open_files_each(struct inodes *inodes, bool (*each)(void *context, uint64_t ino),
                      void *context);
+/* Takes the next file, with `writers` or without, that may have more to evict than when it was last
+ * taken: it has since been read, fetched, flushed or closed. Returns 0 after the last. */
+uint64_t open_files_next_evictable(struct inodes *inodes, bool writers);
+void open_file_may_evict(struct open_file *file);
 
 struct open_file *open_file_hold(struct inodes *inodes, const struct entry *entry);
 void open_file_release(struct open_file *file);
@@ -322,6 +328,7 @@ void kernel_store_byte(struct inodes *inodes, uint64_t ino, uint64_t offset, cha
 /* A file up to this size is fetched even before a change that will be sent alone. That costs
  * little, and keeps this node's version whole whatever happens to the origin's. */
 #define FETCHED_BEFORE_CHANGE (UINT64_C(128) << 10)
+#define MOST_SIZE ((uint64_t)INT64_MAX)
 
 /* Notes where a reader is, and returns whether the body is open and has no gaps. */
 bool contents_seek_reader(struct open_file *file, uint64_t offset);
@@ -333,11 +340,10 @@ bool contents_ready(const struct open_file *file, struct range range);
 uint64_t contents_growth(const struct open_file *file, struct range range);
 /* Records that the range is about to change, and that `room` bytes may be new. */
 int contents_prepare(struct open_file *file, struct range range, uint64_t room);
-/* Both follow that. The first releases the lock. */
-ssize_t contents_write(struct open_file *file, const void *bytes, size_t size, uint64_t offset);
+/* Both follow that. The first releases the lock, and gives a `permit` if the file can have one. */
+ssize_t contents_write(struct open_file *file, const void *bytes, size_t size, uint64_t offset,
+                       bool permit);
 int contents_zero(struct open_file *file, struct range range);
-/* Allocates `size` bytes past the end, if the file is large and growing. Releases the lock. */
-void contents_allocate_ahead(struct open_file *file, size_t size);
 /* Puts the entry. The file needs a writer. */
 int contents_truncate(struct open_file *file, struct call *call, struct entry *entry,
                       uint64_t size);
@@ -349,8 +355,27 @@ uint64_t contents_last_line_end(struct open_file *file, struct range range);
 void contents_trim(struct open_file *file, const struct entry *entry);
 /* Makes holes of all the gaps, and puts the entry. */
 int contents_give_up_gaps(struct inodes *inodes, struct entry *entry);
-/* Makes gaps of two ranges that the origin has. Puts the entry. */
-void contents_evict(struct open_file *file, struct entry *entry, struct range a, struct range b);
+/* Makes gaps of the first `end` bytes, which the origin has, but for the ranges that are `kept`.
+ * Those are sorted by their starts. Puts the entry. */
+void contents_evict(struct open_file *file, struct entry *entry, uint64_t end,
+                    const struct range *kept, size_t count);
+
+/* Permits. A read or a write of a body without gaps gives the next ones a permit, which lasts until
+ * the file is needed under the lock. Call all but the last of these without the lock. */
+
+/* Each returns false, and has done nothing, unless the permit covers it. */
+bool permit_read(struct open_file *file, void *buffer, size_t size, uint64_t offset,
+                 ssize_t *result);
+/* With `append`, it sets the offset. */
+bool permit_write(struct open_file *file, const void *bytes, size_t size, bool append,
+                  uint64_t *offset, ssize_t *result);
+/* Calls `answer`, which must not take the lock. Then, if the file is large and growing, allocates
+ * `size` bytes past its end. */
+void permit_allocate_ahead(struct open_file *file, size_t size, void (*answer)(void *context),
+                           void *context);
+/* From now on all writes by permit together may take so many bytes, and allocate `ahead` or not.
+ * Returns how many they have taken since the last call. */
+uint64_t permit_growth(struct inodes *inodes, uint64_t bytes, bool ahead);
 
 /* Fills: ranges with gaps whose bytes are on their way, from the origin or from a writer */
 

@@ -8,6 +8,7 @@
 
 /* Fetched zeros become a hole from this many on. */
 #define LEAST_HOLE (64 * KIB)
+#define MEASURE_EVERY (8 * MIB) /* that a body grows by */
 
 /* Rounds of waiting for the kernel's reports. */
 struct closes {
@@ -43,7 +44,15 @@ struct inodes {
     struct closes closes;
 
     struct map files; /* ino -> struct open_file */
-    struct inode_usage usage;
+    struct {
+        _Atomic uint64_t unmeasured;
+        uint64_t incoming;
+    } usage;
+    _Atomic uint64_t spare; /* what is left of `spare_given` by permit_growth() */
+    uint64_t spare_given;
+    atomic_bool allocates_ahead;
+    LIST_HEAD(, open_file) grown;                        /* those that may have unmeasured bytes */
+    TAILQ_HEAD(evictable_files, open_file) evictable[2]; /* without writers, and with them */
     LIST_HEAD(, open_file) watched; /* those that the kernel writes to itself */
     struct timer watch_timer;
 };
@@ -60,6 +69,18 @@ struct passthrough {
     LIST_ENTRY(open_file) watched;
 };
 
+/* A permit is given under the stage's lock, once all that its calls depend on is committed. It is
+ * used with a share in the file's `io`, and open_file_drain() ends both kinds.
+ *
+ * A write by permit takes `turn`, after `io`, to read the file's fields and to change `size`,
+ * `mtime`, `growing`, `ahead` and `unmeasured`. Whoever has the stage's lock ends that permit
+ * before using those five, or changing any other that a write depends on. Finding or holding the
+ * file, and loading its entry, all do so. */
+struct permits {
+    atomic_bool read, write;
+    pthread_mutex_t turn;
+};
+
 struct open_file {
     struct inodes *inodes;
     uint64_t ino;
@@ -67,6 +88,7 @@ struct open_file {
     int fd; /* the body, or -1 */
     /* Shared to read or write the body, and exclusive to wait for those who do. */
     pthread_rwlock_t io;
+    struct permits permits;
 
     /* The entry's, for requests that need no transaction. Size and mtime are ahead of the entry's
      * while that has ENTRY_WRITING. */
@@ -85,7 +107,11 @@ struct open_file {
     int64_t stated; /* when the origin gave the attributes of a direct file */
 
     LIST_HEAD(, fill) fills;
-    uint64_t last_dir, cursor;
+    LIST_ENTRY(open_file) grown;
+    TAILQ_ENTRY(open_file) evictable;
+    struct evictable_files *evictable_in; /* or NULL */
+    uint64_t last_dir;
+    _Atomic uint64_t cursor;
     struct passthrough passthrough;
 };
 
@@ -102,8 +128,12 @@ static inline void open_file_note_read(struct open_file *file)
 
 /* open_file.c */
 
-/* Returns once reads and writes in progress have ended. */
+/* Returns once reads and writes in progress have ended. The next ones need the lock. */
 void open_file_drain(struct open_file *file);
+/* Counts bytes that the body may have grown by. Before that, open_files_measure() must expect it.
+ */
+void open_file_grow(struct open_file *file, uint64_t bytes);
+void open_file_expect_growth(struct open_file *file);
 /* Updates what the entry's body occupies; the caller puts it. */
 void open_file_measure(struct open_file *file, struct entry *entry);
 /* Records, before the fact, that the range may change. Puts the entry. */
@@ -115,6 +145,13 @@ void open_file_stamp(struct open_file *file);
 void open_file_look(struct open_file *file);
 /* Adds a gap from the end up to `size`, if the body is still a copy of the origin's. */
 bool open_file_extend(struct open_file *file, struct entry *entry, uint64_t size);
+
+/* contents.c: the two halves of a write. The second needs a share in `io`, and gives it up. */
+void contents_note_write(struct open_file *file, struct range range);
+ssize_t contents_store(struct open_file *file, const void *bytes, size_t size, uint64_t offset);
+
+/* permit.c: unlike a drain, it does not wait for bytes that are on their way to the body. */
+void permit_end_writes(struct open_file *file);
 
 /* entries.c: asks through a read-only descriptor. */
 bool body_has_writer(int probe);

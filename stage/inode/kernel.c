@@ -35,7 +35,7 @@ void entry_stat(struct inodes *inodes, const struct entry *entry, struct stat *s
 {
     bool device = S_ISCHR(entry->mode) || S_ISBLK(entry->mode);
     uint64_t size = device ? 0 : entry->size, occupied = size;
-    const struct open_file *file = map_get(&inodes->files, entry->ino).pointer;
+    const struct open_file *file = open_file_find(inodes, entry->ino);
 
     /* Bytes that are not fetched count, or programs would take the file for a hole. */
     if (entry->flags & ENTRY_BODY && entry_complete(inodes->cache, entry))

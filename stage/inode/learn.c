@@ -441,6 +441,7 @@ bool learn_followed(struct open_file *file, struct entry *entry, const struct or
     struct inodes *inodes = file->inodes;
     uint64_t size = st->version.size;
 
+    open_file_drain(file);
     /* After a kill, a clean body of the wrong size is dropped. */
     if (size != entry->size && ftruncate(file->fd, (off_t)size) < 0)
         return false;

@@ -14,6 +14,7 @@ stage_sources += files(
   'open_file.c',
   'packed.c',
   'passthrough.c',
+  'permit.c',
   'reap.c',
   'rule.c',
   'source.c',

@@ -6,7 +6,11 @@
 
 struct open_file *open_file_find(const struct inodes *inodes, uint64_t ino)
 {
-    return map_get(&inodes->files, ino).pointer;
+    struct open_file *file = map_get(&inodes->files, ino).pointer;
+
+    if (file)
+        permit_end_writes(file);
+    return file;
 }
 
 struct open_info open_info(const struct inodes *inodes, uint64_t ino)
@@ -38,6 +42,53 @@ void open_files_each(struct inodes *inodes, bool (*each)(void *context, uint64_t
             break;
 }
 
+static void unlist_evictable(struct open_file *file)
+{
+    if (file->evictable_in)
+        TAILQ_REMOVE(file->evictable_in, file, evictable);
+    file->evictable_in = NULL;
+}
+
+void open_file_may_evict(struct open_file *file)
+{
+    unlist_evictable(file);
+    file->evictable_in = &file->inodes->evictable[file->writers > 0];
+    TAILQ_INSERT_TAIL(file->evictable_in, file, evictable);
+}
+
+uint64_t open_files_next_evictable(struct inodes *inodes, bool writers)
+{
+    struct open_file *file = TAILQ_FIRST(&inodes->evictable[writers]);
+
+    if (!file)
+        return 0;
+    unlist_evictable(file);
+    /* Its next read lists it again. */
+    file->permits.read = false;
+    return file->ino;
+}
+
+static void unlist_grown(struct open_file *file)
+{
+    if (file->grown.le_prev)
+        LIST_REMOVE(file, grown);
+    file->grown.le_prev = NULL;
+}
+
+void open_file_expect_growth(struct open_file *file)
+{
+    if (!file->grown.le_prev)
+        LIST_INSERT_HEAD(&file->inodes->grown, file, grown);
+}
+
+void open_file_grow(struct open_file *file, uint64_t bytes)
+{
+    if (!bytes)
+        return;
+    file->unmeasured += bytes;
+    file->inodes->usage.unmeasured += bytes;
+}
+
 struct open_file *open_file_hold(struct inodes *inodes, const struct entry *entry)
 {
     struct map_slot *slot = map_put(&inodes->files, entry->ino);
@@ -53,7 +104,9 @@ struct open_file *open_file_hold(struct inodes *inodes, const struct entry *entr
                                    .stored = entry->stored,
                                    .cursor = NO_CURSOR};
         pthread_rwlock_init(&file->io, NULL);
+        pthread_mutex_init(&file->permits.turn, NULL);
     }
+    permit_end_writes(file);
     file->holders++;
     return file;
 }
@@ -63,15 +116,20 @@ void open_file_release(struct open_file *file)
     struct inodes *inodes = file->inodes;
     uint64_t ino = file->ino;
 
-    if (--file->holders)
+    if (--file->holders) {
+        open_file_may_evict(file);
         return;
+    }
     open_file_drain(file);
+    unlist_evictable(file);
+    unlist_grown(file);
     inodes->usage.unmeasured -= file->unmeasured;
     map_remove(&inodes->files, ino);
     if (file->noted_read && !kernel_knows(inodes, ino))
         map_remove(&inodes->read, ino);
     cleanup_close(&file->fd);
     pthread_rwlock_destroy(&file->io);
+    pthread_mutex_destroy(&file->permits.turn);
     free(file);
     entry_reap(inodes, ino);
 }
@@ -89,6 +147,8 @@ void open_file_count_rewriters(struct open_file *file, int step)
 void open_file_count_keepers(struct open_file *file, int step)
 {
     file->keepers += step;
+    if (step < 0)
+        open_file_may_evict(file);
 }
 
 void open_file_set_last_dir(struct inodes *inodes, uint64_t ino, uint64_t dir)
@@ -144,6 +204,7 @@ void open_file_measure(struct open_file *file, struct entry *entry)
 {
     struct stat st;
 
+    permit_end_writes(file);
     if (file->fd < 0 || fstat(file->fd, &st) < 0)
         return;
     file->stored = entry->stored = 512 * (uint64_t)st.st_blocks;
@@ -154,8 +215,9 @@ void open_files_measure(struct inodes *inodes)
 {
     struct entry entry;
 
-    map_each (slot, &inodes->files) {
-        struct open_file *file = slot->pointer;
+    for (struct open_file *file; (file = LIST_FIRST(&inodes->grown));) {
+        permit_end_writes(file);
+        unlist_grown(file);
         if (!file->unmeasured || !entry_load(inodes, file->ino, &entry))
             continue;
         open_file_drain(file);
@@ -171,6 +233,8 @@ void open_file_drain(struct open_file *file)
 {
     struct fill *fill;
 
+    permit_end_writes(file);
+    file->permits.read = false;
     pthread_rwlock_wrlock(&file->io);
     pthread_rwlock_unlock(&file->io);
     LIST_FOREACH (fill, &file->fills, of_file)
@@ -273,8 +337,8 @@ void open_file_look(struct open_file *file)
         file->mtime = file->body_mtime = mtime;
     file->size = st.st_size;
     if (stored > file->stored + file->unmeasured) {
-        file->inodes->usage.unmeasured += stored - file->stored - file->unmeasured;
-        file->unmeasured = stored - file->stored;
+        open_file_expect_growth(file);
+        open_file_grow(file, stored - file->stored - file->unmeasured);
     }
     uint64_t offset = file->passthrough.overwriters ? 0 : size;
     if ((!file->dirty || offset < file->sent) && entry_load(file->inodes, file->ino, &entry))
@@ -295,6 +359,7 @@ void open_file_begin_flush(struct open_file *file, struct entry *entry)
 
 bool open_file_extend(struct open_file *file, struct entry *entry, uint64_t size)
 {
+    open_file_drain(file);
     if (file->passthrough.on || entry->flags & ENTRY_DIVERGED || open_file_body(file, entry) < 0 ||
         ftruncate(file->fd, (off_t)size) < 0)
         return false;

@@ -14,10 +14,17 @@ void entry_renew_log(struct inodes *inodes, struct entry *entry)
 
 void entry_reap(struct inodes *inodes, uint64_t ino)
 {
+    struct open_file *file = open_file_find(inodes, ino);
     struct entry entry;
 
-    if (map_get(&inodes->files, ino).key || !entry_get(inodes->cache, ino, &entry))
+    if (file)
+        open_file_may_evict(file);
+    if (file || !entry_get(inodes->cache, ino, &entry))
         return;
+    if (entry.flags & ENTRY_PINNED) {
+        entry_body_unpinned(&entry);
+        entry_put(inodes->cache, &entry);
+    }
     if (entry.flags & ENTRY_DIVERGED && entry_follows_origin(inodes, &entry)) {
         entry_renew_log(inodes, &entry);
         entry_put(inodes->cache, &entry);

@@ -23,7 +23,7 @@ struct handle {
     char *path;   /* that it was opened by, under `through` */
     struct channel *channel;
     struct passthrough_use passthrough;
-    uint64_t next, run; /* where a sequential reader goes on, and how far it has come */
+    bool streams; /* space_stream_read() knows it */
 };
 
 /* A pack holds what the origin itself cannot. */

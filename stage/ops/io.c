@@ -6,31 +6,25 @@
 
 #include "stage/ops/internal.h"
 
-#define NEARBY (2 * MIB) /* the kernel's read-ahead arrives out of order */
-#define LARGE_WRITE (64 * KIB)
 #define SEEK_STEP MIB
-#define MOST_SIZE ((uint64_t)INT64_MAX)
 
 static int prepare_read(struct stage *stage, struct call *call, struct handle *handle,
                         struct range range)
 {
-    bool sequential = range.start <= handle->next + NEARBY && handle->next <= range.start + NEARBY;
-
-    if (range.end > handle->next || !sequential) {
-        handle->run = sequential && handle->next
-                          ? handle->run + MIN(range.end - handle->next, range.end - range.start)
-                          : 0;
-        handle->next = range.end;
-    }
     if (contents_seek_reader(handle->file, range.start))
         return 0;
-    uint64_t window = space_read_ahead(stage->space);
-    return fetch_range(stage->fetcher, call, handle->ino, range, MIN(2 * handle->run, window));
+    handle->streams = true;
+    uint64_t ahead = space_stream_read(stage->space, handle, handle->ino, range, call->began);
+    return fetch_range(stage->fetcher, call, handle->ino, range, ahead);
 }
 
 ssize_t op_read(struct stage *stage, struct call *call, struct handle *handle, void *buffer,
                 size_t size, uint64_t offset)
 {
+    ssize_t done;
+
+    if (permit_read(handle->file, buffer, size, offset, &done))
+        return done;
     core_lock(stage->core);
     call->user = handle->user;
     if (direct_is(stage, handle->ino)) {
@@ -96,34 +90,47 @@ static int prepare_change(struct stage *stage, struct call *call, struct handle 
     return rc ? rc : contents_prepare(handle->file, range, room);
 }
 
-ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
-                 size_t size, uint64_t offset)
+/* Returns whether it has come as far as the body, at `*offset`. */
+static bool write_with_lock(struct stage *stage, struct call *call, struct handle *handle,
+                            const void *bytes, size_t size, uint64_t *offset, ssize_t *result)
 {
     core_lock(stage->core);
     call->user = handle->user;
-    int direct = direct_for_change(stage, call, handle->ino, offset != AT_END);
+    int direct = direct_for_change(stage, call, handle->ino, *offset != AT_END);
     if (direct) {
-        direct = direct < 0 ? direct : direct_write(stage, call, handle, bytes, size, offset);
+        *result = direct < 0 ? direct : direct_write(stage, call, handle, bytes, size, *offset);
         core_unlock(stage->core);
-        return direct;
+        return false;
     }
     passthrough_look(stage->inodes, handle->ino);
-    uint64_t start = offset == AT_END ? open_info(stage->inodes, handle->ino).size : offset;
-    struct range range = {start, start + size};
-    int rc = prepare_change(stage, call, handle, range, contents_growth(handle->file, range));
-    if (rc) {
+    uint64_t end = open_info(stage->inodes, handle->ino).size; /* which also ends the permit */
+    *offset = *offset == AT_END ? end : *offset;
+    struct range range = {*offset, *offset + size};
+    *result = prepare_change(stage, call, handle, range, contents_growth(handle->file, range));
+    if (*result) {
         core_unlock(stage->core);
-        return rc;
+        return false;
     }
-    ssize_t n = contents_write(handle->file, bytes, size, start);
-    if (n == (ssize_t)size)
+    *result = contents_write(handle->file, bytes, size, *offset,
+                             !flush_reads_body(stage->flusher, handle->ino));
+    return true;
+}
+
+ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, const void *bytes,
+                 size_t size, uint64_t offset)
+{
+    ssize_t n;
+    bool tried = permit_write(handle->file, bytes, size, offset == AT_END, &offset, &n) ||
+                 write_with_lock(stage, call, handle, bytes, size, &offset, &n);
+
+    if (!tried || n == (ssize_t)size)
         return n;
     core_lock(stage->core);
     space_probe(stage->space);
     core_unlock(stage->core);
     /* Others have filled the filesystem. With the limit that this leaves, room may be made. */
     if (n == -ENOSPC && !TAKE_AS(call->ino, handle->ino))
-        return op_write(stage, call, handle, bytes, size, start);
+        return op_write(stage, call, handle, bytes, size, offset);
     return n;
 }
 
@@ -132,16 +139,9 @@ bool handle_is_direct(const struct handle *handle)
     return handle->direct;
 }
 
-void op_written(struct stage *stage, uint64_t ino, size_t size)
+void op_written(struct handle *handle, size_t size, void (*answer)(void *context), void *context)
 {
-    if (size < LARGE_WRITE || !stage->core->config.data_in_memory)
-        return;
-    core_lock(stage->core);
-    struct open_file *file = open_file_find(stage->inodes, ino);
-    if (file && space_used(stage->space) + size <= space_limit(stage->space) / 2)
-        contents_allocate_ahead(file, size);
-    else
-        core_unlock(stage->core);
+    permit_allocate_ahead(handle->file, size, answer, context);
 }
 
 int truncate_entry(struct stage *stage, struct call *call, struct open_file *file,

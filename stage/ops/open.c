@@ -200,6 +200,8 @@ int op_release(struct stage *stage, struct handle *handle)
     open_file_count_opens(handle->file, -1);
     open_file_count_rewriters(handle->file, -handle->rewriter);
     fetch_closed(stage->fetcher, handle->ino);
+    if (handle->streams)
+        space_streams_end(stage->space, handle);
     int backing = passthrough_release(handle->file, &handle->passthrough);
     if (handle->writer && entry_load(stage->inodes, handle->ino, &entry))
         open_file_drop_writer(handle->file, &entry);

@@ -1,6 +1,7 @@
 /* The filesystem's calls, by inode number. They return a negative errno, take the lock themselves,
  * and are safe from any thread. None waits for the origin: one that needs it returns PARKED (see
- * struct call). A handle and a reader belong to whoever opened them; the lock guards their fields.
+ * struct call). A handle and a reader belong to whoever opened them; the lock guards those of their
+ * fields that change after the open. Most reads and writes need no lock (see stage/inode/inode.h).
  *
  * -ESTALE from a call on a name or a closed file means that the kernel's view is out of date; the
  * kernel then looks the path up again.
@@ -127,8 +128,8 @@ ssize_t op_write(struct stage *stage, struct call *call, struct handle *handle, 
                  size_t size, uint64_t offset);
 /* Whether the kernel leaves O_SYNC on this handle to the daemon. */
 bool handle_is_direct(const struct handle *handle);
-/* Call it once that write has been answered. */
-void op_written(struct stage *stage, uint64_t ino, size_t size);
+/* Has that write answered, and then makes ready for the next. `answer` must not call the stage. */
+void op_written(struct handle *handle, size_t size, void (*answer)(void *context), void *context);
 int op_fallocate(struct stage *stage, struct call *call, struct handle *handle, int mode,
                  uint64_t offset, uint64_t size);
 /* SEEK_DATA and SEEK_HOLE. */

@@ -7,6 +7,16 @@
 
 #define ENTRY_SIZE 400 /* about what one takes in the namespace */
 
+#define MOST_STREAMS 1024
+
+struct stream {
+    uint64_t ino;
+    const void *handle; /* of its latest read */
+    uint64_t next, run; /* where it goes on, and how far it has come */
+    struct range kept;
+    int64_t used;
+};
+
 struct space {
     struct core *core;
     struct cache *cache;
@@ -25,6 +35,9 @@ struct space {
     struct timer sweep_timer;
     uint64_t sweep_at, sweep_above, sweep_asked;
     unsigned sweep_rounds;
+
+    size_t stream_count;
+    struct stream *streams; /* the most recent first */
 };
 
 static inline uint64_t space_occupied(const struct space *space)
@@ -44,6 +57,12 @@ void evict_written(struct space *space);
  * Unless `exact`, the first may go by a recent count. */
 bool share_exceeded(struct space *space, uid_t user, uint64_t bytes, bool exact);
 void share_taken(struct space *space, uid_t user, uint64_t bytes);
+/* Up to how many unflushed bytes in all nobody can be past their share. */
+uint64_t share_free_below(const struct space *space);
+
+/* streams.c: the parts of a file that streams are about to read, up to MOST_STREAMS. Those of all
+ * files together stay within half of the limit. */
+size_t streams_kept(const struct space *space, uint64_t ino, struct range *kept);
 
 /* sweep.c: evicts some clean entries if there are too many. */
 int64_t sweep(struct timer *timer, int64_t now);

@@ -2,5 +2,6 @@ stage_sources += files(
   'evict.c',
   'share.c',
   'space.c',
+  'streams.c',
   'sweep.c',
 )

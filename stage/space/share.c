@@ -15,10 +15,15 @@ static bool count_is_recent(const struct space *space, uint64_t total)
     return drift <= space->limit / 64 && clock_now() - space->held_at < COUNT_LASTS;
 }
 
+/* The margin lets the pressure end while one user's share is stuck. */
+uint64_t share_free_below(const struct space *space)
+{
+    return (space->limit - space->limit / 16) / 2;
+}
+
 bool share_exceeded(struct space *space, uid_t user, uint64_t bytes, bool exact)
 {
-    /* The margin lets the pressure end while one user's share is stuck. */
-    const uint64_t room = space->limit - space->limit / 16;
+    const uint64_t room = 2 * share_free_below(space);
     uint64_t total = space_unflushed(space);
 
     if (2 * (total + bytes) <= room)

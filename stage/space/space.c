@@ -12,6 +12,7 @@ struct space *space_new(struct core *core, struct inodes *inodes, const struct s
     struct space *space = NEW(struct space);
 
     *space = (struct space){core, core->cache, inodes, *events};
+    space->streams = must(reallocarray(NULL, MOST_STREAMS, sizeof *space->streams));
     timer_init(core, &space->sweep_timer, sweep);
     space_probe(space);
     return space;
@@ -41,6 +42,7 @@ void space_probe(struct space *space)
 {
     struct statvfs st;
 
+    permit_growth(space->inodes, 0, false);
     space->since_probe = 0;
     space->limit = space->core->config.cache_size;
     if (body_space(space->cache, &st) < 0 || !st.f_blocks)
@@ -57,10 +59,31 @@ bool space_ample(struct space *space)
     return !space->pressure && space->limit == space->core->config.cache_size;
 }
 
+static uint64_t pressure_level(const struct space *space)
+{
+    return space->limit / 4 * 3;
+}
+
 static void press(struct space *space)
 {
     space->pressure = true;
     space->events.pressure(space->events.context);
+}
+
+/* Writes may do without space_claim() for as long as it would have nothing to do. They get a little
+ * at a time, since `bytes` are not all that may come meanwhile. */
+static void permit_more(struct space *space, uint64_t bytes)
+{
+    const struct core *core = space->core;
+    uint64_t used = space_used(space) + bytes, unflushed = space_unflushed(space) + bytes;
+    uint64_t level = core->config.shared ? share_free_below(space)
+                     : space->pressure   ? space->limit
+                                         : pressure_level(space);
+    uint64_t room = MIN(space->limit - MIN(used, space->limit), level - MIN(unflushed, level));
+
+    space->since_probe +=
+        permit_growth(space->inodes, MIN(room, MIN(PROBE_EVERY, space->limit / 64)),
+                      core->config.data_in_memory && used + bytes <= space->limit / 2);
 }
 
 static void make_room(struct space *space, uint64_t bytes)
@@ -76,8 +99,9 @@ static void make_room(struct space *space, uint64_t bytes)
         evict_closed(space, space->limit - MIN(slack, space->limit));
         evict_open(space, space->limit - MIN(bytes, space->limit));
     }
-    if (!space->pressure && space_unflushed(space) + bytes > space->limit / 4 * 3)
+    if (!space->pressure && space_unflushed(space) + bytes > pressure_level(space))
         press(space);
+    permit_more(space, bytes);
 }
 
 void space_make_room(struct space *space)

@@ -35,8 +35,12 @@ uint64_t space_used(const struct space *space);
 uint64_t space_unflushed(const struct space *space);
 /* Whether changes should be flushed without their delay. */
 bool space_pressure(const struct space *space);
-/* How far ahead of a reader bytes may be fetched. */
+/* How far ahead of a lone reader bytes may be fetched. */
 uint64_t space_read_ahead(const struct space *space);
+/* Notes a read of a file with gaps, and returns how far to fetch ahead of it. */
+uint64_t space_stream_read(struct space *space, const void *handle, uint64_t ino,
+                           struct range range, int64_t now);
+void space_streams_end(struct space *space, const void *handle);
 /* Whether there is room for a writer that cannot be made to wait. */
 bool space_ample(struct space *space);
 /* The cache's own figures. */

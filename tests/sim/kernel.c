@@ -377,6 +377,11 @@ ssize_t sys_read(struct client *client, struct file *file, char *buffer, size_t 
     return n;
 }
 
+static void take_answer(void *context)
+{
+    thread_switch();
+}
+
 int sys_write(struct client *client, struct file *file, const char *bytes, size_t size,
               uint64_t offset)
 {
@@ -386,7 +391,7 @@ int sys_write(struct client *client, struct file *file, const char *bytes, size_
     if (n < 0)
         return (int)n;
     REQUIRE((size_t)n == size, "1 (POSIX)", "a write is cut short");
-    op_written(client->host->stage, file->ino, size);
+    op_written(file->opening.handle, size, take_answer, NULL);
     return 0;
 }
 
