@@ -56,7 +56,8 @@ def test_a_wrong_site_file_stops_the_mount(work, origin, line, message):
 
 @once
 def test_a_tiny_cache_works_with_a_warning(work, origin):
-    job = stagefs("run", "--cache-size=4K", origin, origin, "--", "sh", "-c", f"seq 9999 >{origin}/f")
+    job = stagefs("run", "--cache-size=4K", origin, origin, "--",
+                  "sh", "-c", f"seq 9999 >{origin}/f")
     assert "give 64M or more" in job.stderr and len((origin / "f").read_text().split()) == 9999
 
 
