@@ -66,7 +66,9 @@ int entry_for_change(struct stage *stage, struct call *call, uint64_t ino, struc
 int open_entry(struct stage *stage, struct call *call, struct entry *entry, const struct rule *rule,
                struct opening *opening);
 
-/* io.c: returns 0, PARKED or an error, and puts the entry. The file needs a writer. */
+/* io.c: for a change of the bytes at which the kernel leaves that to the daemon. Puts the entry. */
+void drop_set_id(struct stage *stage, const struct call *call, struct entry *entry);
+/* Returns 0, PARKED or an error, and puts the entry. The file needs a writer. */
 int truncate_entry(struct stage *stage, struct call *call, struct open_file *file,
                    struct entry *entry, uint64_t size);
 

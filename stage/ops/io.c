@@ -90,6 +90,16 @@ static int prepare_change(struct stage *stage, struct call *call, struct handle 
     return rc ? rc : contents_prepare(handle->file, range, room);
 }
 
+void drop_set_id(struct stage *stage, const struct call *call, struct entry *entry)
+{
+    if (!call->uid || entry->mode == without_set_id(entry->mode))
+        return;
+    entry->mode = without_set_id(entry->mode);
+    entry_attrs_changed(entry, ENTRY_NEW_MODE);
+    entry_put(stage->cache, entry);
+    kernel_drop_attributes(stage->inodes, entry->ino);
+}
+
 /* Returns whether it has come as far as the body, at `*offset`. */
 static bool write_with_lock(struct stage *stage, struct call *call, struct handle *handle,
                             const void *bytes, size_t size, uint64_t *offset, ssize_t *result)
@@ -111,6 +121,9 @@ static bool write_with_lock(struct stage *stage, struct call *call, struct handl
         core_unlock(stage->core);
         return false;
     }
+    struct entry entry;
+    if (handle->direct && entry_load(stage->inodes, handle->ino, &entry))
+        drop_set_id(stage, call, &entry);
     *result = contents_write(handle->file, bytes, size, *offset,
                              !flush_reads_body(stage->flusher, handle->ino));
     return true;

@@ -60,11 +60,7 @@ static int begin_writing(struct stage *stage, struct call *call, struct open_fil
     flush_opened(stage->flusher, call, entry);
     int rc = fresh && rule->kind != RULE_MARKER ? open_file_body(file, entry) : 0;
     if (!rc && flags & O_TRUNC) {
-        if (call->uid && entry->mode & (S_ISUID | S_ISGID)) {
-            entry->mode = without_set_id(entry->mode);
-            entry_attrs_changed(entry, ENTRY_NEW_MODE);
-            kernel_drop_attributes(stage->inodes, entry->ino);
-        }
+        drop_set_id(stage, call, entry);
         rc = truncate_entry(stage, call, file, entry, 0);
     } else if (fresh && entry->flags & ENTRY_DIRTY) {
         open_file_created(file, entry);
