@@ -26,7 +26,7 @@ if get_option('b_sanitize') != 'thread'
 endif
 
 # These run a stage on unit/rig.h, which takes over the calls below.
-rig_tests = ['barrier', 'complete', 'interrupted', 'schedule']
+rig_tests = ['barrier', 'complete', 'interrupted', 'refusal', 'schedule']
 rig_wrapped = '''
   clock_gettime condition_wait getrandom pool_add pool_new sem_wait tar_close thread_start
 '''.split()

@@ -6,7 +6,6 @@
 
 #include "stage/flush/order.h"
 
-#define PATIENCE (10 * SECOND) /* with errors that may pass */
 #define NOTICE_WAIT (200 * MILLISECOND)
 
 struct barrier {
@@ -16,6 +15,7 @@ struct barrier {
     int64_t began, span;
     struct map conflicts; /* ino -> its index in `failures` + 1 */
     struct map dirs;      /* those whose times it covers, unless it covers all */
+    struct map above;     /* the directories that join_above() has seen */
     struct stage_amount total, kept;
     uint64_t failed;
     uid_t user;
@@ -81,6 +81,19 @@ void barrier_join(struct barrier *barrier, struct dirty_entry *dirty)
     dirty_urge(barrier->flusher, dirty, barrier->wait.seq);
 }
 
+/* Once for each directory: the rest of the way up is the same for all that is in it. */
+static void join_above(struct barrier *barrier, struct place place)
+{
+    struct flusher *flusher = barrier->flusher;
+
+    while (!TAKE_AS(map_put(&barrier->above, place.dir)->number, 1)) {
+        if (flush_overrides_origin(flusher, place.dir) && entry_is_there(flusher->cache, place.dir))
+            barrier_join(barrier, dirty_find(flusher, place.dir));
+        if (!link_find(flusher->cache, place.dir, HERE, &place))
+            return;
+    }
+}
+
 void barrier_add(struct barrier *barrier, uint64_t ino)
 {
     struct flusher *flusher = barrier->flusher;
@@ -91,13 +104,9 @@ void barrier_add(struct barrier *barrier, uint64_t ino)
         barrier_add_conflict(barrier, ino, path, text);
     barrier_join(barrier, dirty_find(flusher, ino));
     /* A file is not at its path until the directories above it have moved. */
-    for (struct link link = {0}; link_next(flusher->cache, ino, &link);) {
-        struct place place = link.place;
-        for (bool more = link.here; more; more = link_find(flusher->cache, place.dir, HERE, &place))
-            if (flush_overrides_origin(flusher, place.dir) &&
-                entry_is_there(flusher->cache, place.dir))
-                barrier_join(barrier, dirty_find(flusher, place.dir));
-    }
+    for (struct link link = {0}; link_next_of(flusher->cache, ino, LINKS_HERE, &link);
+         link.place = (struct place){link.place.dir + 1})
+        join_above(barrier, link.place);
     barrier_join(barrier, dirty_carrier(flusher, ino));
 }
 
@@ -130,7 +139,7 @@ static void on_failed(struct wait *wait, struct dirty_entry *dirty, const struct
     struct barrier *barrier = barrier_of(wait);
 
     if ((failure_lasts(failure->error) && failure->seq > wait->seq) ||
-        failure->last - MAX(failure->first, barrier->began) > PATIENCE) {
+        failure->last - MAX(failure->first, barrier->began) > BARRIER_PATIENCE) {
         /* Only a report that its user may read lets that user's removals go ahead. */
         if (!barrier->lenient && dirty_belongs_to(dirty, barrier->user))
             order_failure_reported(barrier->flusher, dirty);
@@ -184,6 +193,7 @@ void barrier_keep_to(struct barrier *barrier, uid_t user)
 
 void barrier_start(struct barrier *barrier)
 {
+    map_clear(&barrier->above);
     schedule(barrier->flusher);
 }
 

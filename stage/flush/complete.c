@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "stage/flush/in_place.h"
+#include "stage/flush/refusal.h"
 
 #define LEFT_OPEN (10 * MILLISECOND)
 
@@ -191,8 +192,11 @@ void flush_complete(struct flush_op *op)
         take_outcome(flusher, dirty, op, &entry);
     dirty_op_stopped(dirty, op->outcome != OUTCOME_UNCERTAIN);
     if (op->outcome >= OUTCOME_FAILED) {
-        dirty_fail(flusher, dirty, op->seq, op->error, explain(op), false);
+        dirty_fail(flusher, dirty, op->seq, op->error, explain(op),
+                   refusal_op_failed(op, explain(op)) ? FAILURE_COMMON : FAILURE_OWN);
     } else {
+        if (op->outcome <= OUTCOME_MERGED)
+            refusal_op_succeeded(op);
         if (op->outcome != OUTCOME_UNDONE)
             dirty_clear_failure(dirty);
         if (op->outcome != OUTCOME_UNDONE)

@@ -8,7 +8,6 @@
 #include "stage/flush/internal.h"
 
 #define FIRST_BACKOFF (100 * MILLISECOND)
-#define MOST_BACKOFF (60 * SECOND)
 #define MOST_URGENT_BACKOFF SECOND
 #define MOST_GRAIN (20 * MILLISECOND) /* flushes that are due this close share a wake-up */
 #define MOST_FUTILE_STEPS 100
@@ -28,6 +27,16 @@ static int64_t random_below(int64_t bound)
     return bound > 0 && getrandom(&number, sizeof number, 0) > 0 ? (int64_t)(number % bound) : 0;
 }
 
+/* Gives it the rule, and the last place in that rule's list. */
+static void touch(struct flusher *flusher, struct dirty_entry *dirty, enum rule_kind kind)
+{
+    if (dirty->touched)
+        TAILQ_REMOVE(&flusher->by_rule[dirty->kind], dirty, of_rule);
+    dirty->kind = kind;
+    dirty->touched = flusher->seq;
+    TAILQ_INSERT_TAIL(&flusher->by_rule[kind], dirty, of_rule);
+}
+
 struct dirty_entry *dirty_ensure(struct flusher *flusher, const struct entry *entry)
 {
     struct map_slot *slot = map_put(&flusher->dirty, entry->ino);
@@ -36,6 +45,7 @@ struct dirty_entry *dirty_ensure(struct flusher *flusher, const struct entry *en
         struct dirty_entry *dirty = slot->pointer = NEW(struct dirty_entry);
         dirty->ino = entry->ino;
         dirty->seq = ++flusher->seq;
+        touch(flusher, dirty, RULE_FLUSH);
         dirty->since = dirty->due = clock_now();
         dirty->user = user_stored(flusher, entry->ino);
         trace_count("flush queue", (int64_t)flusher->dirty.count);
@@ -49,14 +59,16 @@ void dirty_free(struct flusher *flusher, struct dirty_entry *dirty)
     waits_moved(dirty);
     dirty_idle(flusher, dirty);
     dirty_clear_failure(dirty);
+    TAILQ_REMOVE(&flusher->by_rule[dirty->kind], dirty, of_rule);
     map_remove(&flusher->dirty, dirty->ino);
     trace_count("flush queue", (int64_t)flusher->dirty.count);
     free(dirty);
 }
 
-void dirty_set_rule(struct dirty_entry *dirty, enum rule_kind kind)
+void dirty_set_rule(struct flusher *flusher, struct dirty_entry *dirty, enum rule_kind kind)
 {
-    dirty->kind = kind;
+    if (kind != dirty->kind)
+        touch(flusher, dirty, kind);
 }
 
 void dirty_note_change(struct dirty_entry *dirty, const struct call *call)
@@ -100,6 +112,7 @@ void dirty_idle(struct flusher *flusher, struct dirty_entry *dirty)
     else if (dirty->state == DIRTY_WAITING)
         wait_cancel(&dirty->blocked->wait);
     free(TAKE(dirty->blocked));
+    dirty->in_line = false;
     dirty->state = DIRTY_IDLE;
 }
 
@@ -179,6 +192,44 @@ void dirty_wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct d
     wait_add(&dirty->blocked->wait, other, 0);
 }
 
+static int rank(const struct dirty_entry *dirty)
+{
+    return dirty->urgent_waits[URGENT_TASK] ? 2 : dirty_urgent(dirty);
+}
+
+/* Its directory, if that has a step to take first, and will take it as soon as it can. */
+static struct dirty_entry *ahead_in_line(struct flusher *flusher, const struct dirty_entry *dirty)
+{
+    const int64_t now = clock_now();
+    struct place place;
+    struct dirty_entry *dir =
+        link_find(flusher->cache, dirty->ino, HERE, &place) ? dirty_find(flusher, place.dir) : NULL;
+
+    return dir && (dir->in_line || (dir->state == DIRTY_QUEUED && dir->item.due <= now)) &&
+                   rank(dir) >= rank(dirty) && (rank(dir) || dir->due <= MAX(now, dirty->due)) &&
+                   links_count(flusher->cache, dir->ino, LINK_ONLY_HERE)
+               ? dir
+               : NULL;
+}
+
+/* So each step in a chain of new directories wakes the next level, and not all below it. */
+void dirty_wait_for_op(struct flusher *flusher, struct dirty_entry *dirty,
+                       struct dirty_entry *other)
+{
+    struct dirty_entry *dir = ahead_in_line(flusher, dirty);
+
+    dirty_wait_for(flusher, dirty, dir ?: other);
+    dirty->in_line = true;
+    if (dir)
+        dir->leads = true;
+}
+
+void dirty_looked_at(struct dirty_entry *dirty)
+{
+    if (!dirty->in_line && TAKE_AS(dirty->leads, false) && dirty->state != DIRTY_RUNNING)
+        waits_moved(dirty);
+}
+
 void dirty_settle(struct flusher *flusher, struct dirty_entry *dirty)
 {
     dirty_clear_failure(dirty);
@@ -186,6 +237,7 @@ void dirty_settle(struct flusher *flusher, struct dirty_entry *dirty)
     if (dirty_urgent(dirty) ||
         (dirty->kind != RULE_HOLD && !open_info(flusher->inodes, dirty->ino).writers))
         dirty->seq = ++flusher->seq;
+    touch(flusher, dirty, dirty->kind);
     dirty->settled = !open_info(flusher->inodes, dirty->ino).writers;
     dirty->stays_urgent = false;
     waits_flushed(dirty, true);
@@ -216,6 +268,7 @@ static int64_t overdue_after(const struct flusher *flusher, int64_t time)
 void dirty_note_closed(struct flusher *flusher, struct dirty_entry *dirty)
 {
     dirty->closed_seq = ++flusher->seq;
+    touch(flusher, dirty, dirty->kind);
     if (!dirty->overdue)
         dirty->overdue = overdue_after(flusher, clock_now());
 }
@@ -290,6 +343,7 @@ void dirty_op_began(struct flusher *flusher, struct dirty_entry *dirty, struct f
     dirty->op = op;
     dirty->changed_in_op = dirty->times_again = dirty->settled = false;
     dirty->closes_mark = 0;
+    dirty_insist(dirty);
 }
 
 void dirty_op_stopped(struct dirty_entry *dirty, bool over)
@@ -301,6 +355,7 @@ void dirty_op_stopped(struct dirty_entry *dirty, bool over)
 void dirty_flushed(struct flusher *flusher, struct dirty_entry *dirty, uint64_t seq, int64_t time)
 {
     dirty->seq = seq;
+    touch(flusher, dirty, dirty->kind);
     dirty->since = time;
     dirty->overdue = dirty->closed_seq > seq ? overdue_after(flusher, time) : 0;
     dirty->stays_urgent &= dirty->barrier_seq > seq;
@@ -320,41 +375,91 @@ bool failure_lasts(int error)
     return origin_lasting(error) || error == -ESTALE || error == -ENOENT;
 }
 
-void dirty_fail(struct flusher *flusher, struct dirty_entry *dirty, uint64_t attempt, int error,
-                const char *text, bool inherited)
+enum log_level failure_level(const struct flusher *flusher, const struct dirty_entry *dirty,
+                             int error)
 {
-    struct failure *failure =
-        dirty->failure ? dirty->failure : (dirty->failure = NEW(struct failure));
-    int64_t now = clock_now();
+    return failure_lasts(error) ? core_failure_level(flusher->core, dirty_urgent(dirty))
+                                : LEVEL_INFO;
+}
 
-    if (!inherited && (!failure->attempts || failure->error != error)) {
-        auto_free char *path = entry_path_any(flusher->cache, dirty->ino);
-        log_at(failure_lasts(error) ? core_failure_level(flusher->core, dirty_urgent(dirty))
-                                    : LEVEL_INFO,
-               "cannot flush %s: %s; it is kept on this node, and will be tried again", path, text);
-    }
+int64_t backoff_after(int64_t first, unsigned doublings, int64_t most)
+{
+    int64_t backoff = MIN(first << MIN(doublings, 10U), most);
+
+    return backoff / 2 + random_below(backoff / 2);
+}
+
+static struct failure *set_failure(struct dirty_entry *dirty, uint64_t attempt, int error,
+                                   const char *text)
+{
+    struct failure *failure = dirty->failure = dirty->failure ?: NEW(struct failure);
+    const int64_t now = clock_now();
+
     free(failure->text);
     *failure = (struct failure){
-        error,     failure->attempts + 1, failure->attempts ? failure->first : now, now, attempt,
-        inherited, must(strdup(text))};
-    waits_failed(dirty, failure);
-    int64_t backoff = (failure_lasts(error) ? SECOND : FIRST_BACKOFF)
-                      << MIN(failure->attempts - 1, 10U);
-    int64_t most = dirty_in_barrier(dirty) ? MOST_URGENT_BACKOFF : MOST_BACKOFF;
-    backoff = MIN(backoff, most);
-    if (dirty_in_barrier(dirty) && dirty->barrier_seq > attempt)
-        backoff = 0;
+        error,   failure->attempts + 1,     failure->attempts ? failure->first : now, now,
+        attempt, .text = must(strdup(text))};
+    return failure;
+}
+
+/* Entries that wait `with_others` share the daemon's wake-ups. */
+static void back_off(struct flusher *flusher, struct dirty_entry *dirty, bool with_others)
+{
+    struct failure *failure = dirty->failure;
+    const bool awaited = dirty_in_barrier(dirty);
+    int64_t pause =
+        backoff_after(failure_lasts(failure->error) ? SECOND : FIRST_BACKOFF, failure->attempts - 1,
+                      awaited ? MOST_URGENT_BACKOFF : MOST_BACKOFF);
+
+    failure->due = clock_now() + (awaited && dirty->barrier_seq > failure->seq ? 0 : pause);
+    if (with_others && pause > 2 * SECOND)
+        failure->due -= failure->due % SECOND;
     dirty_idle(flusher, dirty);
     dirty->state = DIRTY_RETRY;
-    dirty->item.due = now + backoff / 2 + random_below(backoff / 2);
+    dirty->item.due = failure->due;
     heap_add(&flusher->retries, &dirty->item);
     needs_schedule(flusher, dirty->item.due);
     waits_moved(dirty);
 }
 
+void dirty_fail(struct flusher *flusher, struct dirty_entry *dirty, uint64_t attempt, int error,
+                const char *text, enum failure_source source)
+{
+    const struct failure *earlier = dirty->failure;
+
+    if (source == FAILURE_OWN && (!earlier || earlier->error != error)) {
+        auto_free char *path = entry_path_any(flusher->cache, dirty->ino);
+        log_at(failure_level(flusher, dirty, error),
+               "cannot flush %s: %s; it is kept on this node, and will be tried again", path, text);
+    }
+    struct failure *failure = set_failure(dirty, attempt, error, text);
+    failure->inherited = source == FAILURE_INHERITED;
+    failure->tried = failure->inherited ? 0 : failure->last;
+    waits_failed(dirty, failure);
+    back_off(flusher, dirty, source != FAILURE_OWN);
+}
+
 void dirty_refuse(struct flusher *flusher, struct dirty_entry *dirty, int error)
 {
-    dirty_fail(flusher, dirty, ++flusher->seq, error, strerror(-error), false);
+    dirty_fail(flusher, dirty, ++flusher->seq, error, strerror(-error), FAILURE_OWN);
+}
+
+void dirty_pass_over(struct flusher *flusher, struct dirty_entry *dirty, int error,
+                     const char *text, int64_t time)
+{
+    /* No barrier is as old as its `seq`, so none takes this for the outcome of an attempt. */
+    if (dirty->failure && dirty->failure->tried)
+        dirty->failure->attempts++;
+    else
+        set_failure(dirty, 1, error, text);
+    dirty->failure->last = time;
+    back_off(flusher, dirty, true);
+}
+
+void dirty_insist(struct dirty_entry *dirty)
+{
+    if (dirty->failure)
+        dirty->failure->insists = true;
 }
 
 void dirty_clear_failure(struct dirty_entry *dirty)

@@ -1,6 +1,6 @@
 /* What the flusher does when it is told of an event. */
-#include "stage/flush/op.h"
 #include "stage/flush/order.h"
+#include "stage/flush/refusal.h"
 
 /* What another user has left unflushed, and could not be flushed first, stays theirs. */
 static void take_for_user(struct flusher *flusher, const struct call *call,
@@ -40,8 +40,9 @@ void flush_changed(struct flusher *flusher, struct call *call, struct entry *ent
     bool fresh = !dirty;
     if (fresh)
         dirty_note_change(dirty = dirty_ensure(flusher, entry), call);
-    dirty_set_rule(dirty, rule && !packed_into(entry) ? rule->kind
-                                                      : entry_rule(flusher->core, entry).kind);
+    dirty_set_rule(flusher, dirty,
+                   rule && !packed_into(entry) ? rule->kind
+                                               : entry_rule(flusher->core, entry).kind);
     dirty_restart_delay(flusher, dirty, entry, fresh);
     if (call)
         order_note_call(flusher, dirty, task_note(flusher, call, entry->ino));
@@ -103,7 +104,7 @@ void flush_review(struct flusher *flusher, uint64_t ino)
         (exists && (plan_needed(flusher->cache, &entry) || (dirty && dirty->spill)))) {
         if (!dirty) {
             dirty = dirty_ensure(flusher, &entry);
-            dirty_set_rule(dirty, entry_rule(flusher->core, &entry).kind);
+            dirty_set_rule(flusher, dirty, entry_rule(flusher->core, &entry).kind);
             order_note(flusher, dirty);
         }
         waits_moved(dirty);
@@ -114,29 +115,33 @@ void flush_review(struct flusher *flusher, uint64_t ino)
     if (dirty) {
         order_forget(flusher, dirty);
         dirty_free(flusher, dirty);
+        if (flush_is_idle(flusher))
+            refusals_forget(flusher);
     }
     entry_reap(flusher->inodes, ino);
 }
 
-void flush_directory_moved(struct flusher *flusher)
+void flush_directory_moved(struct flusher *flusher, uint64_t dir)
 {
-    const struct rules *rules = flusher->core->config.rules;
+    struct map below = {0};
     struct entry entry;
 
-    if (!rules_use(rules, RULE_HOLD) && !rules_use(rules, RULE_LOCAL))
+    if (TAILQ_EMPTY(&flusher->by_rule[RULE_HOLD]) && TAILQ_EMPTY(&flusher->by_rule[RULE_LOCAL]))
         return;
-    map_each (slot, &flusher->dirty) {
-        struct dirty_entry *dirty = slot->pointer;
-        if ((dirty->kind != RULE_HOLD && dirty->kind != RULE_LOCAL) ||
+    const struct map *moved = entries_below(flusher, dir, "", &below) ? &below : &flusher->dirty;
+    map_each (slot, moved) {
+        struct dirty_entry *dirty = dirty_find(flusher, slot->key);
+        if (!dirty || (dirty->kind != RULE_HOLD && dirty->kind != RULE_LOCAL) ||
             !entry_get(flusher->cache, dirty->ino, &entry))
             continue;
         enum rule_kind kind = entry_rule(flusher->core, &entry).kind;
         if (kind == dirty->kind)
             continue;
-        dirty_set_rule(dirty, kind);
+        dirty_set_rule(flusher, dirty, kind);
         dirty_restart_delay(flusher, dirty, &entry, true);
         order_note(flusher, dirty);
     }
+    map_clear(&below);
 }
 
 void flush_bequeath(struct flusher *flusher, struct dirty_entry *dirty, uint64_t heir)

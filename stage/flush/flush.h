@@ -43,7 +43,7 @@ void flush_closes_known(struct flusher *flusher);
 /* Anything else that may bear on its flush has happened. May free the entry. */
 void flush_review(struct flusher *flusher, uint64_t ino);
 /* A directory has moved, so the rules of what is in it may have changed. */
-void flush_directory_moved(struct flusher *flusher);
+void flush_directory_moved(struct flusher *flusher, uint64_t dir);
 /* It is about to be moved before its flush, and the origin has not said what it has of that name.
  */
 void flush_check_old_name(struct flusher *flusher, uint64_t ino);

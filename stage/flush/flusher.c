@@ -56,7 +56,8 @@ struct flusher *flusher_new(struct core *core, struct inodes *inodes, struct spa
     flusher->host[strcspn(flusher->host, "./")] = 0;
     timer_init(core, &flusher->timer, schedule_on_time);
     TAILQ_INIT(&flusher->running);
-    flusher->markers = rules_use(core->config.rules, RULE_MARKER);
+    for (int kind = 0; kind < RULE_KINDS; kind++)
+        TAILQ_INIT(&flusher->by_rule[kind]);
     flusher->has_users =
         (core->config.shared && !core->owner) || blob_next(core->cache, BLOB_USER, 0);
     flusher->conflicts = json_array();
@@ -67,7 +68,7 @@ static int adopt(struct flusher *flusher, const struct entry *entry, struct map 
 {
     struct dirty_entry *dirty = dirty_ensure(flusher, entry);
 
-    dirty_set_rule(dirty, entry_rule(flusher->core, entry).kind);
+    dirty_set_rule(flusher, dirty, entry_rule(flusher->core, entry).kind);
     if (!flusher->core->config.origin)
         return 0;
     flusher->has_archives |= packed_into(entry);

@@ -13,6 +13,10 @@
 #include "util/trace.h"
 #include "util/units.h"
 
+#define RULE_KINDS (RULE_THROUGH + 1)
+#define MOST_BACKOFF (60 * SECOND)
+#define BARRIER_PATIENCE (10 * SECOND) /* with errors that may pass */
+
 struct flusher {
     struct core *core;
     struct cache *cache;
@@ -25,12 +29,14 @@ struct flusher {
 
     uint64_t seq;     /* orders changes, attempts and barriers */
     struct map dirty; /* ino -> struct dirty_entry */
+    TAILQ_HEAD(dirty_list, dirty_entry) by_rule[RULE_KINDS]; /* each by `touched` */
     int64_t jitter, jitter_until;
 
     struct heap queue, retries;
     struct timer timer;
     bool schedule_follows; /* this thread calls schedule() before it unlocks */
     bool saturated;        /* the scheduler waits for an op to end */
+    LIST_HEAD(, flush_op) ops;
     TAILQ_HEAD(, flush_op) running;
     unsigned running_count;
     LIST_HEAD(, burst) bursts;
@@ -42,9 +48,9 @@ struct flusher {
     bool has_archives; /* that release 200f509 has written, and may not have flushed */
 
     struct map tasks;           /* number -> struct task */
-    bool markers;               /* some rule says so */
     bool has_users;             /* entries may have BLOB_USER */
     struct map orders;          /* uid + 1 -> see order.c */
+    struct map refusals;        /* see refusal.c */
     struct map awaiting_closes; /* entries to review once more closes are known */
     json_t *conflicts;          /* the latest ones */
     uint64_t conflict_count;
@@ -78,12 +84,23 @@ struct failure {
     uint64_t seq;   /* at which the attempt began */
     bool inherited; /* from what it waits for */
     char *text;
+    int64_t tried; /* when its own step last failed, or 0 */
+    int64_t due;   /* the end of its back-off */
+    bool insists;  /* no refusal passes it over until it has failed again */
+};
+
+enum failure_source {
+    FAILURE_OWN,
+    FAILURE_COMMON, /* its own, and like many others: it is not logged */
+    FAILURE_INHERITED
 };
 
 /* Only dirty.c changes it, but for the last three fields, which say whose they are. */
 struct dirty_entry {
     uint64_t ino;
-    uint64_t seq; /* of the oldest change that is not flushed */
+    uint64_t seq;     /* of the oldest change that is not flushed */
+    uint64_t touched; /* neither `seq` nor `closed_seq` is later */
+    TAILQ_ENTRY(dirty_entry) of_rule;
     int64_t since, due;
     uint64_t closed_seq;  /* of the latest close, or change while it was closed */
     int64_t overdue;      /* when it leaves however often it is changed, or 0 */
@@ -99,6 +116,8 @@ struct dirty_entry {
     bool alone;           /* no batch takes its next step */
     bool mixed;           /* it may hold changes of others than `user` */
     bool settled;         /* it is closed, and no step is left for it as things stand */
+    bool in_line;         /* it waits for a running op, or behind its directory for one */
+    bool leads;           /* something waits behind it so */
     bool times_only;      /* a directory that just needs its mtime back, which goes last */
     bool times_again;     /* a flush that a barrier wants has moved that since its op began */
     uint8_t futile_steps; /* in a row */
@@ -188,7 +207,7 @@ void waits_disturbed(struct dirty_entry *dirty, struct dirty_entry *dir);
 /* The entry's, made if need be. Changes nothing in the cache. */
 struct dirty_entry *dirty_ensure(struct flusher *flusher, const struct entry *entry);
 void dirty_free(struct flusher *flusher, struct dirty_entry *dirty);
-void dirty_set_rule(struct dirty_entry *dirty, enum rule_kind kind);
+void dirty_set_rule(struct flusher *flusher, struct dirty_entry *dirty, enum rule_kind kind);
 /* A call, which may be NULL, has changed it. */
 void dirty_note_change(struct dirty_entry *dirty, const struct call *call);
 /* Queues it for the end of a new delay, or leaves it idle while it is open or held. */
@@ -215,6 +234,11 @@ void dirty_set_alone(struct dirty_entry *dirty, bool alone);
 void dirty_set_spill(struct dirty_entry *dirty, bool spill);
 /* Until `other` has moved. */
 void dirty_wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct dirty_entry *other);
+/* The same, for the running op of `other`. */
+void dirty_wait_for_op(struct flusher *flusher, struct dirty_entry *dirty,
+                       struct dirty_entry *other);
+/* The scheduler has looked at it. What waits behind it goes on, if it is no longer in line. */
+void dirty_looked_at(struct dirty_entry *dirty);
 /* There is no step for it now, so nobody need wait for it. */
 void dirty_settle(struct flusher *flusher, struct dirty_entry *dirty);
 
@@ -234,14 +258,31 @@ void dirty_flushed(struct flusher *flusher, struct dirty_entry *dirty, uint64_t 
 bool dirty_count_step(struct dirty_entry *dirty, bool futile);
 /* Its step, begun at the `seq` of `attempt`, has failed, and will be tried again. */
 void dirty_fail(struct flusher *flusher, struct dirty_entry *dirty, uint64_t attempt, int error,
-                const char *text, bool inherited);
+                const char *text, enum failure_source source);
 /* The same for a step that could not begin. */
 void dirty_refuse(struct flusher *flusher, struct dirty_entry *dirty, int error);
+/* Its step is not even tried, since one like it has failed so at `time`. */
+void dirty_pass_over(struct flusher *flusher, struct dirty_entry *dirty, int error,
+                     const char *text, int64_t time);
+/* It is not passed over until it has failed again. */
+void dirty_insist(struct dirty_entry *dirty);
 void dirty_clear_failure(struct dirty_entry *dirty);
 /* Whether an error will come again until a person acts. */
 bool failure_lasts(int error);
+enum log_level failure_level(const struct flusher *flusher, const struct dirty_entry *dirty,
+                             int error);
+/* A random pause, from half to all of `first` doubled so many times. */
+int64_t backoff_after(int64_t first, unsigned doublings, int64_t most);
 /* The bytes that the entry's flush has to send. */
 uint64_t bytes_to_send(const struct entry *entry);
+
+/* below.c */
+
+/* Finds all entries with a name, on either side, at or below `path` in `dir`, and perhaps some
+ * more. Returns false, with none, if that would take longer than to look at all that are dirty. */
+bool entries_below(struct flusher *flusher, uint64_t dir, const char *path, struct map *found);
+/* The dirty entries with a name at or below `top`, in a map like the flusher's. */
+struct map dirty_within(struct flusher *flusher, const char *top);
 
 /* events.c: `heir` takes over work from `dirty`, with its tasks and waits. */
 void flush_bequeath(struct flusher *flusher, struct dirty_entry *dirty, uint64_t heir);

@@ -61,10 +61,10 @@ static bool withhold(struct flusher *flusher, struct dirty_entry *marker, uint64
 
 void markers_withhold(struct flusher *flusher, uint64_t ino, const char *path)
 {
-    if (!flusher->markers)
-        return;
-    map_each (slot, &flusher->dirty)
-        if (withhold(flusher, slot->pointer, ino, path))
+    struct dirty_entry *marker;
+
+    TAILQ_FOREACH (marker, &flusher->by_rule[RULE_MARKER], of_rule)
+        if (withhold(flusher, marker, ino, path))
             cache_checkpoint(flusher->cache);
 }
 

@@ -28,6 +28,7 @@ struct flush_op *op_new(struct flusher *flusher, uint64_t ino, enum step_kind ki
     op->claim.ino = op->ino = ino;
     op->intent.kind = kind;
     op->user = dirty_find(flusher, ino)->user;
+    LIST_INSERT_HEAD(&flusher->ops, op, all);
     return op;
 }
 
@@ -46,6 +47,7 @@ void op_unload(struct flush_op *op)
 void op_free(struct flush_op *op)
 {
     op_unload(op);
+    LIST_REMOVE(op, all);
     claim_drop(op->flusher->fetcher, &op->claim);
     free(op->claim.from);
     free(op->claim.to);
@@ -282,11 +284,7 @@ static struct version version_seen(const struct entry *entry)
 /* The origin's last copy is about to go: a body that somebody still uses must stay. */
 static void keep_body(struct flusher *flusher, struct entry *entry)
 {
-    unsigned theres = 0;
-
-    for (struct link link = {0}; link_next(flusher->cache, entry->ino, &link);)
-        theres += link.there;
-    if (theres == 1 && S_ISREG(entry->mode) &&
+    if (S_ISREG(entry->mode) && links_count(flusher->cache, entry->ino, LINKS_THERE) == 1 &&
         (entry->names || open_file_find(flusher->inodes, entry->ino)))
         entry_body_is_only_copy(entry);
 }

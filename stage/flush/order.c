@@ -11,9 +11,13 @@ struct postponement {
     bool any_task; /* the file had outlasted its task, so another may have made what stands in */
 };
 
+TAILQ_HEAD(order_list, order);
+
 /* Each user has an order of their own, so that nobody's failure holds up another. */
 struct user_order {
-    TAILQ_HEAD(, order) files; /* oldest first */
+    struct order_list files;    /* oldest first */
+    struct order_list reported; /* which later removals need not even look at */
+    size_t file_count;          /* in both */
     unsigned gates;
     uint64_t latest_gate, latest_report;
     uint64_t last_blocked; /* the latest removal that was found waiting */
@@ -29,6 +33,7 @@ static struct user_order *order_of_user(struct flusher *flusher, const struct di
     if (!slot->pointer) {
         struct user_order *user = slot->pointer = NEW(struct user_order);
         TAILQ_INIT(&user->files);
+        TAILQ_INIT(&user->reported);
     }
     return slot->pointer;
 }
@@ -43,12 +48,19 @@ static void leave_cohort(struct order *order)
     free(cohort);
 }
 
+static struct order_list *list_of(const struct order *file)
+{
+    return file->reported ? &file->user->reported : &file->user->files;
+}
+
 static void leave(struct order *order)
 {
     struct user_order *user = order->user;
 
-    if (TAKE_AS(order->listed, false))
-        TAILQ_REMOVE(&user->files, order, files);
+    if (TAKE_AS(order->listed, false)) {
+        TAILQ_REMOVE(list_of(order), order, files);
+        user->file_count--;
+    }
     if (TAKE_AS(order->gate, false) && !--user->gates) {
         free(TAKE(user->postponed));
         user->postponed_count = 0;
@@ -125,7 +137,10 @@ static void make_file(struct flusher *flusher, struct dirty_entry *dirty, const 
     if (order->listed)
         return;
     leave(order);
-    TAILQ_INSERT_TAIL(&order->user->files, order, files);
+    TAILQ_INSERT_TAIL(list_of(order), order, files);
+    order->user->file_count++;
+    /* It may have been reported as another user's. */
+    order->user->latest_report = MAX(order->user->latest_report, order->reported);
     order->listed = true;
     order->outlasts_task = false;
     order->gated_at = 0;
@@ -206,8 +221,11 @@ void order_failure_reported(struct flusher *flusher, struct dirty_entry *dirty)
 {
     struct order *order = dirty->order;
 
-    if (order && order->listed && !order->reported)
-        order->user->latest_report = order->reported = ++flusher->seq;
+    if (!order || !order->listed || order->reported)
+        return;
+    TAILQ_REMOVE(list_of(order), order, files);
+    order->user->latest_report = order->reported = ++flusher->seq;
+    TAILQ_INSERT_TAIL(list_of(order), order, files);
 }
 
 bool order_precedes(const struct dirty_entry *file, const struct dirty_entry *gate)
@@ -233,8 +251,11 @@ struct scan {
     const struct order *gate;
     const struct map *of_task; /* NULL: all of the user's */
     uint64_t until;
+    bool by_task; /* it goes through `of_task`, as that has far fewer than the user's lists */
     bool removal, replacing;
-    bool doubtful; /* some file was passed over that may have been closed */
+    bool doubtful;         /* some file was passed over that may have been closed */
+    struct order *file;    /* the latest that it has looked at */
+    struct map_slot *slot; /* of that, in `of_task` */
 };
 
 static struct scan scan_for(struct flusher *flusher, const struct dirty_entry *gate)
@@ -244,9 +265,11 @@ static struct scan scan_for(struct flusher *flusher, const struct dirty_entry *g
         order->cohort ? &order->cohort->changed : task_changes(flusher, order->task);
     struct postponement at = position(order);
     bool any_task = order->task == RECOVERED_TASK || (order->cohort && at.any_task);
+    bool by_task = of_task && !any_task && !flusher->has_archives &&
+                   of_task->count < order->user->file_count / 4;
 
-    return (struct scan){flusher, order, any_task ? NULL : of_task, at.to,
-                         !is_marker(flusher, gate)};
+    return (struct scan){flusher, order,   any_task ? NULL : of_task,
+                         at.to,   by_task, !is_marker(flusher, gate)};
 }
 
 /* The gate's own step is for the batch that is being gathered, and this is the file's last. */
@@ -255,16 +278,42 @@ static bool arrives_with_gate(const struct flusher *flusher, const struct dirty_
     return op_is_gathered(flusher, file->op) && file->op->completes;
 }
 
-/* The next file that the gate waits for. Start with NULL. */
-static struct order *scan_next(struct scan *scan, struct order *file)
+static struct order *next_of_task(struct scan *scan)
 {
-    file = file ? TAILQ_NEXT(file, files) : TAILQ_FIRST(&scan->gate->user->files);
-    for (; file && file->seq < scan->until; file = TAILQ_NEXT(file, files)) {
+    while ((scan->slot = map_next(scan->of_task, scan->slot))) {
+        const struct dirty_entry *dirty = dirty_find(scan->flusher, scan->slot->key);
+        struct order *file = dirty ? dirty->order : NULL;
+
+        if (file && file->listed && file->user == scan->gate->user)
+            return file;
+    }
+    return NULL;
+}
+
+static struct order *next_of_user(const struct scan *scan)
+{
+    const struct user_order *user = scan->gate->user;
+    const bool all_excused = scan->removal && user->latest_report < scan->gate->seq;
+    struct order *file = scan->file    ? TAILQ_NEXT(scan->file, files)
+                         : all_excused ? NULL
+                                       : TAILQ_FIRST(&user->reported);
+
+    if (!file && (!scan->file || scan->file->reported))
+        file = TAILQ_FIRST(&user->files);
+    return file && (file->reported || file->seq < scan->until) ? file : NULL;
+}
+
+/* The next file that the gate waits for. */
+static struct order *scan_next(struct scan *scan)
+{
+    while ((scan->file = scan->by_task ? next_of_task(scan) : next_of_user(scan))) {
+        struct order *file = scan->file;
         const struct dirty_entry *dirty = file->dirty;
         bool excused = file->yields || (file->reported && file->reported < scan->gate->seq) ||
                        (scan->replacing && file->gated_at >= scan->gate->seq);
 
-        if (dirty->seq >= scan->until || dirty->settled || !goes_before_gates(dirty->kind) ||
+        if (file->seq >= scan->until || dirty->seq >= scan->until || dirty->settled ||
+            !goes_before_gates(dirty->kind) ||
             (scan->removal && (excused || arrives_with_gate(scan->flusher, dirty))) ||
             (scan->of_task && !file->archive && !map_get(scan->of_task, dirty->ino).key))
             continue;
@@ -277,7 +326,7 @@ static struct order *scan_next(struct scan *scan, struct order *file)
 
 static bool scan_passes(struct scan *scan, struct dirty_entry *asker, struct dirty_entry **blocker)
 {
-    const struct order *file = scan_next(scan, NULL);
+    const struct order *file = scan_next(scan);
 
     *blocker = file ? file->dirty : NULL;
     return !file && (!scan->doubtful ||
@@ -330,7 +379,7 @@ uint64_t order_first_awaited(struct flusher *flusher, const struct dirty_entry *
     if (!gate->order || !gate->order->gate)
         return 0;
     struct scan scan = scan_for(flusher, gate);
-    const struct order *file = scan_next(&scan, NULL);
+    const struct order *file = scan_next(&scan);
     return file ? file->dirty->ino : 0;
 }
 
@@ -346,7 +395,7 @@ void order_urge(struct flusher *flusher, const struct dirty_entry *gate, struct 
         return;
     uint64_t latest = MIN(user->latest_gate, asker->barrier_seq);
     scan.until = MAX(scan.until, latest);
-    for (struct order *file = NULL; (file = scan_next(&scan, file));)
+    for (struct order *file; (file = scan_next(&scan));)
         if (file->dirty != asker)
             waits_bequeath(asker, file->dirty);
 }

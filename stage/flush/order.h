@@ -24,12 +24,12 @@ struct order {
 
     /* Of a file */
     bool listed;
-    bool yields;        /* it needs a name that a removal frees, so no removal waits for it */
-    bool archive;       /* it may hold the files of any task */
-    bool outlasts_task; /* that changed it */
-    uint64_t reported;  /* when a barrier told of its failure, or 0 */
-    uint64_t gated_at;  /* the latest gate that it has come to for its name, or 0 */
-    TAILQ_ENTRY(order) files;
+    bool yields;              /* it needs a name that a removal frees, so no removal waits for it */
+    bool archive;             /* it may hold the files of any task */
+    bool outlasts_task;       /* that changed it */
+    uint64_t reported;        /* when a barrier told of its failure, or 0 */
+    uint64_t gated_at;        /* the latest gate that it has come to for its name, or 0 */
+    TAILQ_ENTRY(order) files; /* among its user's that are reported, or the others */
 
     /* Of a gate */
     bool gate;

@@ -109,6 +109,7 @@ struct flush_op {
     struct subdir *subdir;         /* of that, for its temporary */
     struct member *member;         /* of a tree, which includes the root */
     TAILQ_ENTRY(flush_op) running; /* or kept by a burst */
+    LIST_ENTRY(flush_op) all;
 
     enum outcome outcome;
     int error;

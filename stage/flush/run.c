@@ -1,6 +1,7 @@
 /* An op's time on its thread. */
 #include "stage/flush/burst.h"
 #include "stage/flush/pack.h"
+#include "stage/flush/refusal.h"
 #include "stage/flush/tree.h"
 
 static const char *const operations[] = {
@@ -77,6 +78,7 @@ void op_launch(struct flush_op *op)
     const char *path = op->claim.to ? op->claim.to : op->claim.from ? op->claim.from : "";
 
     dirty_op_began(flusher, dirty, op);
+    refusal_op_began(op);
     op->seq = ++flusher->seq;
     op->transfer.job.run = run;
     transfer_begin(flusher->core, &op->transfer, op->batch ? "pack" : operations[op->intent.kind],

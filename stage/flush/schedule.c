@@ -7,6 +7,7 @@
 #include "stage/flush/burst.h"
 #include "stage/flush/order.h"
 #include "stage/flush/pack.h"
+#include "stage/flush/refusal.h"
 #include "stage/flush/tree.h"
 
 /* At once: all ops, and those that no barrier of a task waits for. */
@@ -23,8 +24,10 @@ static void wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct 
 {
     tree_hurry(other->op, dirty);
     if (!failed_since(other, dirty)) {
-        if (other->state == DIRTY_RETRY)
+        if (other->state == DIRTY_RETRY) {
+            dirty_insist(other);
             dirty_queue_now(flusher, other);
+        }
         dirty_wait_for(flusher, dirty, other);
         return;
     }
@@ -35,7 +38,19 @@ static void wait_for(struct flusher *flusher, struct dirty_entry *dirty, struct 
             ? text_format("waits for another user's change: %s", strerror(-other->failure->error))
         : other->failure->inherited ? must(strdup(other->failure->text))
                                     : text_format("waits for %s: %s", path, other->failure->text);
-    dirty_fail(flusher, dirty, ++flusher->seq, other->failure->error, text, true);
+    dirty_fail(flusher, dirty, ++flusher->seq, other->failure->error, text, FAILURE_INHERITED);
+}
+
+/* `actor` has to take a step before `dirty` can. */
+static void wait_for_step(struct flusher *flusher, struct dirty_entry *dirty,
+                          struct dirty_entry *actor)
+{
+    if (actor->state != DIRTY_RUNNING) {
+        wait_for(flusher, dirty, actor);
+        return;
+    }
+    tree_hurry(actor->op, dirty);
+    dirty_wait_for_op(flusher, dirty, actor);
 }
 
 /* A gate that is overdue no longer lets the file have its delay. */
@@ -141,7 +156,7 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
     /* A failure that it has inherited may be this entry's own, and says nothing of its step. */
     bool failed = failed_since(actor, dirty) && !actor->failure->inherited;
     if (actor != dirty && (step->kind == STEP_WAIT || actor->op || failed)) {
-        wait_for(flusher, dirty, actor);
+        wait_for_step(flusher, dirty, actor);
         return;
     }
     struct dirty_entry *earlier = step->batched ? pack_in_the_way(flusher, step) : NULL;
@@ -153,6 +168,11 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
         return;
     if (!replacement_may_go(flusher, dirty, actor, step))
         return;
+    if (refusal_stops_step(flusher, actor, dirty, step)) {
+        if (actor != dirty)
+            wait_for(flusher, dirty, actor);
+        return;
+    }
     /* Whoever waits for the step also waits for the directory to be closed again. */
     if (step->kind == STEP_OPEN_UP) {
         tasks_bequeath(flusher, dirty->ino, actor->ino);
@@ -174,7 +194,7 @@ static void take_step(struct flusher *flusher, struct dirty_entry *dirty, const 
         if (actor != dirty && actor->state == DIRTY_IDLE)
             flush_review(flusher, step->ino);
     } else if (actor != dirty) {
-        wait_for(flusher, dirty, actor);
+        wait_for_step(flusher, dirty, actor);
     }
 }
 
@@ -200,6 +220,8 @@ static void advance(struct flusher *flusher, struct dirty_entry *dirty)
         return;
     }
     if (dirty->op) {
+        if (refusal_stops_op(flusher, dirty))
+            return;
         int rc = op_prepare_again(dirty->op, dirty);
         if (rc)
             dirty_refuse(flusher, dirty, rc);
@@ -217,7 +239,7 @@ static void advance(struct flusher *flusher, struct dirty_entry *dirty)
         flush_review(flusher, dirty->ino);
         return;
     }
-    dirty_set_rule(dirty, entry_rule(flusher->core, &entry).kind);
+    dirty_set_rule(flusher, dirty, entry_rule(flusher->core, &entry).kind);
     if (spilling && !space_pressure(flusher->space)) {
         dirty_queue(flusher, dirty);
         return;
@@ -250,8 +272,10 @@ static void advance_in_order(struct flusher *flusher, struct dirty_entry *dirty,
         take_step(flusher, dirty, step);
     else
         advance(flusher, dirty);
-    dirty = was_blocked ? dirty_find(flusher, ino) : NULL;
-    if (dirty && !(dirty->order && dirty->order->blocker))
+    dirty = dirty_find(flusher, ino);
+    if (dirty)
+        dirty_looked_at(dirty);
+    if (dirty && was_blocked && !(dirty->order && dirty->order->blocker))
         waits_moved(dirty);
 }
 

@@ -35,9 +35,9 @@ int flush_call_directory(struct flusher *flusher, struct call *call, uint64_t di
     struct slot slot;
 
     barrier_add(barrier, dir);
-    for (struct place place = {dir}; slot_next(flusher->cache, &place, &slot);) {
+    for (struct place place = {dir}; slot_next_pending(flusher->cache, &place, &slot);) {
         const uint64_t both[] = {slot.here, slot.there};
-        for (size_t i = 0; slot.here != slot.there && i < COUNT(both); i++) {
+        for (size_t i = 0; i < COUNT(both); i++) {
             struct dirty_entry *dirty = dirty_find(flusher, both[i]);
             if (dirty && dirty->kind != RULE_HOLD && dirty->kind != RULE_MARKER &&
                 !in_progress(flusher, both[i]))
@@ -47,36 +47,15 @@ int flush_call_directory(struct flusher *flusher, struct call *call, uint64_t di
     return barrier_start_for(barrier, call, false);
 }
 
-static bool named_within(struct flusher *flusher, uint64_t ino, const char *top)
-{
-    const struct flush_op *op = dirty_find(flusher, ino)->op;
-
-    /* A file that was removed during its first flush has no name on either side yet. */
-    if (*top && op && op->claim.to) {
-        auto_free char *path = place_path_any(flusher->cache, &op->intent.to, HERE);
-        if (path_within(path, top) || path_within(op->claim.to, top))
-            return true;
-    }
-    for (struct link link = {0}; *top && link_next(flusher->cache, ino, &link);)
-        for (enum side side = HERE; side <= THERE; side++) {
-            auto_free char *path = place_path_any(flusher->cache, &link.place, side);
-            if (path_within(path, top))
-                return true;
-        }
-    return !*top;
-}
-
 static bool concerns(const struct dirty_entry *dirty, uid_t user)
 {
     return dirty_belongs_to(dirty, user) || dirty->mixed;
 }
 
-/* Either those at and below a path, or those of a task. */
 struct direct_scope {
     struct flusher *flusher;
     struct barrier *barrier;
     const char *top;
-    const struct task *task;
 };
 
 static bool cover_if_direct(void *context, uint64_t ino)
@@ -87,9 +66,23 @@ static bool cover_if_direct(void *context, uint64_t ino)
     if (!open_info(flusher->inodes, ino).direct)
         return true;
     auto_free char *path = entry_path_any(flusher->cache, ino);
-    if (scope->task ? map_get(&scope->task->changed, ino).key : path_within(path, scope->top))
+    if (path_within(path, scope->top))
         flusher->events.covers_direct(flusher->events.context, scope->barrier, ino);
     return true;
+}
+
+static void cover_direct_files(struct direct_scope scope)
+{
+    struct flusher *flusher = scope.flusher;
+    struct map below = {0};
+
+    if (!rules_use(flusher->core->config.rules, RULE_THROUGH))
+        return;
+    if (!entries_below(flusher, ROOT, scope.top, &below))
+        open_files_each(flusher->inodes, cover_if_direct, &scope);
+    map_each (slot, &below)
+        cover_if_direct(&scope, slot->key);
+    map_clear(&below);
 }
 
 struct barrier *flush_sync(struct flusher *flusher, uid_t user, const char *path,
@@ -98,8 +91,9 @@ struct barrier *flush_sync(struct flusher *flusher, uid_t user, const char *path
     LOCKED(flusher->core);
     struct barrier *barrier = barrier_new(flusher, URGENT_SYNC);
     barrier_keep_to(barrier, user);
-    map_each (slot, &flusher->dirty) {
-        if (!concerns(slot->pointer, user) || !named_within(flusher, slot->key, path))
+    struct map within = dirty_within(flusher, path);
+    map_each (slot, &within) {
+        if (!concerns(slot->pointer, user))
             continue;
         /* It may be closed already: the kernel tells us only after close() has returned. */
         if (scope == BARRIER_CLOSED && open_info(flusher->inodes, slot->key).writers)
@@ -109,9 +103,9 @@ struct barrier *flush_sync(struct flusher *flusher, uid_t user, const char *path
         else
             barrier_join(barrier, slot->pointer);
     }
+    map_clear(&within);
     if (scope == BARRIER_ALL)
-        open_files_each(flusher->inodes, cover_if_direct,
-                        &(struct direct_scope){flusher, barrier, path});
+        cover_direct_files((struct direct_scope){flusher, barrier, path});
     uint64_t top = entry_at(flusher->cache, path);
     if (top && user == ALL_USERS)
         barrier_add(barrier, top);
@@ -201,17 +195,18 @@ int flush_others_first(struct flusher *flusher, struct call *call, uint64_t ino,
     if (!note_first(call, ino))
         return 0;
     auto_free char *top = entry_path_any(flusher->cache, ino);
+    struct map within = dirty_within(flusher, top);
     bool any = others_bear_on(flusher, call, ino);
-    map_each (slot, &flusher->dirty)
-        any = any || (is_anothers(slot->pointer, call) && named_within(flusher, slot->key, top));
-    if (!any)
-        return 0;
-    struct barrier *barrier = barrier_new(flusher, URGENT_TASK);
-    barrier_add(barrier, ino);
-    map_each (slot, &flusher->dirty)
-        if (is_anothers(slot->pointer, call) && named_within(flusher, slot->key, top))
+    map_each (slot, &within)
+        any = any || is_anothers(slot->pointer, call);
+    struct barrier *barrier = any ? barrier_new(flusher, URGENT_TASK) : NULL;
+    if (barrier)
+        barrier_add(barrier, ino);
+    map_each (slot, &within)
+        if (barrier && is_anothers(dirty_find(flusher, slot->key), call))
             barrier_add(barrier, slot->key);
-    return start_first(flusher, barrier, call);
+    map_clear(&within);
+    return barrier ? start_first(flusher, barrier, call) : 0;
 }
 
 struct barrier *flush_task_end(struct task *task)
@@ -221,10 +216,10 @@ struct barrier *flush_task_end(struct task *task)
     LOCKED(flusher->core);
     struct barrier *barrier = barrier_new(flusher, URGENT_TASK);
     barrier_keep_to(barrier, task->user);
-    map_each (slot, &task->changed)
+    map_each (slot, &task->changed) {
         barrier_add(barrier, slot->key);
-    open_files_each(flusher->inodes, cover_if_direct,
-                    &(struct direct_scope){flusher, barrier, .task = task});
+        cover_if_direct(&(struct direct_scope){flusher, barrier, ""}, slot->key);
+    }
     order_end_task(flusher, task->number, &task->changed);
     task_free(task);
     barrier_start(barrier);

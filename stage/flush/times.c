@@ -28,7 +28,7 @@ static void restore_later(struct flusher *flusher, struct dirty_entry *cause, st
     entry_put(flusher->cache, dir);
     if (fresh) {
         dirty = dirty_ensure(flusher, dir);
-        dirty_set_rule(dirty, entry_rule(flusher->core, dir).kind);
+        dirty_set_rule(flusher, dirty, entry_rule(flusher->core, dir).kind);
     }
     if (!by_call && times_alone(flusher->cache, dir))
         dirty_set_times_only(dirty);

@@ -12,25 +12,29 @@ bool flush_is_idle(const struct flusher *flusher)
 }
 
 /* A write to a file that is dirty already leaves no mark, so a log counts whenever it is. */
-static bool changed_since(const struct dirty_entry *dirty, uint64_t mark)
+static void find_changed(const struct dirty_list *list, uid_t user, uint64_t mark,
+                         struct map *found)
 {
-    if (dirty->kind == RULE_HOLD || dirty->kind == RULE_LOCAL || dirty->times_only)
-        return false;
-    return dirty->seq > mark || dirty->closed_seq > mark || dirty->kind == RULE_LOG;
+    for (const struct dirty_entry *dirty = TAILQ_LAST(list, dirty_list);
+         dirty && (dirty->touched > mark || dirty->kind == RULE_LOG);
+         dirty = TAILQ_PREV(dirty, dirty_list, of_rule))
+        if (dirty_uid(dirty) == user && !dirty->times_only &&
+            (dirty->seq > mark || dirty->closed_seq > mark || dirty->kind == RULE_LOG))
+            map_put(found, dirty->ino)->number = 1;
 }
 
 /* NULL if it would cover nothing. */
 static struct barrier *cover(struct flusher *flusher, const struct call *call, uint64_t mark)
 {
-    struct barrier *barrier = NULL;
+    struct map changed = {0};
 
-    map_each (slot, &flusher->dirty) {
-        const struct dirty_entry *dirty = slot->pointer;
-        if (dirty_uid(dirty) != (call->user ? call->user->uid : 0) || !changed_since(dirty, mark))
-            continue;
-        barrier = barrier ?: barrier_new(flusher, URGENT_TASK);
+    for (int kind = 0; kind < RULE_KINDS; kind++)
+        if (kind != RULE_HOLD && kind != RULE_LOCAL)
+            find_changed(&flusher->by_rule[kind], call->user ? call->user->uid : 0, mark, &changed);
+    struct barrier *barrier = changed.count ? barrier_new(flusher, URGENT_TASK) : NULL;
+    map_each (slot, &changed)
         barrier_add(barrier, slot->key);
-    }
+    map_clear(&changed);
     return barrier;
 }
 

@@ -407,10 +407,13 @@ int op_rename(struct stage *stage, struct call *call, uint64_t dir, const char *
         flush_renamed_over(stage->flusher, to.entry.ino);
     if (older && older != from.entry.ino && flush_is_pending(stage->flusher, older))
         flush_involved(stage->flusher, call, older);
-    if (directory || (flags & RENAME_EXCHANGE && S_ISDIR(to.entry.mode))) {
-        flush_directory_moved(stage->flusher);
+    bool other_directory = flags & RENAME_EXCHANGE && S_ISDIR(to.entry.mode);
+    if (directory)
+        flush_directory_moved(stage->flusher, from.entry.ino);
+    if (other_directory)
+        flush_directory_moved(stage->flusher, to.entry.ino);
+    if (directory || other_directory)
         misses_review(stage->inodes);
-    }
     if (from.alike && !to.alike)
         kernel_drop_name(stage->inodes, &to.place);
     if (from.rule.kind != RULE_THROUGH && to.rule.kind != RULE_THROUGH)

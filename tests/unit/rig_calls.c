@@ -10,7 +10,7 @@
 #define PIECE (64 * KIB)
 
 /* A crash leaves handles open. This shows leak checkers so. */
-static struct handle *volatile handles[1024];
+static struct handle *volatile handles[8192];
 static size_t handle_count;
 
 static void resume(struct call *call)

@@ -1,6 +1,9 @@
 /* A call costs what it touches. Work is counted in searches of the namespace and of maps, beside a
  * small pile of something else and one ten times as large.
  */
+#include <string.h>
+
+#include "stage/flush/flush.h"
 #include "tests/unit/rig.h"
 #include "util/map.h"
 #include "util/text.h"
@@ -118,11 +121,168 @@ static void a_link_costs_the_same_beside_many(void **state)
     assert_flat(add_flushed_link, 20, link_and_remove);
 }
 
+/* Depth */
+
+static void make_chain(const char *dir, int count)
+{
+    auto_free char *path = must(strdup(dir));
+
+    for (int i = 0; i < count; i++) {
+        auto_free char *above = path, *file = path_join(above, "f");
+
+        here_write(file, "x");
+        here_mkdir(path = path_join(above, "d"));
+    }
+}
+
+/* Each step has a path to walk, which is ten times as long; but no more steps are planned. */
+static void a_chain_of_directories_is_flushed_in_proportion(void **state)
+{
+    start("");
+    assert_flushes_in_proportion(make_chain, 6, 6);
+}
+
+/* Bystanders */
+
+static void add_file(int number)
+{
+    here_write(path_in("pile", number), "x");
+}
+
+static void start_with_pile(const char *rules)
+{
+    start(rules);
+    here_mkdir("pile");
+    here_mkdir("home");
+    here_mkdir("home/a");
+    here_write("home/old", "x");
+    flush_all();
+}
+
+static void rename_directory(void)
+{
+    here_rename("home/a", "home/b");
+    here_rename("home/b", "home/a");
+}
+
+static void renaming_a_directory_costs_what_is_in_it(void **state)
+{
+    start_with_pile("/pile/** hold");
+    assert_flat(add_file, 30, rename_directory);
+}
+
+static void await_success(struct barrier *barrier)
+{
+    finish_all();
+    assert_true(verdict_of(barrier).ok);
+}
+
+static void sync_one_file(void)
+{
+    here_write("home/f", "x");
+    await_success(sync_of("home/f"));
+}
+
+static void a_sync_costs_what_it_covers(void **state)
+{
+    start_with_pile("");
+    assert_flat(add_file, 30, sync_one_file);
+}
+
+static void add_flushed_file(int number)
+{
+    add_file(number);
+    flush_all();
+}
+
+static void sync_the_pile(void)
+{
+    here_write("pile/f", "x");
+    await_success(sync_of("pile"));
+}
+
+static void a_sync_of_a_large_directory_costs_what_is_pending(void **state)
+{
+    start_with_pile("");
+    for (int i = 0; i < 100; i++)
+        add_flushed_file(200 + i);
+    assert_flat(add_flushed_file, 10, sync_the_pile);
+}
+
+static void fsync_directory(void)
+{
+    static int number;
+
+    here_mkdir(path_in("pile", 900 + number++));
+    assert_int_equal(CALL(op_fsync, here_stat("pile").st_ino), 0);
+    assert_non_null(there_version(path_in("pile", 899 + number)));
+}
+
+static void fsync_of_a_directory_costs_its_new_names(void **state)
+{
+    start_with_pile("");
+    assert_flat(add_flushed_file, 20, fsync_directory);
+}
+
+static void begin_uncounted(void)
+{
+    uint64_t before = searches;
+
+    task_begin();
+    searches = before;
+}
+
+static void remove_in_a_task(void)
+{
+    begin_uncounted();
+    here_write("home/new", "x");
+    here_remove("home/old");
+    await_success(task_end());
+    begin_uncounted();
+    here_rename("home/new", "home/old");
+    await_success(task_end());
+}
+
+static void a_removal_looks_only_at_the_files_of_its_task(void **state)
+{
+    start_with_pile("");
+    assert_flat(add_file, 30, remove_in_a_task);
+}
+
+static void flush_before_unlock(void)
+{
+    struct test_call call = call_new();
+
+    core_lock(stage->core);
+    uint64_t mark = flush_mark(stage->flusher);
+    core_unlock(stage->core);
+    here_write("home/f", "x");
+    core_lock(stage->core);
+    assert_int_equal(flush_call_since(stage->flusher, &call.call, mark), PARKED);
+    core_unlock(stage->core);
+    await(&call);
+    call_finish(stage, &call.call);
+}
+
+static void an_unlock_costs_what_has_changed_under_the_lock(void **state)
+{
+    start_with_pile("");
+    assert_flat(add_file, 30, flush_before_unlock);
+    assert_not_there("pile/n000");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         RIG_TEST(links_are_flushed_in_proportion),
         RIG_TEST(a_link_costs_the_same_beside_many),
+        RIG_TEST(a_chain_of_directories_is_flushed_in_proportion),
+        RIG_TEST(renaming_a_directory_costs_what_is_in_it),
+        RIG_TEST(a_sync_costs_what_it_covers),
+        RIG_TEST(a_sync_of_a_large_directory_costs_what_is_pending),
+        RIG_TEST(fsync_of_a_directory_costs_its_new_names),
+        RIG_TEST(a_removal_looks_only_at_the_files_of_its_task),
+        RIG_TEST(an_unlock_costs_what_has_changed_under_the_lock),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
