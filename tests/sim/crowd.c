@@ -36,8 +36,9 @@ static bool make_directory(struct crowd *crowd, const char *path)
     return rc == -EEXIST || succeeded(crowd, rc, began);
 }
 
-/* It is written under another name, so that a crash leaves no file that is cut short. */
-static void write_file(struct crowd *crowd, const char *dir)
+/* It is written under another name, so that a crash leaves no file that is cut short.
+ * Returns it open, or NULL. */
+static struct file *write_file(struct crowd *crowd, const char *dir)
 {
     char *path = text_format("%s/%s-%u", dir, HOST->name, ++crowd->serial);
     auto_free char *draft = text_format("%s.draft", path);
@@ -46,11 +47,18 @@ static void write_file(struct crowd *crowd, const char *dir)
     struct file *file;
 
     if (!succeeded(crowd, sys_open(CLIENT, draft, O_WRONLY | O_CREAT | O_EXCL, &file), began))
-        return;
+        return NULL;
     int rc = sys_write(CLIENT, file, text, strlen(text), 0);
-    sys_close(CLIENT, file);
     if (succeeded(crowd, rc, began) && succeeded(crowd, sys_rename(CLIENT, draft, path, 0), began))
         crowd->paths[crowd->count++] = path;
+    return file;
+}
+
+static void close_files(struct crowd *crowd, struct file **files, unsigned count)
+{
+    for (unsigned i = 0; i < count; i++)
+        if (files[i])
+            sys_close(CLIENT, files[i]);
 }
 
 static void require_delivered(struct actor *actor)
@@ -70,16 +78,23 @@ static void step(struct actor *actor)
     auto_free char *top = text_format(CROWD_DIR "/%u", crowd->round++);
     auto_free char *common = path_join(top, "common"), *own = path_join(top, HOST->name);
     const char *const dirs[] = {top, common, own};
+    struct file *files[MANY];
 
     if (crowd->count + MANY > MOST_FILES || crowd->serial > 2 * MOST_FILES)
         return;
     if (one_in(4)) {
         for (unsigned i = 0; i < MANY; i++)
-            write_file(crowd, CROWD_DIR);
+            files[i] = write_file(crowd, CROWD_DIR);
+        /* Open files wait, however short the delay, so this finds them all at once. */
+        if (one_in(2))
+            sys_sync(CLIENT, CROWD_DIR);
+        close_files(crowd, files, MANY);
     } else if (make_directory(crowd, top) && make_directory(crowd, common) &&
                make_directory(crowd, own)) {
-        for (unsigned i = 0; i < FEW; i++)
-            write_file(crowd, PICK(dirs));
+        for (unsigned i = 0; i < FEW; i++) {
+            files[i] = write_file(crowd, PICK(dirs));
+            close_files(crowd, &files[i], 1);
+        }
     }
     if (one_in(3))
         actor_pause();
