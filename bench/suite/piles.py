@@ -38,6 +38,13 @@ class Scene:
         self.holding.callback(os.close, descriptor)
         return descriptor
 
+    def keep_open(self, descriptors: list[int]) -> None:
+        """Hands them to another process. Each program that this one starts would close them."""
+        self.holding.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE,
+                                                    pass_fds=descriptors))
+        for descriptor in descriptors:
+            os.close(descriptor)
+
     def start(self, *words: object) -> subprocess.Popen[bytes]:
         """A command of stagefs, whose input ends when the pile is let go."""
         return self.holding.enter_context(subprocess.Popen(
@@ -104,18 +111,16 @@ def links(directory: str, scene: Scene, count: int) -> None:
         os.link(scene.home / "file", scene.home / str(number))
 
 
-def open_files(flags: int, scene: Scene, count: int) -> None:
-    for number in range(count):
-        descriptor = scene.open(scene.top / f"pile/{number}", flags)
-        if flags == os.O_RDONLY:
-            os.read(descriptor, 1)
-        else:
-            os.write(descriptor, b"result")
+def open_files(flags: int, use: Callable[[int], object], scene: Scene, count: int) -> None:
+    descriptors = [os.open(scene.top / f"pile/{number}", flags) for number in range(count)]
+    for descriptor in descriptors:
+        use(descriptor)
+    scene.keep_open(descriptors)
 
 
-def locks(scene: Scene, count: int) -> None:
-    for number in range(count):
-        fcntl.flock(scene.open(scene.top / f"pile/{number}", os.O_RDONLY), fcntl.LOCK_SH)
+readers = partial(open_files, os.O_RDONLY, lambda file: os.read(file, 1))
+writers = partial(open_files, os.O_WRONLY | os.O_CREAT, lambda file: os.write(file, b"result"))
+locks = partial(open_files, os.O_RDONLY, lambda file: fcntl.flock(file, fcntl.LOCK_SH))
 
 
 def tasks(scene: Scene, count: int) -> None:
@@ -172,8 +177,8 @@ PILES = {
     "depth": Pile(10, depth, flushed=True),
     "links": Pile(300, partial(links, "home"), flushed=True),
     "local-links": Pile(300, partial(links, "scratch")),
-    "readers": Pile(300, partial(open_files, os.O_RDONLY), partial(inputs, "pile")),
-    "writers": Pile(300, partial(open_files, os.O_WRONLY | os.O_CREAT)),
+    "readers": Pile(300, readers, partial(inputs, "pile")),
+    "writers": Pile(300, writers),
     "locks": Pile(300, locks, partial(inputs, "pile")),
     "tasks": Pile(20, tasks),
     "barriers": Pile(20, barriers),
