@@ -146,7 +146,9 @@ struct lock_use {
 
 struct lock_use core_lock_use(const struct core *core);
 
-/* Sleeps without the lock until core_signal_progress() or `deadline`. Commits nothing. */
+/* Sleeps without the lock until `condition` is signalled, or `deadline`. Commits nothing. */
+void core_wait(struct core *core, pthread_cond_t *condition, int64_t deadline);
+/* The same for core_signal_progress(). */
 void core_await_progress(struct core *core, int64_t deadline);
 void core_signal_progress(struct core *core);
 

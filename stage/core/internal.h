@@ -47,9 +47,6 @@ struct core_state {
     struct users users;
 };
 
-/* Sleeps without the lock. */
-void core_wait(struct core *core, pthread_cond_t *condition, int64_t deadline);
-
 /* Resumes the calls whose deadline has come. */
 int64_t calls_expire(struct timer *timer, int64_t now);
 

@@ -23,6 +23,7 @@ struct barrier {
     int error;
     bool passing, lenient;
     struct call_list waiters;
+    pthread_cond_t ended;
     LIST_HEAD(, barrier_hold) holds; /* each counts as an entry of the wait */
 };
 
@@ -130,7 +131,7 @@ static void on_ended(struct wait *wait)
     struct barrier *barrier = barrier_of(wait);
 
     calls_wake(barrier->flusher->core, &barrier->waiters, 0);
-    core_signal_progress(barrier->flusher->core);
+    pthread_cond_broadcast(&barrier->ended);
 }
 
 /* An attempt from before the barrier does not count: the cause may have been mended since. */
@@ -181,6 +182,7 @@ struct barrier *barrier_new(struct flusher *flusher, enum urgency urgency)
                                 trace_begin(),
                                 .user = ALL_USERS,
                                 .failures = json_array()};
+    condition_init(&barrier->ended);
     if (urgency == URGENT_TASK)
         flusher->task_barrier = barrier->wait.seq;
     return barrier;
@@ -249,6 +251,7 @@ static void barrier_free(struct barrier *barrier)
     map_clear(&barrier->conflicts);
     map_clear(&barrier->dirs);
     json_decref(barrier->failures);
+    pthread_cond_destroy(&barrier->ended);
     free(barrier);
 }
 
@@ -301,7 +304,7 @@ bool flush_barrier_wait(struct barrier *barrier, int64_t timeout, struct stage_a
 
     LOCKED(flusher->core);
     while (barrier->wait.left.entries && clock_now() < deadline)
-        core_await_progress(flusher->core, deadline);
+        core_wait(flusher->core, &barrier->ended, deadline);
     /* So that the name of a conflict already shows the origin's file. */
     deadline = clock_now() + NOTICE_WAIT;
     while (!barrier->wait.left.entries && barrier->conflicts.count &&
