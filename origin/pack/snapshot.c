@@ -207,6 +207,9 @@ int snapshot_load(const struct snapshot *old, char **names, size_t count, struct
         struct archive *known =
             at < old->count && !strcmp(old->all[at]->path, path) ? old->all[at] : NULL;
         rc = open_archive(old->store, path, known, &archive);
+        /* Giving up would throw away those that were just read, and many might never all be. */
+        if (rc && !same && snapshot->count && rc != PACK_GONE && !origin_lasting(rc))
+            rc = open_archive(old->store, path, known, &archive);
         if (archive)
             PUSH(snapshot->all, snapshot->count) = archive;
         same &= archive == known;
