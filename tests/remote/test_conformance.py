@@ -7,13 +7,15 @@ import pytest
 
 from harness import random_bytes
 from harness.driver import MODES, MTIMES, SYMLINKS, WRITE, fails
-from harness.servers import KINDS, on
+from harness.servers import KINDS, on, slowly
 
 pytestmark = pytest.mark.once
 
-every_kind = on(*KINDS)
-writable = on("directory", "dav", "davs", "rclone", "apache", "xrootd", "redirector", "dcache",
-              "s3")
+# A redirector differs from the server behind it mainly in what it makes of names.
+DIRECT = [each for each in KINDS if each != "redirector"]
+WRITABLE = "directory", "dav", "davs", "rclone", "apache", "xrootd", "dcache", "s3"
+every_kind = on(*DIRECT, *slowly("redirector"))
+writable = on(*WRITABLE, *slowly("redirector"))
 XROOTD = "xrootd", "redirector", "xrootd-http"
 
 NAMES = ["a b", " lead", "trail ", "a+b", "100%", "%41", "%2F", "a#b", "a&b=c", "a?b", "a;b,c",
@@ -75,7 +77,7 @@ def test_a_read_is_tied_to_one_version(site, remote):
         assert remote.read("f") == data
 
 
-@every_kind
+@on(*KINDS)
 def test_odd_names_are_listed_and_read(site, remote):
     names = names_for(site)
     for name in names:
@@ -86,7 +88,7 @@ def test_odd_names_are_listed_and_read(site, remote):
         assert remote.read(f"{name}/{name}") == name.encode()
 
 
-@on("directory", "http", "dav", "rclone", "apache", "xrootd", "s3")
+@on("directory", "http", "dav", "rclone", "s3", *slowly("apache", "xrootd"))
 def test_a_directory_of_2500_objects(site, remote):
     site.write_many("many", 2500)
     assert set(remote.list("many")) == set(map(str, range(2500)))
@@ -283,7 +285,7 @@ def test_rename_destroys_no_directory(site, remote):
         == {path: path.encode() for path in ("f", "a/same", "b/same")}
 
 
-@writable
+@on(*WRITABLE, "redirector")
 def test_odd_names_survive_every_change(site, remote):
     names = names_for(site)
     for name in names:

@@ -232,6 +232,7 @@ def test_a_token_in_the_mount_point_is_read_before_the_mount(server, mount, work
     assert (staged / "f").read_bytes() == b"data"
 
 
+@pytest.mark.unsanitized
 def test_a_grid_user_runs_and_recovers_on_xrootd_behind_a_redirector(grid, mount, work):
     shutil.chown(shutil.copy(grid.key, "hostkey.pem"), SERVER_USER)
     os.chmod("hostkey.pem", 0o400)

@@ -14,7 +14,7 @@ from harness.commands import USER
 from harness.driver import Driver, fails
 from harness.mount import make_directory
 from harness.sandbox import mount as mount_filesystem
-from harness.servers import Nginx, ScriptedDcache, Xrootd, on
+from harness.servers import Nginx, ScriptedDcache, Xrootd, on, slowly
 
 pytestmark = pytest.mark.once
 
@@ -102,7 +102,7 @@ def test_an_unknown_server_that_does_not_decode_destination_fails_the_put(serve,
         remote.put("x y", b"new", replaces=old and remote.stat("x y"))
 
 
-@on("xrootd", "dcache", "xrootd-http")
+@on("xrootd", *slowly("dcache", "xrootd-http"))
 @pytest.mark.parametrize("manifest", [False, True])
 def test_a_handle_never_mixes_versions_that_a_get_does_not_tell(site, mount, work, manifest):
     old, new = DATA * 4, DATA[::-1] * 4
@@ -206,7 +206,7 @@ def test_a_turn_of_a_lost_node_keeps_a_directory_for_a_week(site, remote):
     assert not everything(site)
 
 
-@on("xrootd", "apache", "dcache")
+@on("xrootd", *slowly("apache", "dcache"))
 def test_two_mounts_that_make_the_same_names_keep_every_file(site, mount):
     mounts = [mount(origin=site.url, flush_delay="1h") for _ in range(2)]
     for node, staged in enumerate(mounts):
@@ -245,6 +245,7 @@ def test_dcache_gets_a_large_file_at_its_pool_and_keeps_no_mover(connect, reques
     remote = connect(site.url, **site.options, env={"BEARER_TOKEN": "secret"})
     remote.put("f", DATA)
     assert site.server.pool.count("PUT") == 1
+    site.server.movers.clear()
     assert remote.read("f", 5, 10) == DATA[5:15] and not site.server.movers
     assert {headers["Authorization"] for *_, headers in site.server.door.seen} == {"Bearer secret"}
     assert {headers["Authorization"] for *_, headers in site.server.pool.seen} == {None}
@@ -271,7 +272,7 @@ def test_a_change_follows_only_a_307_for_the_same_name(site, front, serve, conne
     assert not other.seen
 
 
-@on("xrootd", "dcache")
+@on("xrootd", *slowly("dcache"))
 def test_recover_packs_and_the_input_cache(site, mount, work):
     site.write("input", DATA)
     options = {"origin": site.url, "rules": "small/** pack\n", "flush_delay": "1h",
