@@ -47,7 +47,7 @@ void login_close(struct login *login);
 
 /* Fills in all after `first`. Files are read each time, since they are renewed while a job
  * runs. */
-int login_find(struct login *login, struct credentials *credentials, struct why *why);
+int login_find(struct login *login, struct credentials *found, struct why *why);
 void login_apply(const struct login *login, const struct credentials *credentials, CURL *handle);
 
 /* After a refusal: whether there are others by now. `demanded` if the server has said that it wants
