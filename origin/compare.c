@@ -40,37 +40,36 @@ int origin_compare(struct origin *origin, const char *path, const struct version
     return rc;
 }
 
-struct other_file {
-    struct origin *origin;
-    const char *path;
-    const struct version *version;
+struct filling {
     char *buffer;
     uint64_t offset;
 };
 
-static int fill_buffer(void *context, const void *bytes, size_t size, uint64_t offset)
+static int fill(void *context, const void *bytes, size_t size, uint64_t offset)
 {
-    const struct other_file *file = context;
+    const struct filling *filling = context;
 
-    memcpy(file->buffer + (offset - file->offset), bytes, size);
+    memcpy(filling->buffer + (offset - filling->offset), bytes, size);
     return 0;
 }
 
-static int read_other(void *context, void *buffer, size_t size, uint64_t offset)
+static int read_file(void *context, void *buffer, size_t size, uint64_t offset)
 {
-    struct other_file *file = context;
+    const struct origin_reader *reader = context;
 
-    file->buffer = buffer;
-    file->offset = offset;
-    return file->origin->ops->read(file->origin, file->path, file->version, offset, size,
-                                   fill_buffer, file);
+    return reader->origin->ops->read(reader->origin, reader->path, reader->version, offset, size,
+                                     fill, &(struct filling){buffer, offset});
+}
+
+struct origin_source origin_source_of(struct origin_reader *reader)
+{
+    return (struct origin_source){reader->version->size, read_file, NULL, reader};
 }
 
 int origin_compare_files(struct origin *origin, const char *path, const struct version *version,
                          const char *other, const struct version *other_version)
 {
-    struct other_file file = {origin, other, other_version};
+    struct origin_reader reader = {origin, other, other_version};
 
-    return origin_compare(origin, path, version,
-                          (struct origin_source){other_version->size, read_other, NULL, &file});
+    return origin_compare(origin, path, version, origin_source_of(&reader));
 }

@@ -18,7 +18,6 @@ void origin_close(struct origin *origin)
 _Thread_local const struct origin_user *origin_user;
 _Thread_local struct origin_freshness *origin_freshness;
 _Thread_local const struct version *origin_just_seen;
-_Thread_local struct origin_leeway *origin_leeway;
 _Thread_local bool origin_uncached;
 _Thread_local struct origin_sync *origin_sync_later;
 

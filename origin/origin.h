@@ -99,14 +99,6 @@ extern _Thread_local const struct origin_user *origin_user;
  * taken without a second look. At worst they are the whole of a version that came meanwhile. */
 extern _Thread_local const struct version *origin_just_seen;
 
-/* If set, this thread's stat of `path` may rely on what was learned from `since` on. It then lowers
- * `as_of` to the time that its answer is good for. Both are by clock_now(). */
-struct origin_leeway {
-    const char *path;
-    int64_t since, as_of;
-};
-extern _Thread_local struct origin_leeway *origin_leeway;
-
 /* This thread's reads go past the input cache. One that it answers is no news from the origin. */
 extern _Thread_local bool origin_uncached;
 
@@ -132,6 +124,10 @@ static inline int origin_sync_now(const struct origin_sync *sync)
 struct origin_freshness {
     int64_t since, as_of;
     bool flushing; /* the question is a step's, and not a program's */
+    /* A stat of this path, if set, may rely on a look at its directory from `directory_since` on.
+     */
+    const char *path;
+    int64_t directory_since;
 };
 
 extern _Thread_local struct origin_freshness *origin_freshness;
@@ -366,6 +362,9 @@ struct origin_ops {
     int (*abandon)(struct origin *, const char *path, const char *temporary);
     /* Optional. Makes all the changes whose result is 0 at one instant, for the cost of one. */
     int (*batch)(struct origin *, struct origin_batch *batch);
+    /* Optional. Does what an interrupted change of `path` has still to do though it shows as made.
+     * Call it before finding out how far such a change got. */
+    int (*finish)(struct origin *, const char *path);
     /* Optional. Opens the regular file with that id, for O_RDONLY, O_WRONLY or O_RDWR. */
     int (*open_direct)(struct origin *, const char *path, uint64_t id, int access,
                        struct origin_direct **file);
@@ -394,6 +393,14 @@ void origin_close(struct origin *origin);
 
 /* Adds a directory's names to a list without values. The caller frees it, also after a failure. */
 int origin_names(struct origin *origin, const char *path, struct origin_xattrs *names);
+/* A version of a regular file as a source, which borrows the reader. */
+struct origin_reader {
+    struct origin *origin;
+    const char *path;
+    const struct version *version;
+};
+
+struct origin_source origin_source_of(struct origin_reader *reader);
 /* 0 if that version of a regular file has the same bytes as the other; -ESTALE if not. */
 int origin_compare(struct origin *origin, const char *path, const struct version *version,
                    struct origin_source source);

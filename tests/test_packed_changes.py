@@ -230,11 +230,93 @@ def test_private_files_have_an_archive_of_their_own(node, origin):
     assert contents(node() / "out")["b"] == "secret2\n"
 
 
-@pytest.mark.parametrize("change", [
-    "chmod 600 out/d/f", "chmod 700 out/d", "mv out/d/f out/closed"])
-def test_what_is_made_private_leaves_the_archives_that_others_read(node, origin, change):
-    fs = node()
-    fs.exec("mkdir -p out/d; mkdir -m 700 out/closed; echo secret >out/d/f; echo public >out/g")
-    fs.exec(change)
-    assert b"public" in readable_by_others(origin) and b"secret" not in readable_by_others(origin)
-    assert_same_tree(node(), fs)
+@pytest.mark.parametrize("ours", ["mv out/a out/z", "ln out/a out/z", "chmod 755 out/a"])
+@pytest.mark.parametrize("theirs, left", [("rm out/a", []), ("echo new >out/a", ["new\n"])])
+def test_a_change_that_comes_after_its_file_was_merged_away_leaves_no_broken_name(
+        node, meter, origin, ours, theirs, left):
+    late, early = node(origin=meter), node()
+    early.exec("mkdir out; echo old >out/a")
+    late.sh(ours)
+    with meter.hold("create", "out/*") as held:
+        barrier = late.spawn("stagefs sync .")
+        held.wait()
+        early.exec(theirs)
+        stagefs("pack", origin / "out")
+    barrier.wait()
+    late.sync(status=None)
+    seen = contents(node() / "out")
+    assert sorted(set(seen.values())) == left
+    assert late.exec("find out -type f | xargs -r cat").stdout == "".join(seen.values())
+    stagefs("unpack", "--remove", origin)
+    assert contents(origin / "out") == seen
+
+
+def test_a_rename_saves_its_bytes_from_a_merge_that_has_not_seen_it(node, meter, origin):
+    late, early = node(origin=meter), node()
+    early.exec("mkdir out; echo old >out/a")
+    late.sh("mv out/a out/z")
+    with meter.hold("write", "out/.stagefs-*-a.tmp") as renaming:
+        barrier = late.spawn("stagefs sync .")
+        renaming.wait()
+        early.exec("echo new >out/a")
+        with meter.refuse("unlink", "out/stagefs-*", errno.EROFS):
+            stagefs("pack", meter.point / "out", status=1)
+        replaced = packs(origin)[:-1]
+    assert barrier.wait() == 0
+    for pack in replaced:
+        pack.unlink(missing_ok=True)
+    assert contents(node() / "out") == {"a": "new\n", "z": "old\n"}
+
+
+def test_a_rename_beside_the_removal_of_packed_files_loses_nothing(node, meter, origin):
+    populate(origin, {"out/a": "a"})
+    stagefs("pack", origin / "out")
+    fs = node(origin=meter)
+    fs.sh("mv out/a out/z")
+    with meter.hold("rename link", "out/z") as renaming:
+        barrier = fs.spawn("stagefs sync .")
+        renaming.wait()
+        assert "z" not in ordinary(origin) and "a" in contents(node() / "out")
+        stagefs("unpack", "--into", origin / "packed", origin / "out")
+        assert contents(origin / "packed") == {"a": "a"}
+        (origin / "out/a").unlink()
+    assert barrier.wait() == 0
+    assert contents(node() / "out") == {"z": "a"}
+
+
+def test_a_user_over_quota_is_told_how_to_free_space(node, meter, origin, work):
+    fs = node(origin=meter)
+    fs.exec(f"{START}; {LARGE} >large")
+    with meter.refuse("create write mkdir", "*", errno.EDQUOT):
+        fs.sh("rm out/a")
+        assert f"stagefs unpack --remove --into DIR {meter}/out" in fs.sync(status=1).stderr
+        fs.sh("rm out/large")
+        fs.sync(status=1)
+        assert ordinary(origin) == set()
+        stagefs("unpack", "--remove", "--into", work / "elsewhere", meter.point / "out")
+        assert contents(origin / "out") == {} and contents(work / "elsewhere")["d/c"] == "c\n"
+
+
+@pytest.mark.parametrize("first", ["chmod", "file"])
+def test_a_directory_that_becomes_ordinary_beside_a_chmod_gets_the_new_mode(node, meter, origin,
+                                                                            first):
+    late, early = node(origin=meter), node()
+    early.exec(START)
+    scripts = {"chmod": "chmod 775 out/d", "file": f"{LARGE} >out/d/large"}
+    late.sh(scripts["file" if first == "chmod" else "chmod"])
+    with meter.hold("mkdir" if first == "chmod" else "create", "out/*") as held:
+        barrier = late.spawn("stagefs sync .")
+        held.wait()
+        early.exec(scripts[first])
+    assert barrier.wait() == 0
+    assert stat.S_IMODE((origin / "out/d").stat().st_mode) == 0o775
+
+
+def test_a_file_that_moves_out_loses_its_old_name_once_there_is_room(node, meter, origin):
+    fs = node(origin=meter)
+    fs.exec(START)
+    fs.sh("mv out/a a")
+    with meter.refuse("create", "out/*", errno.EDQUOT):
+        assert "Disk quota exceeded" in fs.sync(status=1).stderr
+    fs.sync()
+    assert (origin / "a").read_text() == "a\n" and "a" not in contents(node() / "out")

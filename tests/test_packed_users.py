@@ -50,3 +50,32 @@ def test_a_large_file_gets_into_a_tree_that_is_read_only_above_it(team):
     ann.exec("mkdir -p out/a/b; chmod 555 out/a")
     ann.exec("head -c 2M /dev/zero >out/a/b/large")
     assert bob.exec("stat -c %a out/a; wc -c <out/a/b/large").stdout == "2555\n2097152\n"
+
+
+@pytest.mark.parametrize("ordinary", [False, True])
+@pytest.mark.parametrize("change, undo", [
+    ("chmod 755 d/open", "chmod 775 d/open"), ("chmod 750 d", "chmod 755 d"),
+    ("chgrp ann d/open", "chgrp team d/open"), ("mv d closed", "mv closed/d .")])
+def test_a_directory_with_a_colleagues_files_is_not_closed(team, origin, change, undo, ordinary):
+    ann, bob, _ = team
+    ann.exec("mkdir -m 700 out/closed; mkdir out/d; mkdir -m 775 out/d/open")
+    if ordinary:
+        ann.exec("head -c 2M /dev/zero >out/d/open/large")
+    bob.exec("echo b >out/d/open/b")
+    ann.exec("ls -lR out")
+    ann.sh(change, cwd="out")
+    assert "cannot be closed, as the pack out/stagefs-" in ann.sync(status=1).stderr
+    assert bob.exec("cat out/d/open/b").stdout == "b\n"
+    ann.sh(undo, cwd="out")
+    ann.sync()
+
+    ann.exec("cp -r out/d out/copy; rm -r out/d; chmod 700 out/copy")
+    assert ann.exec("cat out/copy/open/b").stdout == "b\n"
+
+
+def test_a_directory_is_closed_as_far_as_its_colleagues_files_allow(team):
+    ann, bob, _ = team
+    ann.exec("mkdir -m 777 out/open out/hers; echo h >out/hers/h")
+    bob.exec("echo b >out/open/b")
+    ann.exec("chmod 775 out/open; chmod 700 out/hers; mv out/open out/moved")
+    assert bob.exec("echo c >out/moved/c; cat out/moved/*").stdout == "b\nc\n"

@@ -276,17 +276,17 @@ static int64_t refresh_note(uint64_t key, int64_t began)
 /* A task has just asked about each directory on its way, and a scan about one for its last name. */
 static int refresh_unless_recent(const struct dir_name *at)
 {
-    struct origin_leeway *leeway = origin_leeway;
+    struct origin_freshness *freshness = origin_freshness;
     struct origin_stat parent;
 
-    if (!at->dir->nfs || !leeway || strcmp(leeway->path, at->path) ||
+    if (!at->dir->nfs || !freshness || !freshness->path || strcmp(freshness->path, at->path) ||
         dir_name_fstat(at, at->parent, REMEMBERED, &parent))
         return dir_name_refresh(at);
     size_t length = at->name == at->path ? 0 : at->name - at->path - 1;
     uint64_t key = refresh_key(at->dir, at->path, length, parent.version.id);
     int64_t latest = refresh_note(key, INT64_MIN), now = clock_now();
-    if (latest != INT64_MIN && latest >= leeway->since) {
-        leeway->as_of = MIN(leeway->as_of, latest);
+    if (latest != INT64_MIN && latest >= freshness->directory_since) {
+        freshness->as_of = MIN(freshness->as_of, latest);
         return 0;
     }
     int rc = dir_name_refresh(at);

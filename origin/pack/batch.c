@@ -18,6 +18,7 @@ struct change {
     const struct version *expected;
     struct pack_entry *entry;
     struct record **record;
+    int (*give_name)(const struct change *change, struct spot *from, struct spot *to);
 };
 
 static bool holds_other_than(const struct spot *spot, const struct version *expected)
@@ -95,118 +96,65 @@ static int make_directory(const struct change *change, struct spot *spot)
 }
 
 /* Finds the source of a link or rename. That may add to the batch, so `to` is found again. */
-static int find_source(const struct change *change, struct spot *from, struct spot *to)
+static int with_source(const struct change *change, struct spot *to)
 {
+    auto_spot from = {0};
     int rc =
-        spot_claim(change->batch, change->from, from) ?: spot_find(change->batch, to->path, to);
+        spot_claim(change->batch, change->from, &from) ?: spot_find(change->batch, to->path, to);
 
-    if (rc < 0 || !from->item)
+    if (rc < 0 || !from.item)
         return rc ?: -ENOENT;
-    return path_within(to->path, from->path) ? -EINVAL : 0;
+    return path_within(to->path, from.path) ? -EINVAL : change->give_name(change, &from, to);
 }
 
-static int make_link(const struct change *change, struct spot *to)
+static int make_link(const struct change *change, struct spot *from, struct spot *to)
 {
     struct pack_batch *batch = change->batch;
-    auto_spot from = {0};
-    int rc = find_source(change, &from, to);
+    struct record record = from->item->record;
 
-    if (rc < 0)
-        return rc;
-    struct record record = from.item->record;
     if (record_is_directory(&record) || !batch_owns(batch, &record))
         return -EPERM;
     if (holds_other_than(to, change->expected))
         return -ESTALE;
-    rc = spot_carry(batch, from.item->archive, to, &record)
-             ?: spot_carry(batch, from.item->archive, &from, &record);
+    int rc = spot_carry(batch, from->item->archive, to, &record)
+                 ?: spot_carry(batch, from->item->archive, from, &record);
     if (rc < 0)
         return rc;
-    batch->readers &= spot_readers(batch, to, &record) & spot_readers(batch, &from, &record);
+    batch->readers &= spot_readers(batch, to, &record) & spot_readers(batch, from, &record);
     record.flags |= RECORD_LINKED;
-    if (!(from.item->record.flags & RECORD_LINKED))
-        spot_replace(batch, &from, &record);
+    if (!(from->item->record.flags & RECORD_LINKED))
+        spot_replace(batch, from, &record);
     spot_replace(batch, to, &record);
     return 0;
 }
 
-static bool has_guests(const struct snapshot *snapshot, uint32_t owner)
-{
-    for (size_t i = 0; i < snapshot->count; i++)
-        if (author_of(snapshot->all[i]) && author_of(snapshot->all[i]) != owner)
-            return true;
-    return false;
-}
-
-static bool others_reach(const struct walk *walk)
-{
-    for (size_t i = 1; i < walk->depth; i++)
-        if (!(walk->steps[i].rights.mode & (S_IXGRP | S_IXOTH)))
-            return false;
-    return true;
-}
-
-static int move(const struct change *change, struct spot *to)
+static int move(const struct change *change, struct spot *from, struct spot *to)
 {
     struct pack_batch *batch = change->batch;
-    auto_spot from = {0};
-    int rc = find_source(change, &from, to);
+    struct record record = from->item->record;
 
-    if (rc < 0)
-        return rc;
-    struct record record = from.item->record;
     if (holds_other_than(to, change->expected))
         return -EEXIST;
-    if (record_is_directory(&record))
-        rc = batch_owns(batch, &record) ? spot_count_move(&from, from.item, &record) : -EPERM;
-    else
-        rc = spot_carry(batch, from.item->archive, to, &record);
+    int rc = spot_may_close(from, to, &record, own(batch)->uid);
     if (rc < 0)
         return rc;
-    if (record_is_directory(&record) && has_guests(batch->snapshot, record.uid) &&
-        others_reach(&from.walk))
-        record.flags |= RECORD_REACHED;
-    batch->readers &= spot_readers(batch, to, &record) & spot_readers(batch, &from, &record);
-    spot_replace(batch, &from, NULL);
+    if (record_is_directory(&record))
+        rc = batch_owns(batch, &record) ? spot_count_move(from, from->item, &record) : -EPERM;
+    else
+        rc = spot_carry(batch, from->item->archive, to, &record);
+    if (rc < 0)
+        return rc;
+    batch->readers &= spot_readers(batch, to, &record) & spot_readers(batch, from, &record);
+    spot_replace(batch, from, NULL);
     spot_replace(batch, to, &record);
     return 0;
 }
 
-static int find_guest(void *context, struct group *group)
+static void apply_attrs(const struct pack_batch *batch, const struct origin_attrs *attrs,
+                        struct record *record)
 {
-    array_each (row, group->rows, group->count)
-        if (author_of(row->archive) && author_of(row->archive) != *(uint32_t *)context)
-            return 1;
-    return 0;
-}
-
-/* What others have put in a directory must not vanish when it is closed to them. */
-static int keep_grants(const struct pack_batch *batch, uint32_t new_mode, struct record *record)
-{
-    const struct snapshot *snapshot = batch->snapshot;
-    const uint32_t taken = record->mode & ~new_mode;
-    int rc = 0;
-
-    if (!has_guests(snapshot, record->uid))
-        return 0;
-    for (size_t i = 0; i < snapshot->count; i++)
-        rc |= snapshot->all[i]->unreadable;
-    if (!rc && taken & (S_IWGRP | S_IWOTH))
-        rc = scan(snapshot, NULL, (struct range){record->object, "", RANGE_PREFIX}, find_guest,
-                  &record->uid);
-    record->granted |= taken & (S_IXGRP | S_IXOTH | (rc > 0 ? S_IWGRP | S_IWOTH : 0));
-    return rc < 0 ? rc : 0;
-}
-
-static int apply_attrs(const struct pack_batch *batch, const struct origin_attrs *attrs,
-                       struct record *record)
-{
-    int rc = 0;
-
-    if (record_is_directory(record)) {
+    if (record_is_directory(record))
         record->kind = RECORD_DIRECTORY;
-        rc = attrs->set & ORIGIN_SET_MODE ? keep_grants(batch, attrs->mode, record) : 0;
-    }
     if (attrs->set & ORIGIN_SET_MODE && !S_ISLNK(record->mode))
         record->mode = (record->mode & S_IFMT) | (attrs->mode & ALLPERMS);
     if (attrs->set & ORIGIN_SET_MTIME)
@@ -215,7 +163,6 @@ static int apply_attrs(const struct pack_batch *batch, const struct origin_attrs
         record->uid = own(batch)->uid ?: attrs->uid;
         record->gid = attrs->gid;
     }
-    return rc;
 }
 
 static int set_attrs(const struct change *change, struct spot *spot)
@@ -229,12 +176,15 @@ static int set_attrs(const struct change *change, struct spot *spot)
     struct record record = *old;
     if (!batch_owns(batch, old))
         return record_is_directory(old) && change->attrs->set == ORIGIN_SET_MTIME ? 0 : -EPERM;
-    int rc = apply_attrs(batch, change->attrs, &record);
+    apply_attrs(batch, change->attrs, &record);
     /* Its records would no longer count, as they are in packs of the former owner's. */
     if (record_is_directory(old) && record.uid != old->uid && old->uid &&
-        has_guests(batch->snapshot, 0))
+        snapshot_has_others(batch->snapshot, 0))
         return why_set(origin_detail(), -EPERM,
                        "a directory in a user's pack cannot be given away");
+    int rc = change->attrs->set & (ORIGIN_SET_MODE | ORIGIN_SET_OWNER)
+                 ? spot_may_close(spot, spot, &record, own(batch)->uid)
+                 : 0;
     if (rc == 0 && old->flags & RECORD_LINKED)
         rc = aliases_find(&spot->walk, old->object, &links);
     rc = rc ?: spot_carry(batch, spot->item->archive, spot, &record);
@@ -286,7 +236,7 @@ static int adopt(const struct change *change, struct spot *spot)
         record = spot->item->record;
         if (!batch_owns(batch, &record) && !(record.flags & RECORD_IMPLIED))
             return -EPERM;
-        rc = apply_attrs(batch, &attrs, &record);
+        apply_attrs(batch, &attrs, &record);
     } else if (S_ISDIR(version->mode)) {
         rc = choose_directory_id(spot, &record.object);
     } else {
@@ -400,13 +350,15 @@ int pack_batch_mkdir(struct pack_batch *batch, const char *path, const struct or
 int pack_batch_link(struct pack_batch *batch, const char *from, const char *to,
                     const struct version *replaces, struct pack_entry *entry)
 {
-    return perform((struct change){batch, make_link, to, from, .expected = replaces, entry});
+    return perform((struct change){batch, with_source, to, from, .expected = replaces, entry,
+                                   .give_name = make_link});
 }
 
 int pack_batch_rename(struct pack_batch *batch, const char *from, const char *to,
                       const struct version *replaces, struct pack_entry *entry)
 {
-    return perform((struct change){batch, move, to, from, .expected = replaces, entry});
+    return perform((struct change){batch, with_source, to, from, .expected = replaces, entry,
+                                   .give_name = move});
 }
 
 int pack_batch_setattr(struct pack_batch *batch, const char *path, const struct origin_attrs *attrs,
@@ -425,6 +377,11 @@ int batch_adopt(struct pack_batch *batch, const char *path, const struct version
 {
     return perform((struct change){batch, adopt, path, .bytes = target, .expected = version,
                                    .record = record});
+}
+
+void pack_batch_withdraws(struct pack_batch *batch)
+{
+    batch->overlay.archive.footer.withdrawals = 1;
 }
 
 int pack_batch_finish(struct pack_batch *batch, uint32_t *mode)

@@ -46,6 +46,10 @@ int batch_gather(struct pack_view *view, uint32_t uid, uint32_t gid, struct pack
 int batch_adopt(struct pack_batch *batch, const char *path, const struct version *version,
                 const char *target, struct record **record);
 
+/* guests.c: -EPERM if other users' packs forbid that the spot's item becomes `record` at `to`. */
+int spot_may_close(struct spot *spot, const struct spot *to, const struct record *record,
+                   uint32_t user);
+
 /* spot.c */
 
 /* Which of S_IRGRP and S_IROTH an archive of group `gid` may have, if it holds a file with these

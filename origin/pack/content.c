@@ -1,6 +1,7 @@
 /* A file's bytes, from whichever pack has them by now. */
 #include <string.h>
 #include <sys/param.h>
+#include <sys/stat.h>
 
 #include "origin/pack/view.h"
 #include "util/text.h"
@@ -19,8 +20,8 @@ static int find_in(struct archive *archive, struct pack_ref content, struct row 
 }
 
 /* Packs that a merge has replaced come last: they are about to go, but may have what it dropped. */
-int content_find(const struct snapshot *snapshot, uint32_t author, struct pack_ref content,
-                 struct row *found)
+static int search(const struct snapshot *snapshot, uint32_t author, struct pack_ref content,
+                  struct row *found)
 {
     int rc = 0;
 
@@ -34,6 +35,35 @@ int content_find(const struct snapshot *snapshot, uint32_t author, struct pack_r
             (archive->footer.id == content.pack || archive_includes(archive, content.pack)))
             rc = find_in(archive, content, found);
     }
+    return rc;
+}
+
+bool record_borrows(const struct record *record, const struct archive *archive)
+{
+    return S_ISREG(record->mode) && record->size && record->content.pack != archive->footer.id &&
+           !archive->footer.include_count;
+}
+
+int content_was_dropped(const struct snapshot *snapshot, uint32_t author, struct pack_ref content)
+{
+    struct row found;
+
+    for (size_t i = 0; i < snapshot->merged_count; i++)
+        if (author_of(snapshot->merged[i]) == author &&
+            archive_includes(snapshot->merged[i], content.pack)) {
+            int rc = search(snapshot, author, content, &found);
+            auto_free struct record *record = found.record;
+
+            return rc ?: !record;
+        }
+    return 0;
+}
+
+int content_find(const struct snapshot *snapshot, uint32_t author, struct pack_ref content,
+                 struct row *found)
+{
+    int rc = search(snapshot, author, content, found);
+
     if (rc || found->record)
         return rc;
     if (snapshot->fault)

@@ -21,7 +21,7 @@
 #define FIELDS(X) \
     X(parent) X(kind) X(self.number) X(content.number) X(size) X(offset) X(sum) X(object) \
     X(stamp) X(mtime) X(mode) X(extra_size) X(flags) X(self.pack) X(content.pack) X(written) \
-    X(replaces.pack) X(replaces.number) X(uid) X(gid) X(granted) X(moves)
+    X(replaces.pack) X(replaces.number) X(uid) X(gid) X(moves)
 /* clang-format on */
 
 static const struct record no_record;

@@ -35,7 +35,6 @@ enum record_flag {
     RECORD_LINKED = 1 << 0,   /* the file may have other names */
     RECORD_BY_CLOCK = 1 << 1, /* from a pack of format 1 */
     RECORD_IMPLIED = 1 << 2,
-    RECORD_REACHED = 1 << 3, /* the directory has come from where other users could get to it */
 };
 
 #define ALIAS_NAME "/a"
@@ -49,8 +48,7 @@ struct record {
 
     uint32_t kind, flags;
     uint32_t mode, uid, gid;
-    uint32_t granted; /* of a directory: earlier permissions, under which others wrote in it */
-    uint32_t moves;   /* of a directory: how often it was renamed */
+    uint32_t moves; /* of a directory: how often it was renamed */
     struct pack_ref self, replaces, content;
     int64_t written; /* by the writer's clock; it only breaks ties */
     int64_t mtime;
@@ -127,6 +125,7 @@ struct footer {
     uint64_t part, parts; /* a merge may write several archives; part 0 comes last */
     uint64_t depth;       /* above that of every pack that its writer had seen */
     uint64_t moved;       /* whether it names a directory that was renamed */
+    uint64_t withdrawals; /* 1 if it closes what older packs show; of a merge, their sum */
     uint64_t start, size; /* of the index in the archive, with this footer */
     uint64_t height, root, root_size, root_sum;
     uint64_t includes, include_count, include_sum; /* the sorted ids of the packs it replaces */

@@ -91,10 +91,10 @@ static int load_packed(const struct merge *merge, struct kept *kept, void **byte
 
     if (rc != -ESTALE)
         return rc;
-    log_warning("%s is dropped: it was renamed or changed on one node while another removed its "
-                "bytes",
-                path);
-    return 0;
+    rc = content_was_dropped(merge->own, own(merge->batch)->uid, kept->record->content);
+    if (!rc)
+        log_warning("%s is dropped: the pack that held its bytes is missing", path);
+    return MIN(rc, 0);
 }
 
 static int write_record(struct run *run, struct part *part, struct kept *kept, void **bytes)
@@ -153,7 +153,8 @@ static int write_part(struct run *run, struct part *part)
     const struct footer footer = {.id = merge->batch->overlay.archive.footer.id,
                                   .part = part - run->parts,
                                   .parts = run->count,
-                                  .depth = merge->batch->snapshot->depth + 1};
+                                  .depth = merge->batch->snapshot->depth + 1,
+                                  .withdrawals = merge->withdrawals};
     int rc = output_open(&part->output, merge->own, part->audience, &footer);
 
     for (struct kept *next = part->first; next < part->end && !rc;)
@@ -237,7 +238,7 @@ static int needs_replaced_bytes(const struct snapshot *own_packs, struct archive
     for (; rc > 0; rc = cursor_next(&cursor)) {
         struct row found;
 
-        if (!S_ISREG(cursor.record.mode) || !cursor.record.size)
+        if (!record_borrows(&cursor.record, archive))
             continue;
         rc = content_find(own_packs, author_of(archive), cursor.record.content, &found);
         free(found.record);
@@ -247,6 +248,34 @@ static int needs_replaced_bytes(const struct snapshot *own_packs, struct archive
             return 1;
     }
     return rc;
+}
+
+static bool has_replaced(const struct snapshot *own_packs)
+{
+    for (size_t i = 0; i < own_packs->count; i++)
+        if (snapshot_covers(own_packs, own_packs->all[i]))
+            return true;
+    return false;
+}
+
+static int replaced_are_needed(const struct snapshot *own_packs)
+{
+    const size_t count = has_replaced(own_packs) ? own_packs->active_count : 0;
+    int rc = 0;
+
+    for (size_t i = 0; i < count && !rc; i++)
+        if (!own_packs->active[i]->footer.include_count)
+            rc = needs_replaced_bytes(own_packs, own_packs->active[i]);
+    return rc;
+}
+
+/* Of two merges that have run at once, one may show again what the other has withdrawn. */
+static bool merges_disagree(const struct snapshot *own_packs)
+{
+    for (size_t i = 1; i < own_packs->merged_count; i++)
+        if (own_packs->merged[i]->footer.withdrawals != own_packs->merged[0]->footer.withdrawals)
+            return true;
+    return false;
 }
 
 static int remove_replaced(void *context, struct snapshot *snapshot)
@@ -260,10 +289,8 @@ static int remove_replaced(void *context, struct snapshot *snapshot)
     auto_free struct archive **order = snapshot_removal_order(own_packs);
     int rc = own_packs->fault ? why_set(origin_detail(), -EIO, "%s", own_packs->fault) : 0;
 
-    for (size_t i = 0; i < own_packs->active_count && !rc; i++)
-        if (own_packs->active[i]->footer.id != merge->batch->overlay.archive.footer.id)
-            rc = needs_replaced_bytes(own_packs, own_packs->active[i]);
-    run->incomplete = rc > 0;
+    rc = rc ?: replaced_are_needed(own_packs);
+    run->incomplete = rc > 0 || merges_disagree(own_packs);
     for (size_t i = 0; i < own_packs->count && !rc; i++)
         if (archive_includes(&ours, order[i]->footer.id) && snapshot_covers(own_packs, order[i])) {
             rc = origin->ops->remove(origin, order[i]->path, S_IFREG, NULL);
@@ -328,4 +355,31 @@ int merge_run(struct merge *merge)
 int pack_merge(struct pack_view *view)
 {
     return merge_packs(view, &(struct merge){0});
+}
+
+static int is_unsettled(void *context, struct snapshot *snapshot)
+{
+    const bool withdrawals = *(const bool *)context;
+
+    if (!withdrawals && !has_replaced(snapshot))
+        return 0;
+    struct snapshot *own_packs =
+        snapshot_of_author(snapshot, merge_author(snapshot->store->origin));
+    int rc = withdrawals && merges_disagree(own_packs);
+
+    for (size_t i = 0; i < own_packs->count && withdrawals && !rc; i++) {
+        const struct footer *footer = &own_packs->all[i]->footer;
+
+        rc = footer->withdrawals && (!footer->include_count || has_replaced(own_packs));
+    }
+    rc = rc ?: replaced_are_needed(own_packs);
+    snapshot_unref(own_packs);
+    return rc;
+}
+
+int pack_settle(struct pack_view *view, bool withdrawals)
+{
+    int rc = view_run(view, is_unsettled, &withdrawals);
+
+    return rc > 0 ? pack_merge(view) : rc;
 }

@@ -51,6 +51,7 @@ struct merge {
     size_t count;
     uint64_t *includes;
     size_t include_count;
+    uint64_t withdrawals;
     struct map directories;
     bool needed; /* the result would differ from what is there */
 

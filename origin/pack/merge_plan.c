@@ -35,7 +35,9 @@ static void gather_includes(struct merge *merge)
         for (size_t j = 0; j < archive->footer.include_count; j++)
             PUSH(merge->includes, merge->include_count) = archive->includes[j];
         merge->needed |= archive->footer.id != merge->own->active[0]->footer.id ||
-                         archive->footer.format != PACK_FORMAT;
+                         archive->footer.format != PACK_FORMAT ||
+                         (archive->footer.withdrawals && !archive->footer.include_count);
+        merge->withdrawals += archive->footer.part ? 0 : archive->footer.withdrawals;
     }
     for (size_t i = 0; i < merge->own->count; i++)
         merge->needed |= snapshot_covers(merge->own, merge->own->all[i]);

@@ -5,6 +5,7 @@ origin_sources += files(
   'busy.c',
   'content.c',
   'format.c',
+  'guests.c',
   'merge.c',
   'merge_plan.c',
   'output.c',

@@ -93,6 +93,11 @@ int pack_readlink(struct pack_view *view, const char *path, char **target);
  * dropped them. Their neighbours are fetched too, and more of them while reads go forward. */
 int pack_read(struct pack_view *view, const struct pack_entry *entry, uint64_t offset,
               uint64_t size, origin_sink_fn *sink, void *context);
+/* 1 if a merge has dropped them. A name that was given to them too late is then not shown. */
+int pack_was_dropped(struct pack_view *view, struct pack_entry entry);
+/* -EPERM if the member may not get that mode and owner, since other users' packs would go on
+ * showing it, or their records in it would cease to count. Batches refuse the same. */
+int pack_may_close(struct pack_view *view, const char *path, const struct version *version);
 
 /* Batches. Each change is checked against the view as it was at the batch's start, with the batch's
  * earlier changes, and gives the errors of the origin's call of that name. One that fails leaves
@@ -124,6 +129,9 @@ int pack_batch_rename(struct pack_batch *batch, const char *from, const char *to
 int pack_batch_setattr(struct pack_batch *batch, const char *path, const struct origin_attrs *attrs,
                        struct pack_entry *entry);
 int pack_batch_remove(struct pack_batch *batch, const char *path, const struct version *seen);
+/* It closes something to others that older packs let them read. The pack says so until a merge has
+ * removed those. */
+void pack_batch_withdraws(struct pack_batch *batch);
 /* Ends the archive, and gives the mode that it must have: others may read it only if they may read
  * all that it holds. So keep private files out of a batch that others should see. The caller then
  * puts it in the top, under a pack_name(). Putting it twice does no harm, even after a merge. */
@@ -133,6 +141,9 @@ void pack_batch_free(struct pack_batch *batch);
 /* Rewrites this thread's user's packs without what is dead, as one archive for each set of readers,
  * which it only ever narrows. It is safe beside readers, writers and other merges. */
 int pack_merge(struct pack_view *view);
+/* The same, but only if one of them needs bytes that another merge is about to remove; and with
+ * `withdrawals`, if one that withdraws something still waits for that. */
+int pack_settle(struct pack_view *view, bool withdrawals);
 
 /* `stagefs pack`: the same for the origin's root, with its ordinary files. Faults are logged and
  * counted. Root acts as the directory's owner, and threads are left running, so call it once. */

@@ -20,7 +20,7 @@ static struct step *here(const struct walk *walk)
 }
 
 /* The group of an archive is one that its owner is in. */
-static bool grants(const struct rights *rights, const struct archive *archive, uint32_t others_bit)
+bool rights_grant(const struct rights *rights, const struct archive *archive, uint32_t others_bit)
 {
     return author_of(archive) == rights->uid || rights->mode & others_bit ||
            (rights->mode & others_bit << 3 && archive->st.version.gid == rights->gid);
@@ -31,13 +31,10 @@ bool walk_allows(const struct walk *walk, const struct archive *archive)
 {
     if (walk->depth == 1 || !author_of(archive) || author_of(archive) == here(walk)->rights.uid)
         return true;
-    for (size_t i = walk->depth; --i;) {
-        if (!grants(&walk->steps[i].rights, archive, S_IXOTH))
+    for (size_t i = walk->depth; --i;)
+        if (!rights_grant(&walk->steps[i].rights, archive, S_IXOTH))
             return false;
-        if (walk->steps[i].record->flags & RECORD_REACHED)
-            break;
-    }
-    return grants(&here(walk)->rights, archive, S_IWOTH);
+    return rights_grant(&here(walk)->rights, archive, S_IWOTH);
 }
 
 static void drop_forbidden(const struct walk *walk, struct group *group)
@@ -69,7 +66,6 @@ static struct record vouched(const struct walk *walk, const struct row *row)
     struct record record = *row->record;
 
     record.mode &= S_IFMT | ALLPERMS;
-    record.granted &= S_IRWXG | S_IRWXO;
     record.uid = owner_of(row->record, row->archive);
     if (!has_owners)
         record.gid = archive->gid;
@@ -87,8 +83,8 @@ static struct record vouched(const struct walk *walk, const struct row *row)
 static bool welcomes(const struct record *directory, const struct archive *archive)
 {
     return !author_of(archive) ||
-           grants(&(struct rights){directory->mode, directory->uid, directory->gid}, archive,
-                  S_IWOTH);
+           rights_grant(&(struct rights){directory->mode, directory->uid, directory->gid}, archive,
+                        S_IWOTH);
 }
 
 /* Whether both can be shown as one. */
@@ -139,7 +135,6 @@ static void combine(struct item *item, const struct record *record, struct archi
     if (before.flags & RECORD_IMPLIED || before.uid != record->uid)
         return;
     shown->mode = (before.mode & record->mode) | ((before.mode | record->mode) & S_ISVTX);
-    shown->granted = before.granted | record->granted;
     if (record_is_directory(record)) {
         shown->mtime = MAX(before.mtime, record->mtime);
         shown->moves = MAX(before.moves, record->moves);
@@ -187,10 +182,22 @@ static bool is_ruled_out(const struct group *group, const struct row *row)
     return false;
 }
 
+/* 1 for a rename, link or new attribute that has come too late: its node had not seen the file go,
+ * and a merge has dropped the bytes. */
+static int row_is_void(const struct snapshot *snapshot, const struct row *row)
+{
+    return record_borrows(row->record, row->archive)
+               ? content_was_dropped(snapshot, author_of(row->archive), row->record->content)
+               : 0;
+}
+
 static int show(struct walk *walk, struct group *group, struct row *row)
 {
     struct item item = {vouched(walk, row), row->archive};
+    int dropped = row_is_void(walk->snapshot, row);
 
+    if (dropped)
+        return MIN(dropped, 0);
     for (size_t i = 0; i < group->item_count; i++)
         if (agree(&group->items[i], &item.record, row->archive)) {
             combine(&group->items[i], &item.record, row->archive);
@@ -272,8 +279,6 @@ static int heed_ordinary(struct snapshot *snapshot, struct step *step)
     step->ordinary = known->mode;
     if (step->ordinary)
         step->rights = *known;
-    if (step->ordinary && known->uid == step->record->uid)
-        step->rights.mode |= step->record->granted;
     return 0;
 }
 
@@ -284,7 +289,7 @@ int walk_enter(struct walk *walk, const struct group *group, const struct item *
                         path_join(here(walk)->path, item->name),
                         record->object,
                         author_of(item->archive),
-                        {record->mode | record->granted, record->uid, record->gid}};
+                        {record->mode, record->uid, record->gid}};
     int rc = here(walk)->ordinary ? heed_ordinary(walk->snapshot, &step) : 0;
 
     array_each (row, group->rows, group->count)
@@ -390,20 +395,12 @@ int walk_find(struct walk *walk, const char *name, struct group *group, const st
     return MIN(rc, 0);
 }
 
-static bool has_other_authors(const struct snapshot *snapshot, uint32_t author)
-{
-    for (size_t i = 0; i < snapshot->active_count; i++)
-        if (author_of(snapshot->active[i]) != author)
-            return true;
-    return false;
-}
-
 int walk_to(struct walk *walk, const char *path, size_t length)
 {
     const struct snapshot *snapshot = walk->snapshot;
     auto_free char *copy = must(strndup(path, length));
     uint32_t writer = walk->overlay ? author_of(&walk->overlay->archive) : 0;
-    bool by_guest = writer && has_other_authors(snapshot, writer);
+    bool by_guest = writer && snapshot_has_others(snapshot, writer);
     int rc = 0;
 
     walk_clear(walk);

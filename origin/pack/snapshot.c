@@ -133,6 +133,14 @@ struct snapshot *snapshot_of_author(const struct snapshot *whole, uint32_t autho
     return made;
 }
 
+bool snapshot_has_others(const struct snapshot *snapshot, uint32_t author)
+{
+    for (size_t i = 0; i < snapshot->count; i++)
+        if (author_of(snapshot->all[i]) != author)
+            return true;
+    return false;
+}
+
 static int open_archive(struct pack_store *store, const char *path, struct archive *old,
                         struct archive **result)
 {

@@ -71,8 +71,7 @@ struct record *batch_add(struct pack_batch *batch, struct record record, struct 
 {
     record.self = batch_next_ref(batch);
     record.replaces = replaces;
-    record.flags &=
-        (record.kind == RECORD_ANCHOR ? RECORD_IMPLIED : RECORD_LINKED) | RECORD_REACHED;
+    record.flags &= record.kind == RECORD_ANCHOR ? RECORD_IMPLIED : RECORD_LINKED;
     record.written = clock_wall();
     if (record_is_directory(&record))
         steps_forget(&batch->overlay.steps);

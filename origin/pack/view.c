@@ -249,6 +249,20 @@ int pack_read(struct pack_view *view, const struct pack_entry *entry, uint64_t o
     return view_run(view, read_entry, &(struct reading){entry, offset, size, sink, context});
 }
 
+static int find_bytes(void *context, struct snapshot *snapshot)
+{
+    const struct pack_entry *entry = context;
+
+    return content_was_dropped(snapshot, entry->author, entry->content);
+}
+
+int pack_was_dropped(struct pack_view *view, struct pack_entry entry)
+{
+    return S_ISREG(entry.st.version.mode) && entry.st.version.size
+               ? view_run(view, find_bytes, &entry)
+               : 0;
+}
+
 static int refuse(void *context, struct walk *walk, const struct group *group,
                   const struct item *item)
 {

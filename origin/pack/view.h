@@ -160,6 +160,8 @@ void steps_forget(struct map *steps);
 
 /* resolve.c */
 
+/* Whether the archive's owner has a permission, given by its bit for others. */
+bool rights_grant(const struct rights *rights, const struct archive *archive, uint32_t others_bit);
 bool walk_allows(const struct walk *walk, const struct archive *archive);
 /* Goes to the directory that the first `length` bytes of `path` name. */
 int walk_to(struct walk *walk, const char *path, size_t length);
@@ -184,6 +186,7 @@ int snapshot_load(const struct snapshot *old, char **names, size_t count, struct
 struct snapshot *snapshot_empty(struct pack_store *store, const char *top);
 /* A snapshot of those packs of `whole` that are one user's. */
 struct snapshot *snapshot_of_author(const struct snapshot *whole, uint32_t author);
+bool snapshot_has_others(const struct snapshot *snapshot, uint32_t author);
 void snapshot_unref(struct snapshot *snapshot);
 /* Whether a merge that is in the snapshot replaces that pack. */
 bool snapshot_covers(const struct snapshot *snapshot, const struct archive *archive);
@@ -198,6 +201,10 @@ struct archive **snapshot_removal_order(const struct snapshot *snapshot);
 /* The RECORD_CONTENT of one user's packs, for the caller to free; -ESTALE if they have none. */
 int content_find(const struct snapshot *snapshot, uint32_t author, struct pack_ref content,
                  struct row *found);
+/* Whether it is of a file whose bytes are in another archive. */
+bool record_borrows(const struct record *record, const struct archive *archive);
+/* 1 if a merge has left it out, and the packs that had it are gone. */
+int content_was_dropped(const struct snapshot *snapshot, uint32_t author, struct pack_ref content);
 int content_read(const struct snapshot *snapshot, const struct pack_entry *entry, uint64_t offset,
                  uint64_t size, origin_sink_fn *sink, void *context);
 /* All of a file, for the caller to free. */

@@ -5,12 +5,19 @@
 
 #include "origin/packed/internal.h"
 
+/* What a change has found. */
+struct finding {
+    bool disputed; /* its name was so already */
+    struct pack_entry entry;
+};
+
 struct run {
     struct draft draft;
     struct origin_batch *batch;
     struct folder *folder; /* if set: see batch_of_one() */
+    bool hidden;           /* see batch_for_hidden() */
     struct ages ages;
-    bool *disputed; /* for each change: whether its name was so already */
+    struct finding *findings;
 };
 
 static bool fits(const struct origin_change *change)
@@ -81,7 +88,7 @@ static int find_target(struct run *run, const struct way *way, struct origin_cha
         change->st = member.entry.st;
         change->replaces = &change->st.version;
     }
-    run->disputed[change - run->batch->changes] = !rc && member.entry.disputed;
+    run->findings[change - run->batch->changes].disputed = !rc && member.entry.disputed;
     if (!*folder)
         *folder = rc ? way_home(way) : member.folder;
     return *folder && !folder_listing(*folder).refusal && leads_through(way, *folder) &&
@@ -108,7 +115,8 @@ static int add(struct run *run, struct origin_change *change, bool must_wait)
         rc = draft_open(draft, folder);
     if (rc || folder != draft->folder)
         return rc ?: -EAGAIN;
-    return draft_add(draft, change, change->from ? &from : NULL, change->to ? &to : NULL);
+    return draft_add(draft, change, change->from ? &from : NULL, change->to ? &to : NULL,
+                     &run->findings[change - run->batch->changes].entry);
 }
 
 int batch_uncover(const struct way *way, const struct member *member, bool *contested)
@@ -176,11 +184,12 @@ static int find_rivals(struct run *run, int64_t published)
         struct origin_change *change = &run->batch->changes[i];
         if (change->result)
             continue;
-        if (change->kind == BATCH_SETATTR && S_ISDIR(change->type) &&
+        if (change->kind == BATCH_SETATTR && S_ISDIR(change->type) && !run->hidden &&
             change->attrs.set & (ORIGIN_SET_MODE | ORIGIN_SET_OWNER))
             rc = follow_directory(run->draft.packed, change, ages_since(published));
         else if (change->to && !run->folder)
-            rc = find_rival(run->draft.packed, change, ages_since(published), run->disputed[i]);
+            rc = find_rival(run->draft.packed, change, ages_since(published),
+                            run->findings[i].disputed);
     }
     return unsure(rc);
 }
@@ -212,17 +221,37 @@ static int add_all(struct run *run)
     return 0;
 }
 
-static int run_batch(struct packed *packed, struct origin_batch *batch, struct folder *folder)
+/* Another node may have removed or replaced a file, and merged, before our record of it arrived.
+ * Its change then came first, and ours has not happened. */
+static int find_dropped(struct run *run)
 {
-    auto_free bool *disputed = must(calloc(batch->count + 1, sizeof *disputed));
-    struct run run = {{packed}, batch, folder, ages_since(clock_now()), disputed};
+    for (size_t i = 0; i < run->batch->count; i++) {
+        struct origin_change *change = &run->batch->changes[i];
+        int rc = change->result || !change->from || change->kind == BATCH_REMOVE
+                     ? 0
+                     : pack_was_dropped(run->draft.folder->view, run->findings[i].entry);
+
+        if (rc < 0)
+            return unsure(rc);
+        change->result = rc ? -ENOENT : change->result;
+    }
+    return 0;
+}
+
+static int run_batch(struct run run)
+{
+    struct origin_batch *batch = run.batch;
+    auto_free struct finding *findings = must(calloc(batch->count + 1, sizeof *findings));
+
+    run.findings = findings;
+    run.ages = ages_since(clock_now());
     int rc = add_all(&run);
     const bool publishes = !rc && run.draft.count;
 
     if (publishes && batch->publishing)
         rc = batch->publishing(batch->context);
     if (publishes && !rc)
-        rc = draft_publish(&run.draft);
+        rc = draft_publish(&run.draft) ?: find_dropped(&run);
     const int64_t published = publishes ? folder_listing(run.draft.folder).began : 0;
     draft_close(&run.draft);
     return rc || !publishes ? rc : find_rivals(&run, published);
@@ -230,7 +259,7 @@ static int run_batch(struct packed *packed, struct origin_batch *batch, struct f
 
 int packed_batch(struct origin *origin, struct origin_batch *batch)
 {
-    return run_batch(packed_of(origin), batch, NULL);
+    return run_batch((struct run){{packed_of(origin)}, batch});
 }
 
 struct single {
@@ -251,5 +280,12 @@ int batch_of_one(struct packed *packed, struct origin_change *change, struct fol
     struct origin_batch batch = {change, 1, put && put->publishing ? announce : NULL,
                                  &(struct single){put, change}};
 
-    return run_batch(packed, &batch, folder) ?: change->result;
+    return run_batch((struct run){{packed}, &batch, folder}) ?: change->result;
+}
+
+int batch_for_hidden(struct packed *packed, struct origin_change *change, struct folder *folder)
+{
+    struct origin_batch batch = {change, 1};
+
+    return run_batch((struct run){{packed}, &batch, folder, .hidden = true}) ?: change->result;
 }

@@ -179,6 +179,8 @@ static int put_ordinary(struct site *site, struct origin_put *put, struct origin
     struct origin_put ordinary = *put;
     int rc = prepare_target(site, &ordinary.replaces);
 
+    if (!rc && !put->link)
+        rc = closing_write(&site->way, &put->attrs);
     if (rc)
         return rc;
     ordinary.keep_owner &= !!ordinary.replaces;
@@ -241,7 +243,7 @@ int packed_edit(struct origin *origin, struct origin_edit *edit, struct origin_s
 
     if (rc || is_member(&site))
         return rc ?: -EOPNOTSUPP;
-    rc = edit->version ? 0 : ordinary_parents(&site.way);
+    rc = edit->version ? closing_write(&site.way, &edit->attrs) : ordinary_parents(&site.way);
     rc = rc ?: noted(&site, inner->ops->edit(inner, edit, st), S_IFREG);
     /* It may just have been packed. */
     if (rc == -ENOENT && site.way.in_tree)
@@ -275,6 +277,15 @@ static int rename_member(const struct site *from, const struct member *member, c
     return rc == -ESTALE ? -EEXIST : rc;
 }
 
+static bool has_packed_copy(const struct site *site)
+{
+    struct origin *inner = site->way.packed->inner;
+    struct origin_stat st;
+
+    return inner->ops->stat(inner, site->way.path, &st) ||
+           version_copy_of(&st.version, member_version(site));
+}
+
 static int rename_file(struct site *from, struct site *to, uint32_t type,
                        const struct version *replaces, struct origin_stat *st)
 {
@@ -288,11 +299,19 @@ static int rename_file(struct site *from, struct site *to, uint32_t type,
     int rc = prepare_target(to, &ordinary);
     if (rc)
         return rc == -ESTALE ? -EEXIST : rc;
-    rc = from->hidden ? remove_members(&from->way) : 0;
+    rc = from->hidden ? closing_move(&from->way, type, to->way.path) : 0;
+    /* `stagefs pack --remove` may be about to remove the file, as it has seen this copy of it. */
+    const bool is_copy = !rc && from->hidden && has_packed_copy(from);
+    if (!rc && from->hidden && !is_copy)
+        rc = remove_members(&from->way);
     if (rc && rc != -ENOTEMPTY)
         return rc;
     rc = inner->ops->rename(inner, from->way.path, to->way.path, type, ordinary, st);
-    return noted(to, noted_gone(from, rc), type) ?: cover(to, replaces, st);
+    rc = noted(to, noted_gone(from, rc), type) ?: cover(to, replaces, st);
+    if (rc || !is_copy)
+        return rc;
+    rc = remove_member(&from->way, &from->member, member_version(from));
+    return rc == -ENOENT || rc == -ESTALE ? 0 : unsure(rc);
 }
 
 /* Whether the packs that have what is in the directory would still show it at `to`. */
@@ -440,38 +459,62 @@ int packed_remove(struct origin *origin, const char *path, uint32_t type,
 }
 
 /* The record of an ordinary directory must not undo what was set on that. */
-static bool record_disagrees(const struct site *site, const struct origin_attrs *attrs)
+static bool record_disagrees(const struct version *record, const struct origin_attrs *attrs)
 {
-    return site->hidden && S_ISDIR(attrs->mode) && S_ISDIR(member_version(site)->mode) &&
-           (attrs->set & (ORIGIN_SET_MODE | ORIGIN_SET_OWNER) ||
-            (attrs->set & ORIGIN_SET_MTIME && member_version(site)->mtime > attrs->mtime));
+    return S_ISDIR(record->mode) &&
+           ((attrs->set & ORIGIN_SET_MODE && record->mode != attrs->mode) ||
+            (attrs->set & ORIGIN_SET_OWNER &&
+             (record->uid != attrs->uid || record->gid != attrs->gid)) ||
+            (attrs->set & ORIGIN_SET_MTIME && record->mtime > attrs->mtime));
+}
+
+static int set_ordinary(struct site *site, const struct origin_attrs *attrs, struct origin_stat *st)
+{
+    struct packed *packed = site->way.packed;
+    const char *path = site->way.path;
+    struct origin_change change = {BATCH_SETATTR, attrs->mode & S_IFMT, path, .attrs = *attrs};
+    struct origin_xattrs acls = {0};
+    int rc = 0;
+
+    if (site->hidden && attrs->set & ORIGIN_SET_MODE && !(attrs->set & ORIGIN_SET_ACLS))
+        rc = ordinary_acls(packed->inner, path, &acls);
+    change.attrs.mode =
+        mode_under_acls(attrs->mode, attrs->set & ORIGIN_SET_ACLS ? &attrs->acls : &acls);
+    change.attrs.set |= attrs->set & ORIGIN_SET_ACLS ? ORIGIN_SET_MODE : 0;
+    change.attrs.acls.size = change.attrs.xattrs.size = 0;
+    free(acls.bytes);
+    if (!rc && is_member(site) && S_ISDIR(attrs->mode))
+        rc = ordinary_directory(&site->way);
+    rc = rc ?: closing_set(&site->way, &change.attrs);
+    if (!rc && is_member(site) && !S_ISDIR(attrs->mode))
+        return ORIGIN_PUT_FIRST;
+    if (rc || (rc = packed->inner->ops->setattr(packed->inner, path, attrs, st)))
+        return rc;
+    way_describe(&site->way, st);
+    if (!site->member.folder || !S_ISDIR(attrs->mode))
+        return 0;
+    rc = way_member(&site->way, &site->member);
+    if (!rc && record_disagrees(member_version(site), &change.attrs))
+        rc = batch_for_hidden(packed, &change, site->member.folder);
+    return origin_lasting(rc) || rc == -ENOENT ? 0 : unsure(rc);
 }
 
 int packed_setattr(struct origin *origin, const char *path, const struct origin_attrs *attrs,
                    struct origin_stat *st)
 {
-    struct packed *packed = packed_of(origin);
     struct origin_change change = {BATCH_SETATTR, attrs->mode & S_IFMT, path, .attrs = *attrs};
+    const bool may_close = attrs->set & (ORIGIN_SET_MODE | ORIGIN_SET_OWNER | ORIGIN_SET_ACLS);
     auto_site site = {0};
-    int rc = site_find(origin, path, AS_KNOWN, &site);
+    int rc = site_find(origin, path, may_close ? packs_as_now() : AS_KNOWN, &site);
 
-    if (!rc && is_member(&site) && S_ISDIR(attrs->mode) && attrs->set == ORIGIN_SET_MTIME &&
-        member_version(&site)->mtime == attrs->mtime) {
-        *st = site.member.entry.st;
-        return 0;
-    }
-    if (!rc && is_member(&site) && !attrs->acls.size && !attrs->xattrs.size) {
-        if (!(rc = batch_of_one(packed, &change, site.member.folder, NULL)))
-            *st = change.st;
-        return rc;
-    }
-    if (!rc && is_member(&site))
-        rc = S_ISDIR(attrs->mode) ? ordinary_directory(&site.way) : ORIGIN_PUT_FIRST;
-    if (rc || (rc = packed->inner->ops->setattr(packed->inner, path, attrs, st)))
-        return rc;
-    way_describe(&site.way, st);
-    change.attrs.acls.size = change.attrs.xattrs.size = 0;
-    rc = record_disagrees(&site, attrs) ? batch_of_one(packed, &change, site.member.folder, NULL)
-                                        : 0;
-    return origin_lasting(rc) || rc == -ENOENT ? 0 : unsure(rc);
+    if (rc || !is_member(&site) || attrs->acls.size || attrs->xattrs.size)
+        return rc ?: set_ordinary(&site, attrs, st);
+    if (S_ISDIR(attrs->mode) && attrs->set == ORIGIN_SET_MTIME &&
+        member_version(&site)->mtime == attrs->mtime)
+        change.st = site.member.entry.st;
+    else
+        rc = batch_of_one(packed_of(origin), &change, site.member.folder, NULL);
+    if (!rc)
+        *st = change.st;
+    return rc;
 }

@@ -201,6 +201,22 @@ static int remove_members(struct packed *packed, struct removals *removals)
     }
 }
 
+static int close_original(struct packed *packed, const char *from, const char *to)
+{
+    auto_way way = {0};
+    struct member member;
+    int rc = way_find(packed, from, AS_KNOWN, &way)
+                 ?: way_member(&way, &member)
+                 ?: closing_move(&way, member.entry.st.version.mode, to);
+
+    /* The copy has its name, so it is too late to refuse. */
+    if (rc == -EPERM || rc == -EACCES)
+        log_warning("%s has moved to a closed directory, but another user's pack still lets others "
+                    "read it",
+                    from);
+    return rc == -ENOENT || may_stay(rc) ? 0 : rc;
+}
+
 int packed_remove_copied(struct origin *origin, const char *from, const char *to, int64_t began)
 {
     struct packed *packed = packed_of(origin);
@@ -214,7 +230,7 @@ int packed_remove_copied(struct origin *origin, const char *from, const char *to
     }
     if (rc <= 0)
         return rc;
-    rc = gather(packed, from, NULL, &(struct original){&removals, to})
+    rc = close_original(packed, from, to) ?: gather(packed, from, NULL, &(struct original){&removals, to})
              ?: remove_members(packed, &removals);
     for (struct origin_change *change = removals.changes;
          change < removals.changes + removals.count; change++) {

@@ -5,7 +5,6 @@
 #include "origin/packed/internal.h"
 #include "util/file.h"
 
-#define EVERYONE ((struct readers){S_IRGRP | S_IROTH})
 #define MOST_NAMES_TRIED 3
 
 /* A directory that a change lies in. */
@@ -15,6 +14,7 @@ struct parent {
     struct origin_stat st;
     struct readers readers; /* of what is in it */
     bool recorded;          /* in the folder's packs, or in this one */
+    bool record_is_wider;   /* than the ordinary directory, which was closed outside a mount */
     int64_t mtime;          /* that the changes give it, or 0 */
 };
 
@@ -48,33 +48,16 @@ void draft_close(struct draft *draft)
     folder_put(TAKE(draft->folder));
 }
 
-/* `needed` has the bits for others. */
-static struct readers narrowed(struct readers readers, uint32_t mode, uint32_t gid, uint32_t needed)
+static int examine_ordinary(struct origin *inner, const char *path, const struct version *record,
+                            struct parent *parent)
 {
-    if ((mode >> 3 & needed) != needed)
-        return (struct readers){0};
-    if ((mode & needed) == needed)
-        return readers;
-    return readers.bits & S_IROTH || (readers.bits && readers.gid == gid)
-               ? (struct readers){S_IRGRP, gid}
-               : (struct readers){0};
-}
+    const struct version *version = &parent->st.version;
+    bool has_acls;
+    int rc = ordinary_rights(inner, path, &parent->st, &has_acls);
 
-static struct readers narrowest(struct readers a, struct readers b)
-{
-    return narrowed(a, b.bits, b.gid, S_IROTH);
-}
-
-static int examine_ordinary(struct origin *inner, const char *path, struct parent *parent)
-{
-    struct origin_xattrs acls = {0};
-    int rc = inner->ops->stat(inner, path, &parent->st);
-
-    if (!rc && inner->can & (ORIGIN_POSIX_ACLS | ORIGIN_OPAQUE_ACLS))
-        rc = inner->ops->acls(inner, path, &acls);
-    if (acls.size)
+    if (has_acls)
         parent->readers = (struct readers){0};
-    free(acls.bytes);
+    parent->record_is_wider = !rc && parent->recorded && version_closes(record, version);
     return rc;
 }
 
@@ -89,7 +72,7 @@ static int examine(struct draft *draft, const struct way *way, const char *path,
         return rc;
     parent->recorded = !rc;
     if (length <= strlen(way->folders[way->count - 1]->path))
-        return examine_ordinary(draft->packed->inner, path, parent);
+        return examine_ordinary(draft->packed->inner, path, &member.entry.st.version, parent);
     rc = way_directory(way, length, &member);
     parent->st = member.entry.st;
     return rc;
@@ -102,7 +85,7 @@ static struct parent *enter(struct draft *draft, const struct parent *found)
 
     *parent = *found;
     parent->path = must(strdup(found->path));
-    parent->readers = narrowed(found->readers, version->mode, version->gid, S_IROTH | S_IXOTH);
+    parent->readers = readers_within(found->readers, version->mode, version->gid);
     map_put(&draft->parents, key_of(parent->path, strlen(parent->path)))->pointer = parent;
     return parent;
 }
@@ -137,6 +120,21 @@ static int record(struct draft *draft, struct parent *parent)
         record(draft, parent->above) ?: pack_batch_mkdir(draft->batch, parent->path, &attrs, NULL);
 
     parent->recorded = !rc;
+    return rc;
+}
+
+/* A merge knows only the records. */
+static int close_records(struct draft *draft, struct parent *parent)
+{
+    int rc = 0;
+
+    for (; parent && !rc; parent = parent->above) {
+        const struct origin_attrs attrs = attrs_of(&parent->st);
+
+        if (parent->record_is_wider)
+            rc = pack_batch_setattr(draft->batch, parent->path, &attrs, NULL);
+        parent->record_is_wider &= !!rc;
+    }
     return rc;
 }
 
@@ -206,17 +204,12 @@ static struct readers in_directory(const struct parent *parent)
 /* Who may read the file, or what is in the directory. */
 static struct readers readers_of(const struct parent *parent, uint32_t mode, uint32_t gid)
 {
-    return narrowed(in_directory(parent), mode, gid, S_ISDIR(mode) ? S_IROTH | S_IXOTH : S_IROTH);
-}
-
-static bool includes(struct readers all, struct readers some)
-{
-    return all.bits & S_IROTH || !some.bits || (all.bits == some.bits && all.gid == some.gid);
+    return readers_within(in_directory(parent), mode, gid);
 }
 
 static bool stays_open(struct readers now, const struct parent *parent, const struct version *was)
 {
-    return !was || !was->mode || includes(now, readers_of(parent, was->mode, was->gid));
+    return !was || !was->mode || readers_include(now, readers_of(parent, was->mode, was->gid));
 }
 
 /* Who may read the change's records. `old` is what it is about, if that exists. Sets *withdraws if
@@ -231,15 +224,15 @@ static struct readers audience(const struct origin_change *change, const struct 
     const struct readers after =
         readers_of(parents[!!change->to], makes || set & ORIGIN_SET_MODE ? attrs->mode : old->mode,
                    makes || set & ORIGIN_SET_OWNER ? attrs->gid : old->gid);
-    const struct readers names = narrowest(in_directory(parents[0]), in_directory(parents[1]));
+    const struct readers names = readers_common(in_directory(parents[0]), in_directory(parents[1]));
 
     /* What the caller has seen may be from before an attempt that did not get as far as a merge. */
     *withdraws = (set || change->kind == BATCH_RENAME) &&
-                 !(includes(after, before) && stays_open(after, parents[0], change->seen));
+                 !(readers_include(after, before) && stays_open(after, parents[0], change->seen));
     *withdraws |= !stays_open(after, parents[1], change->replaces);
     if (!S_ISREG(change->type) || change->kind == BATCH_REMOVE)
         return names;
-    return narrowest(names, set && includes(before, after) ? before : after);
+    return readers_common(names, set && readers_include(before, after) ? before : after);
 }
 
 /* Where another's packed directory is open to a group, only a pack of that group may change it. */
@@ -269,33 +262,36 @@ static int admit(struct draft *draft, struct readers readers, uint32_t gid)
 }
 
 int draft_add(struct draft *draft, struct origin_change *change, const struct way *from,
-              const struct way *to)
+              const struct way *to, struct pack_entry *entry)
 {
     struct parent *parents[2] = {0};
-    struct pack_entry entry = {0};
-    int rc = from ? check_source(draft, change, &entry) : 0;
+    int rc = from ? check_source(draft, change, entry) : 0;
 
     if (!rc && from)
         rc = find_parent(draft, from, strlen(from->path), &parents[0]);
     if (!rc && to)
         rc = find_parent(draft, to, strlen(to->path), &parents[1]);
-    const struct version old = entry.st.version;
+    const struct version old = entry->st.version;
     bool withdraws;
     const struct readers readers = audience(change, &old, parents, &withdraws);
     rc = rc ?: admit(draft, readers, group_for(change, &old, parents));
-    rc = rc ?: record(draft, parents[1]) ?: add(draft, change, &entry);
+    withdraws &= !!(draft->packed->inner->can & ORIGIN_OWNERS);
+    if (!rc && withdraws && from && S_ISDIR(change->type))
+        rc = close_records(draft, parents[1]);
+    rc = rc ?: record(draft, parents[1]) ?: add(draft, change, entry);
     if (rc)
         return rc;
     draft->count++;
-    draft->withdraws |= withdraws && draft->packed->inner->can & ORIGIN_OWNERS;
-    change->st = entry.st;
+    draft->removes |= change->kind == BATCH_REMOVE;
+    draft->withdraws |= withdraws;
+    change->st = entry->st;
     way_describe(to ?: from, &change->st);
     for (size_t i = 0; i < 2; i++)
         if (parents[i] && change->parent_times[i])
             parents[i]->mtime = change->parent_times[i];
     if (change->kind == BATCH_MKDIR)
         enter(draft, &(struct parent){(char *)folder_relative(draft->folder, change->to),
-                                      parents[1], entry.st, in_directory(parents[1]), true});
+                                      parents[1], entry->st, in_directory(parents[1]), true});
     return 0;
 }
 
@@ -344,14 +340,40 @@ static int put_archive(struct draft *draft, uint32_t mode, uint64_t size, int64_
 }
 
 /* A pack never changes, so only a merge takes bytes away from those who may read it. */
-static int withdraw(const struct folder *folder)
+static int settle(struct folder *folder, bool withdrawals)
 {
-    int rc = pack_merge(folder->view);
+    const uint64_t generation = pack_view_counts(folder->view).generation;
+    struct listing listing;
+    int rc = pack_settle(folder->view, withdrawals);
 
-    if (rc)
-        log_warning("files in %s were made private, but others can still read them in older packs "
-                    "(%s); run 'stagefs pack' on that directory",
-                    *folder->path ? folder->path : "the origin's root", strerror(-rc));
+    if (rc) {
+        const struct why cause = *origin_detail();
+        return why_set(origin_detail(), rc, "%sthe packs in %s cannot be merged: %s",
+                       withdrawals ? "others may still read what was closed to them, as " : "",
+                       *folder->path ? folder->path : "the origin's root",
+                       *cause.text ? cause.text : strerror(-rc));
+    }
+    return generation == pack_view_counts(folder->view).generation
+               ? 0
+               : folder_refresh(folder, FOREVER, &listing);
+}
+
+int draft_finish(struct folder *folder)
+{
+    folder_begin_writing(folder);
+    int rc = settle(folder, true);
+    folder_end_writing(folder);
+    return rc;
+}
+
+int packed_finish(struct origin *origin, const char *path)
+{
+    const int64_t since = origin_freshness ? origin_freshness->since : clock_now();
+    auto_way way = {0};
+    int rc = way_find(packed_of(origin), path, (struct ages){since, ANY_AGE}, &way);
+
+    for (size_t i = 0; i < way.count && !rc; i++)
+        rc = draft_finish(way.folders[i]);
     return rc;
 }
 
@@ -362,6 +384,8 @@ int draft_publish(struct draft *draft)
     uint32_t mode;
 
     set_parent_times(draft);
+    if (draft->withdraws)
+        pack_batch_withdraws(draft->batch);
     int rc = pack_batch_finish(draft->batch, &mode);
     if (rc || fstat(draft->fd, &st) < 0)
         return rc ?: -errno;
@@ -369,12 +393,19 @@ int draft_publish(struct draft *draft)
     rc = -ESTALE;
     for (unsigned i = 0; rc == -ESTALE && i < MOST_NAMES_TRIED; i++)
         rc = put_archive(draft, mode, st.st_size, clock_wall() + i);
+    if (draft->removes && (rc == -EDQUOT || rc == -ENOSPC))
+        why_set(
+            origin_detail(), rc,
+            "%s; removing a packed file takes room for a record. Remove ordinary files, or move "
+            "the packed ones to another filesystem with 'stagefs unpack --remove --into DIR "
+            "%s/%s'",
+            strerror(-rc), draft->packed->origin.name, draft->folder->path);
     if (rc) {
         folders_outdate(draft->packed, draft->folder->path);
         return rc == -ESTALE ? -EIO : rc;
     }
-    rc = draft->withdraws ? withdraw(draft->folder) : 0;
-    rc = rc ?: folder_refresh(draft->folder, FOREVER, &listing) ?: listing.refusal;
+    rc = folder_refresh(draft->folder, FOREVER, &listing)
+             ?: listing.refusal ?: settle(draft->folder, draft->withdraws);
     if (rc)
         folders_outdate(draft->packed, draft->folder->path);
     return unsure(rc);

@@ -208,12 +208,35 @@ int packed_read_held(struct origin_file *file, const struct version *version, ui
 int packed_stat_held(struct origin_file *file, struct origin_stat *st);
 void packed_let_go(struct origin_file *file);
 
-/* draft.c: one new pack */
+/* readers.c */
 
-/* Who may read it, beside its owner: with S_IROTH all, with S_IRGRP alone its group. */
+/* Who may read something, beside its owner: with S_IROTH all, with S_IRGRP alone its group. */
 struct readers {
     uint32_t bits, gid;
 };
+
+#define EVERYONE ((struct readers){S_IRGRP | S_IROTH})
+
+/* Which of those may read a file with that mode, or what is in such a directory. */
+struct readers readers_within(struct readers above, uint32_t mode, uint32_t gid);
+struct readers readers_common(struct readers a, struct readers b);
+bool readers_include(struct readers all, struct readers some);
+bool version_closes(const struct version *was, const struct version *now);
+/* Without the rights to read and search that the ACLs deny to some of the group or the others. */
+uint32_t mode_under_acls(uint32_t mode, const struct origin_xattrs *acls);
+/* The caller frees them. */
+int ordinary_acls(struct origin *inner, const char *path, struct origin_xattrs *acls);
+/* A stat with such a mode. `has_acls` may be NULL. */
+int ordinary_rights(struct origin *inner, const char *path, struct origin_stat *st, bool *has_acls);
+
+/* closing.c: call these before the way's path gets new attributes as an ordinary name, is written
+ * as an ordinary file, or its members go because it has moved to the ordinary name `to`. */
+
+int closing_set(const struct way *way, const struct origin_attrs *attrs);
+int closing_write(const struct way *way, const struct origin_attrs *attrs);
+int closing_move(const struct way *way, uint32_t type, const char *to);
+
+/* draft.c: one new pack */
 
 /* Its user fills in the first field, and zeroes the rest. */
 struct draft {
@@ -223,7 +246,8 @@ struct draft {
     int fd;
     size_t count; /* of the changes in it */
     struct readers readers;
-    bool withdraws;     /* one of them takes something from those who could read it */
+    bool withdraws; /* one of them takes something from those who could read it */
+    bool removes;
     struct map parents; /* the hash of a path -> see draft.c */
 };
 
@@ -232,10 +256,13 @@ int draft_open(struct draft *draft, struct folder *folder);
 /* Both ways, of which one may be NULL, lead through the draft's folder. -EAGAIN if the change
  * belongs in another pack, which is never so for the first. */
 int draft_add(struct draft *draft, struct origin_change *change, const struct way *from,
-              const struct way *to);
-/* Afterwards the folder's view has the pack. */
+              const struct way *to, struct pack_entry *entry);
+/* Afterwards the folder's view has the pack, and older ones no longer show what it closes. */
 int draft_publish(struct draft *draft);
 void draft_close(struct draft *draft);
+/* Does the latter for packs that an earlier draft has left. */
+int draft_finish(struct folder *folder);
+int packed_finish(struct origin *origin, const char *path);
 
 /* batch.c */
 
@@ -245,6 +272,8 @@ int packed_batch(struct origin *origin, struct origin_batch *batch);
  */
 int batch_of_one(struct packed *packed, struct origin_change *change, struct folder *folder,
                  struct origin_put *put);
+/* The same for a record alone: an ordinary directory of its name does not follow it. */
+int batch_for_hidden(struct packed *packed, struct origin_change *change, struct folder *folder);
 /* An ordinary file has come to hide a member that its writer had not seen. Unless their bytes are
  * equal, the member gets a name beside it, and *contested is set. */
 int batch_uncover(const struct way *way, const struct member *member, bool *contested);

@@ -94,32 +94,6 @@ char *ordinary_temporary(const struct packed *packed, const char *to)
         text_hash(key_of(to, strlen(to)), packed->temporary, strlen(packed->temporary)));
 }
 
-struct copying {
-    struct packed *packed;
-    const char *path;
-    const struct version *version;
-    char *buffer;
-    uint64_t offset;
-};
-
-static int fill(void *context, const void *bytes, size_t size, uint64_t offset)
-{
-    const struct copying *copying = context;
-
-    memcpy(copying->buffer + (offset - copying->offset), bytes, size);
-    return 0;
-}
-
-static int read_source(void *context, void *buffer, size_t size, uint64_t offset)
-{
-    struct copying copying = *(struct copying *)context;
-
-    copying.buffer = buffer;
-    copying.offset = offset;
-    return packed_read(&copying.packed->origin, copying.path, copying.version, offset, size, fill,
-                       &copying);
-}
-
 static int load_extras(struct packed *packed, const char *path, struct origin_attrs *attrs)
 {
     const unsigned can = packed->inner->can;
@@ -140,7 +114,7 @@ int ordinary_copy(struct packed *packed, const char *from, const struct origin_s
     struct origin *inner = packed->inner;
     const uint32_t mode = source->version.mode;
     auto_free char *temporary = ordinary_temporary(packed, to), *target = NULL;
-    struct copying copying = {packed, from, &source->version};
+    struct origin_reader reader = {&packed->origin, from, &source->version};
     struct origin_put put = {to, temporary, attrs_of(source), .earlier = from};
     int rc = S_ISLNK(mode)                    ? packed_readlink(&packed->origin, from, &target)
              : S_ISREG(mode) || S_ISDIR(mode) ? load_extras(packed, from, &put.attrs)
@@ -148,7 +122,7 @@ int ordinary_copy(struct packed *packed, const char *from, const struct origin_s
 
     put.target = target;
     if (S_ISREG(mode))
-        put.source = (struct origin_source){source->version.size, read_source, NULL, &copying};
+        put.source = origin_source_of(&reader);
     put.attrs.mode |= S_ISDIR(mode) ? S_IRWXU : 0;
     if (!rc)
         rc = S_ISDIR(mode) ? inner->ops->mkdir(inner, to, &put.attrs, st)

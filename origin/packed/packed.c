@@ -63,6 +63,7 @@ static struct origin_ops ops_over(const struct origin_ops *inner)
                                .setattr = packed_setattr,
                                .abandon = packed_abandon,
                                .batch = packed_batch,
+                               .finish = packed_finish,
                                .open_direct = inner->open_direct ? packed_open_direct : NULL,
                                .close = packed_close};
 }

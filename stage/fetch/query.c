@@ -33,7 +33,6 @@ struct query {
 
     struct entry about; /* of a question about one entry: that, as it was then */
 
-    struct origin_leeway leeway;
     struct origin_stat st;
     struct statvfs space;
     char *target;
@@ -120,9 +119,7 @@ static int ask(struct origin *origin, struct query *query)
             qsort(query->names, query->count, sizeof *query->names, by_name);
         return rc;
     }
-    origin_leeway = &query->leeway;
     rc = origin->ops->stat(origin, query->path, &query->st);
-    origin_leeway = NULL;
     if (!rc && S_ISLNK(query->st.version.mode))
         rc = origin->ops->readlink(origin, query->path, &query->target);
     return rc;
@@ -301,13 +298,15 @@ static void run(struct job *job)
     int64_t span = trace_begin();
 
     transfer_enter(&query->transfer);
-    struct origin_freshness freshness = {query->since, FOREVER};
+    struct origin_freshness freshness = {query->since, query->transfer.began,
+                                         .path = query->kind == QUERY_STAT ? query->path : NULL,
+                                         MAX(query->since, query->transfer.began - MOST_LEEWAY)};
     origin_freshness = &freshness;
     int rc = ask(fetcher->core->config.origin, query);
     origin_freshness = NULL;
     trace_span("fetch", operations[query->kind], span, trace_cause, query->path);
     LOCKED(fetcher->core);
-    query->transfer.began = MIN(query->leeway.as_of, freshness.as_of);
+    query->transfer.began = freshness.as_of;
     /* A stat says this only of a symlink that was replaced before it could be read. */
     if (rc == -ESTALE && query->kind != QUERY_STAT)
         rc = -EIO;
@@ -381,7 +380,6 @@ static struct query *start(struct fetcher *fetcher, const struct call *call, enu
     query->pid = call->pid;
     query->transfer.job.run = run;
     transfer_begin(fetcher->core, &query->transfer, operations[kind], path, call->id, call->user);
-    query->leeway = (struct origin_leeway){path, query->transfer.began, query->transfer.began};
     TAILQ_INSERT_TAIL(&fetcher->queries, query, all);
     if (kind != QUERY_STAT && entry_get(fetcher->cache, place->dir, &query->about) &&
         kind == QUERY_LIST)
@@ -427,10 +425,8 @@ int query_ask(struct fetcher *fetcher, struct call *call, enum query_kind kind,
     }
     if (cached && stalls <= now)
         return 0;
-    if (!shared) {
+    if (!shared)
         shared = start(fetcher, call, kind, place, TAKE(path), since);
-        shared->leeway.since = MAX(since, now - MOST_LEEWAY);
-    }
     return call_park(fetcher->core, call, &shared->waiters,
                      cached ? MIN(stalls, now + STALL) : FOREVER);
 }

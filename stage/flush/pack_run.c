@@ -138,7 +138,8 @@ static int probe(struct origin *origin, struct flush_op *op)
 
     op->outcome = OUTCOME_UNDONE;
     op->error = -ECANCELED;
-    int rc = origin->ops->stat(origin, op->claim.to ?: op->claim.from, &op->st);
+    int rc = step_finish(origin, op)
+                 ?: origin->ops->stat(origin, op->claim.to ?: op->claim.from, &op->st);
     if ((rc && rc != -ENOENT) || !has_happened(op, !rc))
         return rc == -ENOENT ? 0 : rc;
     /* A directory has no id to be known by. */

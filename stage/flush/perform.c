@@ -137,6 +137,16 @@ static enum outcome set_attributes(struct origin *origin, struct flush_op *op)
     return !rc ? OUTCOME_DONE : begun ? step_failed(op, rc) : step_refused(op, rc);
 }
 
+int step_finish(struct origin *origin, const struct flush_op *op)
+{
+    const char *paths[] = {op->claim.from, op->claim.to};
+    int rc = 0;
+
+    for (size_t i = 0; i < COUNT(paths) && !rc && origin->ops->finish; i++)
+        rc = paths[i] ? origin->ops->finish(origin, paths[i]) : 0;
+    return rc;
+}
+
 void perform(struct origin *origin, struct flush_op *op)
 {
     static enum outcome (*const steps[])(struct origin *, struct flush_op *) = {
@@ -149,7 +159,10 @@ void perform(struct origin *origin, struct flush_op *op)
 
     op->foreign = op->redo = false;
     copied_free(TAKE(op->copied));
-    if (op->member)
+    int rc = op->again ? step_finish(origin, op) : 0;
+    if (rc)
+        op->outcome = step_failed(op, rc);
+    else if (op->member)
         op->outcome = step_tree(origin, op);
     else if (op->intent.published >= PROGRESS_COPYING)
         op->outcome = step_probe_copy(origin, op);

@@ -18,6 +18,8 @@ static inline bool step_same_type(const struct flush_op *op, const struct origin
 }
 
 /* For an error after which nothing has changed. */
+/* Has the origin finish what an earlier attempt may have left undone. */
+int step_finish(struct origin *origin, const struct flush_op *op);
 enum outcome step_failed(struct flush_op *op, int rc);
 /* For the error of a change. */
 enum outcome step_refused(struct flush_op *op, int rc);

@@ -162,6 +162,33 @@ static void merges_that_overlap_agree(void **state)
     merge();
 }
 
+static void a_late_merge_does_not_undo_a_withdrawal(void **state)
+{
+    node_commit(A, "put f secret");
+    node_commit(A, "put g public");
+    merge();
+    auto_free char *pattern = path_join(rig_top, "stagefs-*");
+    glob_t first = {0};
+    node_commit(A, "put h x");
+    move_packs("*.tar", "", "before-");
+    merge();
+    glob(pattern, 0, NULL, &first);
+    move_packs("stagefs-*.tar", "", "late-");
+    assert_int_equal(unlink(first.gl_pathv[0]), 0);
+    globfree(&first);
+    move_packs("*.tar", "before-", "");
+
+    node_begin(A);
+    node_change(A, "chmod f 600");
+    pack_batch_withdraws(A->batch);
+    node_publish(A);
+    assert_int_equal(pack_settle(A->view, true), 0);
+    move_packs("*.tar", "late-", "");
+    assert_int_equal(exposure("secret"), 0644);
+    assert_int_equal(pack_view_refresh(A->view, NULL, NULL) ?: pack_settle(A->view, true), 0);
+    assert_int_equal(exposure("secret"), 0600);
+}
+
 static void late_packs_lose_nothing(void **state)
 {
     static const char *const races[][4] = {
@@ -169,6 +196,9 @@ static void late_packs_lose_nothing(void **state)
         {"put f 0", "rm f", "put f b", "f=b"},
         {"put f 0", "put x a", "mv f g", "g=0 x=a"},
         {"put f 0", "mv f g", "chmod f 444", "f=0 g=0"},
+        {"put f 0, put x a", "rm f", "mv f g", "x=a"},
+        {"put f 0", "put f a", "ln f g", "f=a"},
+        {"put f 0", "put f a", "chmod f 444", "f=a"},
         {"mkdir d", "rm d", "put d/f b", "d/ d/f=b"},
         {"mkdir d", "put d/f a", "rm d", "d/ d/f=a"},
         {"mkdir d, put d/f 0", "put x a", "rm d/f, rm d", "x=a"},
@@ -374,15 +404,11 @@ static void unpack_restores_both_rivals(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST(what_is_dead_is_dropped),
-        TEST(private_files_get_packs_of_their_own),
-        TEST(a_reader_finds_its_version_again),
-        TEST(a_pack_that_is_put_again_brings_nothing_back),
-        TEST(merges_that_overlap_agree),
-        TEST(late_packs_lose_nothing),
-        TEST(random_histories_match_a_plain_directory),
-        TEST(random_races_keep_every_new_file),
-        TEST(unpack_restores_both_rivals),
+        TEST(what_is_dead_is_dropped),          TEST(private_files_get_packs_of_their_own),
+        TEST(a_reader_finds_its_version_again), TEST(a_pack_that_is_put_again_brings_nothing_back),
+        TEST(merges_that_overlap_agree),        TEST(a_late_merge_does_not_undo_a_withdrawal),
+        TEST(late_packs_lose_nothing),          TEST(random_histories_match_a_plain_directory),
+        TEST(random_races_keep_every_new_file), TEST(unpack_restores_both_rivals),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -168,9 +168,12 @@ static void users_cannot_forge(void **state)
                         "open/f=guest");
     assert_int_equal(version_of("h").uid, 1002);
     assert_int_equal(version_of("h").mode, S_IFREG | 0755);
-    node_commit(A, "chmod open 755");
-    node_commit(A, "mv open closed/open");
-    assert_int_equal(version_of("closed/open/f").uid, 1002);
+    node_begin(A);
+    assert_int_equal(node_try(A, "chmod open 755"), -EPERM);
+    assert_int_equal(node_try(A, "mv open closed/open"), -EPERM);
+    node_change(A, "chmod open 1777, mv open d/open");
+    node_publish(A);
+    assert_int_equal(version_of("d/open/f").uid, 1002);
 
     node_commit(A, "mkdir brief, chmod brief 777, mkdir closed/inner, chmod closed/inner 777");
     node_commit(A, "chmod brief 755");
