@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <sys/queue.h>
 
-#include "origin/pack/format.h"
+#include "origin/pack/sorter.h"
 #include "util/map.h"
 
 /* The pack is no longer at the origin: refresh, and try again. */
@@ -24,6 +24,11 @@ struct pack_store {
     TAILQ_HEAD(, cached) unused;   /* the oldest first */
     TAILQ_HEAD(, archive) holding; /* likewise */
     size_t holding_count;
+
+    /* The indexes of packs of format 1 take a part of the budget, and the rest go to a file. */
+    uint64_t scanned_size;
+    pthread_mutex_t overflow_lock;
+    struct scratch overflow;
 };
 
 /* Where reads have been going, and how many pages the last one fetched. */
@@ -40,8 +45,9 @@ struct archive {
 
     struct footer footer;
     uint64_t *includes;
-    unsigned char *scanned; /* the index of a pack of format 1 */
-    unsigned char *filter;  /* of a small index: a bit for each key that may be there */
+    unsigned char *scanned; /* the index of a pack of format 1, unless it is at `overflow` */
+    uint64_t overflow;
+    unsigned char *filter; /* of a small index: a bit for each key that may be there */
     size_t filter_bits;
 
     /* Under the lock. */
@@ -74,6 +80,8 @@ int archive_fetch_end(struct archive *archive);
 int archive_block(struct archive *archive, const struct record *branch, bool leaf,
                   struct cached **cached, const struct block **block);
 void archive_release(struct cached *cached);
+/* Takes a copy of the index that was made for a pack of format 1. */
+void archive_keep_index(struct archive *archive, const void *bytes);
 
 /* scanned.c: reads all of a pack of format 1, and makes an index for it. */
 int archive_scan(struct archive *archive);

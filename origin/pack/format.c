@@ -24,7 +24,7 @@
     X(replaces.pack) X(replaces.number) X(uid) X(gid) X(moves)
 /* clang-format on */
 
-static const struct record no_record;
+static const struct record no_record = {.name = ""};
 
 bool pack_is_name(const char *name)
 {
@@ -335,61 +335,79 @@ int footer_decode(const void *bytes, uint64_t archive_size, struct footer *foote
     return 0;
 }
 
+int record_compare(const struct record *a, const struct record *b)
+{
+    return key_compare(a->parent, a->name, b)
+               ?: (a->written < b->written) - (a->written > b->written)
+               ?: ref_compare(a->self, b->self);
+}
+
 static int by_key(const void *left, const void *right)
 {
-    const struct record *a = *(struct record *const *)left, *b = *(struct record *const *)right;
-
-    return key_compare(a->parent, a->name, b) ?: ref_compare(a->self, b->self);
+    return record_compare(*(struct record *const *)left, *(struct record *const *)right);
 }
 
-/* Appends the blocks of one level, and returns a branch for each. */
-static struct record *build_level(struct buffer *index, const struct record **records, size_t count,
-                                  size_t *blocks)
+void records_sort(const struct record **records, size_t count)
 {
-    struct record *branches = NULL;
-    size_t i = 0;
-
-    *blocks = 0;
-    do {
-        const struct record *base = count ? records[i] : &no_record;
-        size_t start = index->size;
-
-        for (; i < count && index->size - start < BLOCK_GOAL; i++)
-            record_encode(index, records[i], index->size == start ? NULL : base);
-        PUSH(branches, *blocks) = (struct record){
-            base->parent,
-            base->name,
-            .kind = RECORD_BRANCH,
-            .offset = start,
-            .size = index->size - start,
-            .sum = text_hash(0, count ? index->bytes + start : NULL, index->size - start)};
-    } while (i < count);
-    return branches;
-}
-
-void index_build(struct buffer *index, const struct record **records, size_t count,
-                 const uint64_t *includes, size_t include_count, struct footer *footer)
-{
-    for (size_t i = 0; i < count; i++)
-        footer->moved |= !!records[i]->moves;
     if (count)
         qsort(records, count, sizeof(void *), by_key);
-    auto_free struct record *branches = build_level(index, records, count, &count);
-    for (footer->height = 0; count > 1; footer->height++) {
-        auto_free const struct record **level = must(calloc(count, sizeof(void *)));
-        auto_free struct record *below = TAKE(branches);
+}
 
-        for (size_t i = 0; i < count; i++)
-            level[i] = &below[i];
-        branches = build_level(index, level, count, &count);
+static void end_block(struct index *index)
+{
+    const struct record *base = index->base ?: &no_record;
+    const struct buffer *block = &index->block;
+
+    PUSH(index->branches, index->count) = record_copy(&(struct record){
+        base->parent, base->name, .kind = RECORD_BRANCH, .offset = index->taken + index->bytes.size,
+        .size = block->size, .sum = text_hash(0, block->bytes, block->size)});
+    buffer_add(&index->bytes, block->bytes, block->size);
+    index->block.size = 0;
+    free(TAKE(index->base));
+}
+
+void index_add(struct index *index, const struct record *record)
+{
+    record_encode(&index->block, record, index->base);
+    index->base = index->base ?: record_copy(record);
+    index->moved |= !!record->moves;
+    if (index->block.size >= BLOCK_GOAL)
+        end_block(index);
+}
+
+void index_end(struct index *index, const uint64_t *includes, size_t include_count,
+               struct footer *footer)
+{
+    for (footer->height = 0;; footer->height++) {
+        if (index->base || !index->count)
+            end_block(index);
+        if (index->count == 1)
+            break;
+        auto_free struct record **below = TAKE(index->branches);
+        for (size_t i = 0, count = TAKE_AS(index->count, 0); i < count; i++) {
+            index_add(index, below[i]);
+            free(below[i]);
+        }
     }
-    footer->root = branches->offset;
-    footer->root_size = branches->size;
-    footer->root_sum = branches->sum;
-    footer->includes = index->size;
-    footer->include_count = include_count;
+    footer->moved |= index->moved;
+    footer->root = index->branches[0]->offset;
+    footer->root_size = index->branches[0]->size;
+    footer->root_sum = index->branches[0]->sum;
+    const size_t start = index->bytes.size;
     for (size_t i = 0; i < include_count; i++)
-        buffer_add_word(index, includes[i]);
-    footer->include_sum = text_hash(0, include_count ? index->bytes + footer->includes : NULL,
-                                    index->size - footer->includes);
+        buffer_add_word(&index->bytes, includes[i]);
+    footer->includes = index->taken + start;
+    footer->include_count = include_count;
+    footer->include_sum =
+        text_hash(0, include_count ? index->bytes.bytes + start : NULL, index->bytes.size - start);
+}
+
+void index_clear(struct index *index)
+{
+    while (index->count)
+        free(index->branches[--index->count]);
+    free(index->branches);
+    free(index->base);
+    free(index->block.bytes);
+    free(index->bytes.bytes);
 }

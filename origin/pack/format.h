@@ -77,6 +77,9 @@ uint64_t word_at(const void *bytes, size_t index);
 int ref_compare(struct pack_ref a, struct pack_ref b);
 uint64_t ref_hash(struct pack_ref ref);
 int key_compare(uint64_t parent, const char *name, const struct record *record);
+/* By key. Of rivals, the one that keeps the name comes last, since plain tar leaves that. */
+int record_compare(const struct record *a, const struct record *b);
+void records_sort(const struct record **records, size_t count);
 /* The id of a directory that is made under this name, where `tries` earlier ids are in use. */
 uint64_t directory_id(uint64_t parent, const char *name, uint64_t tries);
 bool name_is_valid(const char *name);
@@ -137,6 +140,22 @@ void footer_encode(struct buffer *index, const struct footer *footer);
 /* -ENOENT if those bytes are no footer, -EBADMSG if a damaged one, -EPROTO if a newer one. */
 int footer_decode(const void *bytes, uint64_t archive_size, struct footer *footer);
 
-/* Sorts the records, appends their blocks and the ids, and fills in where those are. */
-void index_build(struct buffer *index, const struct record **records, size_t count,
-                 const uint64_t *includes, size_t include_count, struct footer *footer);
+/* An index that is being built. Start with a zeroed one. */
+struct index {
+    struct buffer bytes; /* whole blocks; its user may empty it, and adds its size to `taken` */
+    uint64_t taken;
+
+    struct buffer block;
+    struct record *base, **branches;
+    size_t count;
+    bool moved;
+};
+
+#define auto_index __attribute__((cleanup(index_clear))) struct index
+
+/* The records come in order. */
+void index_add(struct index *index, const struct record *record);
+/* Appends the upper blocks and the ids, and fills in where those are. */
+void index_end(struct index *index, const uint64_t *includes, size_t include_count,
+               struct footer *footer);
+void index_clear(struct index *index);

@@ -14,18 +14,24 @@
 #define ROUNDS_MOST 5
 
 struct part {
-    struct kept *first, *end;
     struct audience audience;
     struct output output;
-    struct map contents; /* the first record that has each */
 };
 
 struct run {
     struct merge *merge;
     struct part *parts;
     size_t count;
-    uint64_t done, total;
+    uint64_t written, verified; /* files */
     bool incomplete;
+
+    /* Of the part that is being written */
+    struct part *part;
+    struct kept waiting[LOAD_FILES];
+    size_t waiting_count;
+    uint64_t waiting_size;
+    struct map linked;   /* the first name of each content that has several */
+    struct sorter files; /* in the order in which they lie */
 };
 
 uint32_t merge_author(const struct origin *origin)
@@ -38,31 +44,23 @@ static bool has_bytes(const struct kept *kept)
     return S_ISREG(kept->record->mode) && kept->record->size;
 }
 
-static void advance(struct run *run, const char *doing, const struct kept *kept)
+static void advance(const struct run *run, const char *doing, uint64_t done)
 {
-    run->done += kept->record->kind == RECORD_FILE;
-    if (run->merge->progress && kept->record->kind == RECORD_FILE)
-        run->merge->progress(run->merge->context, doing, run->done, run->total);
+    if (run->merge->progress)
+        run->merge->progress(run->merge->context, doing, done, run->merge->files);
 }
 
 /* A merge counts once its part 0 is there, so whoever may read any part must be able to read that.
  */
 static void divide(struct run *run)
 {
-    struct merge *merge = run->merge;
+    const struct merge *merge = run->merge;
 
-    array_each (kept, merge->kept, merge->count) {
-        if (!run->count ||
-            memcmp(&run->parts[run->count - 1].audience, &kept->audience, sizeof kept->audience))
-            PUSH(run->parts, run->count) = (struct part){kept, .audience = kept->audience};
-        run->parts[run->count - 1].end = kept + 1;
-        run->total += kept->record->kind == RECORD_FILE;
-    }
-    if (run->count == 1 || (run->count && run->parts->audience.readers == ALL_READERS))
-        return;
-    const struct part empty = {.audience = {ALL_READERS, own(merge->batch)->gid}};
-    PUSH(run->parts, run->count) = empty;
-    run->parts[run->count - 1] = TAKE_AS(run->parts[0], empty);
+    if (!merge->audience_count ||
+        (merge->audience_count > 1 && merge->audiences->readers != ALL_READERS))
+        PUSH(run->parts, run->count) = (struct part){{ALL_READERS, own(merge->batch)->gid}};
+    array_each (audience, merge->audiences, merge->audience_count)
+        PUSH(run->parts, run->count) = (struct part){*audience};
 }
 
 static char *member_path(const struct kept *kept)
@@ -71,11 +69,22 @@ static char *member_path(const struct kept *kept)
                        : path_join(kept->directory, kept->record->name);
 }
 
-static const struct kept *first_with_content(const struct part *part, const struct kept *kept)
+/* Its name is its whole path. */
+static const struct record *first_link(const struct run *run, const struct record *record)
 {
-    const struct kept *first = map_get(&part->contents, ref_hash(kept->record->content)).pointer;
+    const struct record *first = map_get(&run->linked, ref_hash(record->content)).pointer;
 
-    return first && !ref_compare(first->record->content, kept->record->content) ? first : NULL;
+    return record->flags & RECORD_LINKED && first && !ref_compare(first->content, record->content)
+               ? first
+               : NULL;
+}
+
+static void remember_link(struct run *run, struct record record, const char *path)
+{
+    struct map_slot *slot = map_put(&run->linked, ref_hash(record.content));
+
+    record.name = path;
+    slot->pointer = slot->pointer ?: record_copy(&record);
 }
 
 static void give_up(struct record *record)
@@ -97,69 +106,66 @@ static int load_packed(const struct merge *merge, struct kept *kept, void **byte
     return MIN(rc, 0);
 }
 
-static int write_record(struct run *run, struct part *part, struct kept *kept, void **bytes)
+static int write_record(struct run *run, struct kept *kept, void **bytes)
 {
+    struct writer *writer = &run->part->output.writer;
     struct record *record = kept->record;
-    const struct kept *first = has_bytes(kept) ? first_with_content(part, kept) : NULL;
-    auto_free char *path = member_path(kept), *link = first ? member_path(first) : NULL;
+    const struct record *first = has_bytes(kept) ? first_link(run, record) : NULL;
+    auto_free char *path = member_path(kept);
     int rc =
         has_bytes(kept) && !first && !kept->is_ordinary ? load_packed(run->merge, kept, bytes) : 0;
 
     if (rc < 0)
         return rc;
-    advance(run, "writing", kept);
+    const bool is_file = record->kind == RECORD_FILE;
     if (first)
-        record->sum = first->record->sum;
+        record->sum = first->sum;
     else if (has_bytes(kept) && !*bytes)
         give_up(record);
-    else if (has_bytes(kept))
-        map_put(&part->contents, ref_hash(record->content))->pointer = kept;
-    writer_index(&part->output.writer, record);
-    if (record->kind != RECORD_FILE && !kept->leads)
-        return 0;
-    /* Plain tar would link copies that are no links, or a name to itself. */
-    if (first && (!(record->flags & RECORD_LINKED) || !strcmp(link, path)))
-        return 0;
-    return writer_member(&part->output.writer, path, record, *bytes, link)
-               ?: output_drain(&part->output);
+    else if (has_bytes(kept) && record->flags & RECORD_LINKED)
+        remember_link(run, *record, path);
+    writer_index(writer, record);
+    if (is_file) {
+        struct record noted = *record;
+
+        noted.parent = ++run->written;
+        advance(run, "writing", run->written);
+        rc = sorter_add(&run->files, &noted);
+    }
+    /* Plain tar would link a name to itself. */
+    if (rc || (record->kind != RECORD_FILE && !kept->leads) ||
+        (first && !strcmp(first->name, path)))
+        return rc;
+    return writer_member(writer, path, record, *bytes, first ? first->name : NULL);
+}
+
+static void drop_waiting(struct run *run)
+{
+    while (run->waiting_count)
+        free(run->waiting[--run->waiting_count].record);
+    run->waiting_size = 0;
 }
 
 /* Ordinary files are loaded many at a time, since each takes several requests. */
-static int write_some(struct run *run, struct part *part, struct kept **next)
+static int write_waiting(struct run *run)
 {
-    struct kept *files[LOAD_FILES], *end = *next;
+    struct kept *files[LOAD_FILES];
     void *bytes[LOAD_FILES] = {0};
     size_t count = 0, used = 0;
     int rc = 0;
 
-    for (uint64_t size = 0; end < part->end && count < LOAD_FILES && size < LOAD_BYTES; end++)
-        if (end->is_ordinary && has_bytes(end)) {
-            files[count++] = end;
-            size += end->record->size;
-        }
+    for (size_t i = 0; i < run->waiting_count; i++)
+        if (run->waiting[i].is_ordinary && has_bytes(&run->waiting[i]))
+            files[count++] = &run->waiting[i];
     if (count)
         run->merge->load(run->merge->context, files, count, bytes);
-    for (; *next < end; ++*next) {
-        auto_free void *own_bytes = used < count && files[used] == *next ? bytes[used++] : NULL;
+    for (struct kept *kept = run->waiting; kept < run->waiting + run->waiting_count; kept++) {
+        auto_free void *own_bytes = used < count && files[used] == kept ? bytes[used++] : NULL;
 
-        rc = rc ?: write_record(run, part, *next, &own_bytes);
+        rc = rc ?: write_record(run, kept, &own_bytes);
     }
+    drop_waiting(run);
     return rc;
-}
-
-static int write_part(struct run *run, struct part *part)
-{
-    const struct merge *merge = run->merge;
-    const struct footer footer = {.id = merge->batch->overlay.archive.footer.id,
-                                  .part = part - run->parts,
-                                  .parts = run->count,
-                                  .depth = merge->batch->snapshot->depth + 1,
-                                  .withdrawals = merge->withdrawals};
-    int rc = output_open(&part->output, merge->own, part->audience, &footer);
-
-    for (struct kept *next = part->first; next < part->end && !rc;)
-        rc = write_some(run, part, &next);
-    return rc ?: writer_finish(&part->output.writer, footer, merge->includes, merge->include_count);
 }
 
 static int discard(void *context, const void *bytes, size_t size, uint64_t offset)
@@ -177,43 +183,111 @@ static int count_records(struct archive *archive, size_t *count)
     return rc;
 }
 
-/* Reads all of it back from the origin. */
-static int verify_part(struct run *run, struct part *part)
+struct verifying {
+    struct run *run;
+    const struct snapshot *alone;
+};
+
+static int verify_file(void *context, const struct record *record)
 {
+    const struct verifying *verifying = context;
+    const struct pack_entry entry = {.st.version.size = record->size,
+                                     .content = record->content,
+                                     .sum = record->sum,
+                                     .author = author_of(verifying->alone->all[0])};
+
+    advance(verifying->run, "verifying", ++verifying->run->verified);
+    return S_ISREG(record->mode)
+               ? content_read(verifying->alone, &entry, 0, record->size, discard, NULL)
+               : 0;
+}
+
+/* Reads all of it back from the origin. */
+static int verify_part(struct run *run)
+{
+    const struct output *output = &run->part->output;
     struct snapshot *alone = snapshot_empty(run->merge->own->store, run->merge->own->top);
-    struct archive *archive = archive_new(alone->store, part->output.at, &part->output.st);
+    struct archive *archive = archive_new(alone->store, output->at, &output->st);
     size_t count = 0;
 
     PUSH(alone->all, alone->count) = archive;
     int rc = archive_open(archive) ?: count_records(archive, &count);
-    if (rc == 0 && count != part->output.writer.count)
+    if (rc == 0 && count != output->writer.count)
         rc = archive_fault(archive, "lacks records");
-    for (const struct kept *kept = part->first; kept < part->end && !rc; kept++) {
-        const struct record *record = kept->record;
-        const struct pack_entry entry = {.st.version.size = record->size,
-                                         .content = record->content,
-                                         .sum = record->sum,
-                                         .author = author_of(archive)};
-
-        if (has_bytes(kept) && first_with_content(part, kept) == kept)
-            rc = content_read(alone, &entry, 0, record->size, discard, NULL);
-        advance(run, "verifying", kept);
-    }
+    rc = rc ?: sorter_each(&run->files, verify_file, &(struct verifying){run, alone});
     snapshot_unref(alone);
     return rc;
+}
+
+static struct footer footer_of(const struct run *run)
+{
+    const struct merge *merge = run->merge;
+
+    return (struct footer){.id = merge->batch->overlay.archive.footer.id,
+                           .part = run->part - run->parts,
+                           .parts = run->count,
+                           .depth = merge->batch->snapshot->depth + 1,
+                           .withdrawals = merge->withdrawals};
+}
+
+static void clear_part(struct run *run)
+{
+    drop_waiting(run);
+    map_each (slot, &run->linked)
+        free(slot->pointer);
+    map_clear(&run->linked);
+    sorter_clear(&run->files);
+}
+
+static int end_part(struct run *run)
+{
+    struct output *output = &run->part->output;
+    int rc = write_waiting(run)
+                 ?: writer_finish(&output->writer, footer_of(run), run->merge->includes,
+                                  run->merge->include_count)
+                 ?: output_send(output) ?: verify_part(run);
+
+    clear_part(run);
+    return rc;
+}
+
+static int next_part(struct run *run)
+{
+    int rc = run->part ? end_part(run) : 0;
+
+    if (rc < 0)
+        return rc;
+    run->part = (run->part ?: run->parts + run->count) - 1;
+    const struct footer footer = footer_of(run);
+    return output_open(&run->part->output, run->merge->own, run->part->audience, &footer);
+}
+
+static int take_record(void *context, const struct kept *kept)
+{
+    struct run *run = context;
+    int rc = !run->part || memcmp(&run->part->audience, &kept->audience, sizeof kept->audience)
+                 ? next_part(run)
+                 : 0;
+
+    if (rc < 0)
+        return rc;
+    run->waiting[run->waiting_count] = *kept;
+    run->waiting[run->waiting_count++].record = record_copy(kept->record);
+    run->waiting_size += kept->is_ordinary ? kept->record->size : 0;
+    return run->waiting_count < LOAD_FILES && run->waiting_size < LOAD_BYTES ? 0
+                                                                             : write_waiting(run);
 }
 
 static int write_all(struct run *run)
 {
     struct merge *merge = run->merge;
     bool counts = false;
-    int rc = 0;
+    int rc = merge_each(merge, take_record, run);
 
-    for (size_t i = run->count; i-- && !rc;)
-        rc = write_part(run, &run->parts[i]);
-    run->done = 0;
-    for (size_t i = run->count; i-- && !rc;)
-        rc = output_send(&run->parts[i].output) ?: verify_part(run, &run->parts[i]);
+    if (rc == 0 && run->part != run->parts)
+        rc = next_part(run);
+    rc = rc ?: end_part(run);
+    clear_part(run);
     if (rc == 0 && merge->publishing)
         rc = merge->publishing(merge->context);
     for (size_t i = run->count; i-- && !rc;) {
@@ -315,8 +389,6 @@ static int merge_once(struct merge *merge)
                  ?: view_run(view, remove_replaced, &run)
                  ?: pack_view_refresh(view, NULL, NULL);
     }
-    while (run.count)
-        map_clear(&run.parts[--run.count].contents);
     free(run.parts);
     merge_clear(merge);
     return rc == -EBADMSG ? -EIO : rc ?: run.incomplete;

@@ -47,13 +47,20 @@ struct merge {
 
     /* Set by merge_plan(). */
     struct snapshot *own;
-    struct kept *kept; /* by audience, the widest first, and then in the order of members */
-    size_t count;
+    struct audience *audiences; /* of the records that stay, the widest first */
+    size_t audience_count;
+    uint64_t files;
     uint64_t *includes;
     size_t include_count;
     uint64_t withdrawals;
-    struct map directories;
     bool needed; /* the result would differ from what is there */
+
+    /* merge_plan.c's. Only directories are kept in memory. */
+    struct map directories;
+    struct kept *kept; /* their records */
+    size_t count;
+    const struct directory **by_path;
+    struct sorter members;
 
     /* Set by merge_run(). */
     uint64_t written, removed; /* archives */
@@ -62,7 +69,11 @@ struct merge {
 /* merge_plan.c */
 
 int merge_plan(struct merge *merge);
-/* Frees what that has made. */
+/* Gives the records that stay, by audience with the widest last, and then in the order of members.
+ * Each lasts for its call. */
+typedef int kept_fn(void *context, const struct kept *kept);
+int merge_each(struct merge *merge, kept_fn *each, void *context);
+/* Frees what the plan has made. */
 void merge_clear(struct merge *merge);
 
 /* merge.c */
@@ -91,8 +102,6 @@ struct output {
 
 int output_open(struct output *output, const struct snapshot *snapshot, struct audience audience,
                 const struct footer *footer);
-/* Sends what has been written, if that is much. */
-int output_drain(struct output *output);
 /* After writer_finish(). It is then durable, and at `at`. */
 int output_send(struct output *output);
 int output_publish(struct output *output);

@@ -6,7 +6,10 @@
 #include "origin/pack/merge.h"
 #include "util/text.h"
 
+#define PLACE_BITS 30
+
 struct directory {
+    uint32_t rank; /* by path */
     const struct record *record;
     uint32_t mode; /* what all of its records allow */
     bool holds_something;
@@ -93,23 +96,23 @@ static bool is_spare_anchor(const struct group *group, const struct row *row)
     return false;
 }
 
-/* For now, a record's audience is that of the archive that it comes from. */
-static int keep_group(void *context, struct group *group)
+/* Gives the records of a key that stay, which remain the group's. For now, the audience of each is
+ * that of the archive that it comes from. */
+static struct kept *choose(struct merge *merge, struct group *group, size_t *count)
 {
-    struct merge *merge = context;
-    struct pack_batch *batch = merge->batch;
     struct pack_ref previous = {0};
-    size_t first = merge->count;
+    struct kept *kept = NULL;
     uint32_t readers = ALL_READERS;
 
+    *count = 0;
     if (*group->rows->record->name == '/')
-        return 0;
+        return NULL;
     group_settle(merge->own, group, NULL);
     array_each (row, group->rows, group->count) {
         const struct version *source = &row->archive->st.version;
         const struct record *record = row->record;
         bool is_copy = !ref_compare(record->self, TAKE_AS(previous, record->self));
-        bool is_new = row->archive == &batch->overlay.archive;
+        bool is_new = row->archive == &merge->batch->overlay.archive;
 
         merge->needed |= is_new || (!row->live && !reaches_outside(merge, record));
         if (row->live ? record->kind == RECORD_ANCHOR && is_spare_anchor(group, row)
@@ -119,24 +122,38 @@ static int keep_group(void *context, struct group *group)
             merge->needed |= record->kind != RECORD_REMOVAL;
             *row->record = (struct record){record->parent, record->name, .kind = RECORD_REMOVAL,
                                            .self = record->self, .replaces = record->replaces};
-        } else if (record->kind == RECORD_ANCHOR) {
-            row->record->self = batch_next_ref(batch);
         }
-        if (record_is_directory(record))
-            note_directory(merge, record);
-        if (record->kind <= RECORD_DIRECTORY)
-            directory_with(merge, record->parent)->holds_something = true;
         if (S_ISREG(record->mode))
             readers &= record->mode;
-        PUSH(merge->kept, merge->count) = (struct kept){
-            TAKE(row->record), NULL, {source->mode & ALL_READERS, source->gid}, is_new};
+        PUSH(kept, *count) =
+            (struct kept){row->record, NULL, {source->mode & ALL_READERS, source->gid}};
     }
     /* Records that are shown as one file have the permissions that all of them allow. */
-    for (size_t i = first; i < merge->count && merge->count - first > 1; i++)
-        if (S_ISREG(merge->kept[i].record->mode)) {
-            merge->kept[i].audience.readers &= readers;
-            merge->kept[i].is_bound = true;
+    for (size_t i = 0; i<*count && * count> 1; i++)
+        if (S_ISREG(kept[i].record->mode)) {
+            kept[i].audience.readers &= readers;
+            kept[i].is_bound = true;
         }
+    return kept;
+}
+
+static int find_directories(void *context, struct group *group)
+{
+    struct merge *merge = context;
+    size_t count;
+    auto_free struct kept *chosen = choose(merge, group, &count);
+
+    array_each (kept, chosen, count) {
+        directory_with(merge, kept->record->parent)->holds_something |=
+            kept->record->kind <= RECORD_DIRECTORY;
+        if (!record_is_directory(kept->record))
+            continue;
+        if (kept->record->kind == RECORD_ANCHOR)
+            kept->record->self = batch_next_ref(merge->batch);
+        kept->record = record_copy(kept->record);
+        note_directory(merge, kept->record);
+        PUSH(merge->kept, merge->count) = *kept;
+    }
     return 0;
 }
 
@@ -181,8 +198,8 @@ static struct audience audience_of(uint32_t mode, uint32_t gid)
 
 static const struct directory *visit(struct merge *merge, uint64_t id, unsigned depth)
 {
-    static const struct directory top = {.path = (char *)"", {ALL_READERS}, true};
-    static const struct directory unknown = {.path = (char *)"lost+found", {ALL_READERS}, false};
+    static const struct directory top = {0, .path = (char *)"", {ALL_READERS}, true};
+    static const struct directory unknown = {1, .path = (char *)"lost+found", {ALL_READERS}};
     struct directory *directory = map_get(&merge->directories, id).pointer;
 
     if (id == TOP_ID)
@@ -201,18 +218,15 @@ static const struct directory *visit(struct merge *merge, uint64_t id, unsigned 
     return directory;
 }
 
-static void place(struct merge *merge, struct kept *kept, bool shared)
+static struct audience choose_audience(struct merge *merge, const struct kept *kept)
 {
+    const struct snapshot *whole = merge->batch->snapshot;
+    const bool shared = whole->guests || merge->own->count < whole->count;
     const struct record *record = kept->record;
     const struct directory *parent = visit(merge, record->parent, 0);
     const struct audience source = kept->audience;
     struct audience audience = parent->audience;
 
-    kept->directory = parent->path;
-    if (record->kind == RECORD_DIRECTORY && visit(merge, record->object, 0)->record == record) {
-        kept->directory = visit(merge, record->object, 0)->path;
-        kept->leads = true;
-    }
     if (S_ISREG(record->mode))
         audience = common(audience, audience_of(record->mode, record->gid));
     if (!merge->may_widen || !parent->certain || kept->is_bound || record->kind == RECORD_REMOVAL ||
@@ -225,7 +239,7 @@ static void place(struct merge *merge, struct kept *kept, bool shared)
         audience = (struct audience){source.readers, own(merge->batch)->gid};
     else if (record->kind != RECORD_ANCHOR)
         merge->needed |= audience.readers != source.readers;
-    kept->audience = audience;
+    return audience;
 }
 
 /* A directory comes directly before all that is below it. */
@@ -243,42 +257,129 @@ static int compare_paths(const char *a, const char *b)
                       : 0);
 }
 
-static int by_place(const void *left, const void *right)
+static int by_path(const void *left, const void *right)
 {
-    const struct kept *a = left, *b = right;
+    return compare_paths((*(struct directory *const *)left)->path,
+                         (*(struct directory *const *)right)->path);
+}
 
-    if (a->audience.readers != b->audience.readers)
-        return a->audience.readers > b->audience.readers ? -1 : 1;
-    if (a->audience.gid != b->audience.gid)
-        return a->audience.gid < b->audience.gid ? -1 : 1;
-    /* Of rivals, plain tar leaves the last, which should be the one that keeps the name. */
-    return compare_paths(a->directory, b->directory)
-               ?: b->leads - a->leads
-               ?: strcmp(a->record->name, b->record->name)
-               ?: (a->record->written < b->record->written) -
-                      (a->record->written > b->record->written);
+static void rank_directories(struct merge *merge)
+{
+    auto_free struct directory **all = NULL;
+    size_t count = 0;
+
+    map_each (slot, &merge->directories)
+        if (visit(merge, slot->key, 0) == slot->pointer)
+            PUSH(all, count) = slot->pointer;
+    if (count)
+        qsort(all, count, sizeof(void *), by_path);
+    merge->by_path = must(calloc(count + 2, sizeof(void *)));
+    merge->by_path[0] = visit(merge, TOP_ID, 0);
+    merge->by_path[1] = visit(merge, 0, 0);
+    for (size_t i = 0; i < count; i++) {
+        all[i]->rank = i + 2;
+        merge->by_path[i + 2] = all[i];
+    }
+}
+
+/* More readers give a greater number, of 34 bits. */
+static uint64_t audience_number(struct audience audience)
+{
+    return (uint64_t)(!!(audience.readers & S_IRGRP) << 1 | !!(audience.readers & S_IROTH)) << 32 |
+           audience.gid;
+}
+
+static struct audience audience_with(uint64_t number)
+{
+    return (struct audience){(number >> 33 ? S_IRGRP : 0) | (number >> 32 & 1 ? S_IROTH : 0),
+                             number};
+}
+
+static void note_audience(struct merge *merge, struct audience audience)
+{
+    const uint64_t number = audience_number(audience);
+    size_t at = 0;
+
+    while (at < merge->audience_count && audience_number(merge->audiences[at]) > number)
+        at++;
+    if (at < merge->audience_count && audience_number(merge->audiences[at]) == number)
+        return;
+    PUSH(merge->audiences, merge->audience_count) = audience;
+    memmove(merge->audiences + at + 1, merge->audiences + at,
+            (merge->audience_count - 1 - at) * sizeof audience);
+    merge->audiences[at] = audience;
+}
+
+/* To be sorted as a member, a record has its place for a parent, and its parent for an offset. */
+static int place(struct merge *merge, const struct kept *kept)
+{
+    struct record record = *kept->record;
+    const struct audience audience = choose_audience(merge, kept);
+    const bool leads =
+        record.kind == RECORD_DIRECTORY && visit(merge, record.object, 0)->record == kept->record;
+    const uint32_t rank = visit(merge, leads ? record.object : record.parent, 0)->rank;
+
+    note_audience(merge, audience);
+    merge->files += record.kind == RECORD_FILE;
+    record.offset = record.parent;
+    record.parent = audience_number(audience) << PLACE_BITS | rank << 1 | !leads;
+    return sorter_add(&merge->members, &record);
+}
+
+static int place_files(void *context, struct group *group)
+{
+    size_t count;
+    auto_free struct kept *chosen = choose(context, group, &count);
+    int rc = 0;
+
+    for (size_t i = 0; i < count && !rc; i++)
+        rc = record_is_directory(chosen[i].record) ? 0 : place(context, &chosen[i]);
+    return rc;
 }
 
 int merge_plan(struct merge *merge)
 {
     const struct snapshot *whole = merge->batch->snapshot;
+    const struct range all = {0, "", RANGE_ALL};
 
     if (whole->fault)
         return why_set(origin_detail(), -EIO, "%s", whole->fault);
     merge->own = snapshot_of_author(whole, own(merge->batch)->uid);
+    merge->may_widen &= merge->own->count == whole->count;
     gather_includes(merge);
-    int rc = scan(merge->own, &merge->batch->overlay, (struct range){0, "", RANGE_ALL}, keep_group,
-                  merge);
+    int rc = scan(merge->own, &merge->batch->overlay, all, find_directories, merge);
     if (rc < 0)
         return rc;
     drop_idle_anchors(merge);
-    bool shared = whole->guests || merge->own->count < whole->count;
-    merge->may_widen &= merge->own->count == whole->count;
-    for (size_t i = 0; i < merge->count; i++)
-        place(merge, &merge->kept[i], shared);
-    if (merge->count)
-        qsort(merge->kept, merge->count, sizeof *merge->kept, by_place);
-    return 0;
+    rank_directories(merge);
+    for (size_t i = 0; i < merge->count && !rc; i++)
+        rc = place(merge, &merge->kept[i]);
+    return rc ?: scan(merge->own, &merge->batch->overlay, all, place_files, merge);
+}
+
+struct giving {
+    const struct merge *merge;
+    kept_fn *each;
+    void *context;
+};
+
+static int give(void *context, const struct record *placed)
+{
+    const struct giving *giving = context;
+    const struct merge *merge = giving->merge;
+    const uint32_t where = placed->parent & ((1U << PLACE_BITS) - 1);
+    struct record record = *placed;
+
+    record.parent = TAKE_AS(record.offset, 0);
+    const struct kept kept = {
+        &record, merge->by_path[where >> 1]->path, audience_with(placed->parent >> PLACE_BITS),
+        record.self.pack == merge->batch->overlay.archive.footer.id, .leads = !(where & 1)};
+    return giving->each(giving->context, &kept);
+}
+
+int merge_each(struct merge *merge, kept_fn *each, void *context)
+{
+    return sorter_each(&merge->members, give, &(struct giving){merge, each, context});
 }
 
 void merge_clear(struct merge *merge)
@@ -291,7 +392,10 @@ void merge_clear(struct merge *merge)
     while (merge->count)
         free(merge->kept[--merge->count].record);
     free(TAKE(merge->kept));
+    free(TAKE(merge->by_path));
+    sorter_clear(&merge->members);
+    free(TAKE(merge->audiences));
     free(TAKE(merge->includes));
-    merge->include_count = 0;
+    merge->audience_count = merge->include_count = 0;
     snapshot_unref(TAKE(merge->own));
 }

@@ -15,6 +15,7 @@ origin_sources += files(
   'scan.c',
   'scanned.c',
   'snapshot.c',
+  'sorter.c',
   'spot.c',
   'steps.c',
   'store.c',

@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <string.h>
@@ -114,11 +113,31 @@ static int begin_there(struct output *output)
     return 0;
 }
 
+/* The spool keeps its position, so offsets in it stay those of the archive. */
+static int patch(struct output *output, const struct origin_attrs *attrs)
+{
+    const struct origin_source source = unsent(output);
+    int rc = output->origin->ops->patch(output->origin, output->hidden, output->sent, &source,
+                                        attrs, &output->st);
+
+    output->sent = source.size;
+    return rc ?: ftruncate(output->fd, 0) < 0 ? -errno : 0;
+}
+
+/* Sends what has been written, if that is much. */
+static int drain(void *context)
+{
+    struct output *output = context;
+
+    if (unsent(output).size - output->sent < UNSENT_MOST)
+        return 0;
+    return patch(output, &(struct origin_attrs){.mode = S_IFREG});
+}
+
 int output_open(struct output *output, const struct snapshot *snapshot, struct audience audience,
                 const struct footer *footer)
 {
     struct origin *origin = snapshot->store->origin;
-    const char *spool = getenv("TMPDIR") ?: "/tmp";
     auto_free char *name = pack_name(this_host().name, clock_wall() + footer->id % MICROSECOND +
                                                            footer->part * MICROSECOND);
     auto_free char *hidden = text_format(OUTPUT_PREFIX "%s.%d.%" PRIu64 ".%" PRIx64,
@@ -131,33 +150,13 @@ int output_open(struct output *output, const struct snapshot *snapshot, struct a
                                           S_IFREG | S_IRUSR | S_IWUSR | audience.readers,
                                           merge_author(origin), audience.gid};
     if (grows_there(output)) {
+        output->writer = (struct writer){.drain = drain, .context = output};
         output->fd = memfd_create("pack", MFD_CLOEXEC);
         return output->fd < 0 ? -errno
                               : begin_there(output) ?: writer_open(&output->writer, output->fd, true);
     }
-    output->fd = open(spool, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    if (output->fd < 0)
-        return why_set(origin_detail(), -errno, "in %s, where the archive is built; set TMPDIR",
-                       spool);
-    return writer_open(&output->writer, output->fd, true);
-}
-
-/* The spool keeps its position, so offsets in it stay those of the archive. */
-static int patch(struct output *output, const struct origin_attrs *attrs)
-{
-    const struct origin_source source = unsent(output);
-    int rc = output->origin->ops->patch(output->origin, output->hidden, output->sent, &source,
-                                        attrs, &output->st);
-
-    output->sent = source.size;
-    return rc ?: ftruncate(output->fd, 0) < 0 ? -errno : 0;
-}
-
-int output_drain(struct output *output)
-{
-    if (!grows_there(output) || unsent(output).size - output->sent < UNSENT_MOST)
-        return 0;
-    return patch(output, &(struct origin_attrs){.mode = S_IFREG});
+    output->fd = scratch_open();
+    return output->fd < 0 ? output->fd : writer_open(&output->writer, output->fd, true);
 }
 
 int output_send(struct output *output)

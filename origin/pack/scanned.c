@@ -1,4 +1,4 @@
-/* Packs of format 1 have no index. One is made for each in memory, whose records are ordered by the
+/* Packs of format 1 have no index. One is made for each, whose records are ordered by the
  * time in the pack's name.
  */
 #include <limits.h>
@@ -15,8 +15,8 @@
 struct scanner {
     struct archive *archive;
     struct record common;
-    struct record **records;
-    size_t count;
+    struct sorter records;
+    int error;              /* of that */
     struct map directories; /* the ids that have a record */
     uint64_t end;           /* of the last member */
     unsigned char chunk[CHUNK];
@@ -32,6 +32,11 @@ static int64_t time_in_name(const char *name)
     if (!rest)
         return strtoll(stamp, NULL, 10);
     return clock_from_timespec((struct timespec){timegm(&tm), strtoul(rest, NULL, 10) % SECOND});
+}
+
+static int keep(struct scanner *scanner, const struct record *record)
+{
+    return scanner->error = scanner->error ?: sorter_add(&scanner->records, record);
 }
 
 static struct record next_record(struct scanner *scanner, uint64_t parent, const char *name)
@@ -59,7 +64,7 @@ static uint64_t imply_parents(struct scanner *scanner, char *path)
             record.flags |= RECORD_IMPLIED;
             record.object = id;
             map_put(&scanner->directories, id)->number = 1;
-            PUSH(scanner->records, scanner->count) = record_copy(&record);
+            keep(scanner, &record);
         }
         parent = id;
     }
@@ -80,9 +85,11 @@ static int take_content(struct scanner *scanner, struct tar *tar, struct record 
     }
     record->content = record->self;
     record->sum = sums_total(sums.bytes, sums.size);
-    if (record->size && rc == 0)
-        PUSH(scanner->records, scanner->count) =
+    if (record->size && rc == 0) {
+        auto_free struct record *content =
             content_record(record->content, offset, record->size, &sums);
+        rc = keep(scanner, content);
+    }
     free(sums.bytes);
     return rc;
 }
@@ -138,8 +145,7 @@ static int take_member(void *context, struct tar *tar, const struct tar_member *
         if (rc < 0)
             return rc;
     }
-    PUSH(scanner->records, scanner->count) = record_copy(&record);
-    return 0;
+    return keep(scanner, &record);
 }
 
 static int read_archive(void *context, void *buffer, size_t size, uint64_t offset)
@@ -166,13 +172,19 @@ static int check_end(struct scanner *scanner)
     return 0;
 }
 
+static int add_to_index(void *index, const struct record *record)
+{
+    index_add(index, record);
+    return 0;
+}
+
 int archive_scan(struct archive *archive)
 {
     const struct version *version = &archive->st.version;
     const char *name = path_name(archive->path);
     auto_free struct scanner *scanner = NEW(struct scanner);
     struct footer footer = {.format = 1, .id = text_hash(0, name, strlen(name)), .parts = 1};
-    struct buffer index = {0};
+    auto_index index = {0};
     struct why why = {""};
 
     scanner->archive = archive;
@@ -189,17 +201,14 @@ int archive_scan(struct archive *archive)
         auto_free char *what = text_format("cannot be read: %s", why.text);
         rc = archive_fault(archive, what);
     }
-    rc = rc ?: check_end(scanner);
+    rc = rc ?: check_end(scanner) ?: sorter_each(&scanner->records, add_to_index, &index);
     if (rc == 0) {
-        index_build(&index, (const struct record **)scanner->records, scanner->count, NULL, 0,
-                    &footer);
-        footer.size = index.size;
+        index_end(&index, NULL, 0, &footer);
+        footer.size = index.bytes.size;
         archive->footer = footer;
-        archive->scanned = must(realloc(index.bytes, index.size + 1));
+        archive_keep_index(archive, index.bytes.bytes);
     }
-    while (scanner->count)
-        free(scanner->records[--scanner->count]);
-    free(scanner->records);
+    sorter_clear(&scanner->records);
     map_clear(&scanner->directories);
     return rc;
 }

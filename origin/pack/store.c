@@ -1,4 +1,5 @@
 /* What has been read of packs, within a budget. Threads that want one page fetch it once. */
+#include <fcntl.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -97,8 +98,12 @@ struct pack_store *pack_store_new(struct origin *origin, uint64_t budget, bool v
 {
     struct pack_store *store = NEW(struct pack_store);
 
-    *store = (struct pack_store){origin, versioned, PTHREAD_MUTEX_INITIALIZER,
-                                 PTHREAD_COND_INITIALIZER, budget};
+    *store = (struct pack_store){origin,
+                                 versioned,
+                                 PTHREAD_MUTEX_INITIALIZER,
+                                 PTHREAD_COND_INITIALIZER,
+                                 budget,
+                                 .overflow_lock = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&store->unused);
     TAILQ_INIT(&store->holding);
     return store;
@@ -113,6 +118,8 @@ void pack_store_limit(struct pack_store *store, uint64_t budget)
 
 void pack_store_free(struct pack_store *store)
 {
+    if (store)
+        scratch_clear(&store->overflow);
     free(store);
 }
 
@@ -155,6 +162,7 @@ static bool leave_store(struct archive *archive, struct origin_file **held)
         free(cached->data);
         free(cached);
     }
+    store->scanned_size -= archive->scanned ? archive->footer.size : 0;
     *held = stop_holding(store, archive);
     return true;
 }
@@ -167,6 +175,9 @@ void archive_unref(struct archive *archive)
         return;
     if (held)
         archive->store->origin->ops->let_go(held);
+    if (archive->footer.format == 1 && !archive->scanned)
+        fallocate(archive->store->overflow.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                  archive->overflow, archive->footer.size);
     map_clear(&archive->cached);
     free(archive->path);
     free(archive->fault);
@@ -372,6 +383,34 @@ static struct cached *find_or_add(struct archive *archive, uint64_t key, struct 
     return cached;
 }
 
+static bool has_room_for_index(struct pack_store *store, uint64_t size)
+{
+    LOCKED_STORE(locked, store);
+    return locked->scanned_size + size <= locked->budget / 4;
+}
+
+/* It also stays in memory if the file cannot take it. */
+void archive_keep_index(struct archive *archive, const void *bytes)
+{
+    struct pack_store *store = archive->store;
+    const uint64_t size = archive->footer.size;
+
+    if (size && !has_room_for_index(store, size)) {
+        pthread_mutex_lock(&store->overflow_lock);
+        archive->overflow = store->overflow.size;
+        int rc = scratch_add(&store->overflow, bytes, size);
+        pthread_mutex_unlock(&store->overflow_lock);
+        if (rc == 0)
+            return;
+        *origin_detail()->text = 0;
+    }
+    archive->scanned = must(malloc(size + 1));
+    if (size)
+        memcpy(archive->scanned, bytes, size);
+    LOCKED_STORE(locked, store);
+    locked->scanned_size += size;
+}
+
 static int load_block(struct archive *archive, const struct record *branch, bool leaf,
                       struct block **block)
 {
@@ -380,6 +419,9 @@ static int load_block(struct archive *archive, const struct record *branch, bool
 
     if (archive->scanned)
         memcpy(bytes, archive->scanned + branch->offset, branch->size);
+    else if (archive->footer.format == 1)
+        rc = scratch_read(&archive->store->overflow, bytes, branch->size,
+                          archive->overflow + branch->offset);
     else
         rc = archive_read(archive, bytes, branch->size, archive->footer.start + branch->offset);
     if (rc == 0 && text_hash(0, bytes, branch->size) == branch->sum)

@@ -45,6 +45,29 @@ static void see_whether_gone(struct tree *tree, struct ordinary *file)
         file->error = -ENOENT;
 }
 
+struct retraction {
+    const struct tree *tree;
+    struct pack_batch *batch;
+    struct audience audience;
+};
+
+static int retract(void *context, const struct kept *kept)
+{
+    struct retraction *retraction = context;
+    const struct record *record = kept->record;
+    const struct ordinary *file =
+        kept->is_ordinary ? map_get(&retraction->tree->by_record, record->self.number).pointer
+                          : NULL;
+
+    if (!file || file->error != -ENOENT)
+        return 0;
+    if (kept->audience.readers != ALL_READERS)
+        retraction->audience.readers = 0;
+    batch_add(retraction->batch,
+              (struct record){record->parent, record->name, .kind = RECORD_REMOVAL}, record->self);
+    return 0;
+}
+
 /* What has been removed or renamed since it was read must not come back. A pack that says so goes
  * ahead of the merge: once that is published, another run may be the one that removes them. */
 static int retract_gone(void *context)
@@ -63,23 +86,11 @@ static int retract_gone(void *context)
     int rc = any ? batch_gather(tree->view, ours->uid, ours->gid, &batch) : 0;
     if (!batch)
         return rc;
-    struct audience audience = {ALL_READERS, ours->gid};
-    for (size_t i = 0; i < tree->merge.count; i++) {
-        const struct kept *kept = &tree->merge.kept[i];
-        const struct ordinary *file =
-            kept->is_ordinary ? map_get(&tree->by_record, kept->record->self.number).pointer : NULL;
-
-        if (!file || file->error != -ENOENT)
-            continue;
-        if (kept->audience.readers != ALL_READERS)
-            audience.readers = 0;
-        batch_add(batch,
-                  (struct record){kept->record->parent, kept->record->name, .kind = RECORD_REMOVAL},
-                  kept->record->self);
-    }
+    struct retraction retraction = {tree, batch, {ALL_READERS, ours->gid}};
     struct footer footer = batch->overlay.archive.footer;
     footer.depth = tree->merge.batch->snapshot->depth + 2;
-    rc = output_open(&output, batch->snapshot, audience, &footer);
+    rc = merge_each(&tree->merge, retract, &retraction)
+             ?: output_open(&output, batch->snapshot, retraction.audience, &footer);
     map_each (slot, &batch->overlay.directories) {
         const struct shelf *shelf = slot->pointer;
 

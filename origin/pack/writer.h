@@ -1,22 +1,23 @@
 /* Writes one archive: its members, then its index. One thread at a time uses a writer. */
 #pragma once
 
-#include "origin/pack/format.h"
+#include "origin/pack/sorter.h"
 #include "util/tar.h"
 
 /* Start with a zeroed one. */
 struct writer {
     struct tar *tar;
     int error; /* the first */
-    const struct record **records;
-    struct record **own; /* contents and aliases */
-    size_t count, own_count;
+    struct sorter records;
+    size_t count;
+    /* Optional: called whenever more of the archive has been written. */
+    int (*drain)(void *context);
+    void *context;
 };
 
 /* `terse` is as tar_open_indexed() has it. */
 int writer_open(struct writer *writer, int fd, bool terse);
-/* Adds a record to the index, with its alias. It stays the caller's, and must outlast the writer.
- */
+/* Adds a record to the index, with its alias. */
 void writer_index(struct writer *writer, const struct record *record);
 /* Adds the member that plain tar shows for a record. With `link`, it is a hard link to that one;
  * otherwise a file's `bytes` become the record's content. */
