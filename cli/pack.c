@@ -36,11 +36,12 @@ static void show_progress(const char *doing, uint64_t done, uint64_t total)
 
 int command_pack(int argc, char **argv)
 {
-    struct pack_tree_options options = {0};
+    struct pack_tree_options options = {.wait = -1};
     struct origin_options access = {0};
     bool quiet = false;
     const struct flag flags[] = {
         FLAG_SWITCH("remove", &options.remove, "Remove the files once their pack is verified"),
+        FLAG_DURATION("wait", &options.wait, "First wait until they have been unchanged this long"),
         FLAG_SWITCH("quiet", &quiet, "Show no progress"),
         FLAG_NUMBER("max-ops", &access.max_ops, "Most requests a second to the origin"),
         FLAG_TEXT("ca-file", "FILE", &access.ca_file, "Trust these certificates, for a URL"),

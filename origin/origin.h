@@ -363,8 +363,8 @@ struct origin_ops {
     /* Optional. Makes all the changes whose result is 0 at one instant, for the cost of one. */
     int (*batch)(struct origin *, struct origin_batch *batch);
     /* Optional. Does what an interrupted change of `path` has still to do though it shows as made.
-     * Call it before finding out how far such a change got. */
-    int (*finish)(struct origin *, const char *path);
+     * Call it before finding out how far such a change got. `replaces` is that of the change. */
+    int (*finish)(struct origin *, const char *path, const struct version *replaces);
     /* Optional. Opens the regular file with that id, for O_RDONLY, O_WRONLY or O_RDWR. */
     int (*open_direct)(struct origin *, const char *path, uint64_t id, int access,
                        struct origin_direct **file);

@@ -7,6 +7,7 @@ import os
 import pwd
 import shutil
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -14,7 +15,7 @@ from harness import (
     OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, run, sh, snapshot, spawn,
     stagefs,
 )
-from harness.faults import CHANGES, MIB, AtCalls
+from harness.faults import CHANGES, MIB, AtCalls, preload
 from harness.mount import make_directory
 
 pytestmark = pytest.mark.once
@@ -288,3 +289,36 @@ def test_bad_operands_are_refused(origin, mount):
     assert "No such file" in stagefs("pack", origin / "missing", status=1).stderr
     assert "directory" in stagefs("pack", origin / "f", status=1).stderr
     assert "pack it at its origin" in stagefs("pack", mount(), status=1).stderr
+
+
+@pytest.mark.parametrize("holder, cause", [
+    ("exec 3>>f", "open for writing"), ("exec 3<f; flock 3", "has locked it"),
+    ("exec python3 -c 'import fcntl; f = open(\"f\"); fcntl.lockf(f, fcntl.LOCK_SH); "
+     "print(flush=True); input()'", "has locked it")])
+def test_a_file_that_a_program_out_of_sight_is_using_stays(origin, holder, cause):
+    populate(origin, {"f": "x", "g": "x"})
+    run("chown", "-R", f"{USER}:", origin)
+    job = spawn("bash", "-c", f"{holder}; echo; read", cwd=origin, stdin=PIPE, stdout=PIPE)
+    job.stdout.readline()
+    assert cause in stagefs("pack", "--remove", origin, user=USER).stderr
+    assert ordinary(origin) == {"f": "x"}
+
+
+def test_on_a_network_filesystem_new_files_get_time_to_change(origin, work):
+    library = work / "fs_type.so"
+    run("cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", library,
+        Path(__file__).with_name("harness") / "fs_type.c")
+    env = {**preload(library), "FS_TYPE": "0x6969", "FS_CALLS": str(work / "calls")}
+    populate(origin, {"old": "x"})
+    os.utime(origin / "old", (0, 0))
+    assert "waiting" not in stagefs("pack", "--remove", origin, env=env).stderr
+
+    populate(origin, {"new": "x"})
+    os.utime(origin / "new", (1 << 32, 1 << 32))
+    job = spawn("stagefs", "pack", "--remove", origin, env=env, stderr=PIPE)
+    assert any("waiting for writers" in line for line in job.stderr)
+    job.kill()
+    job.wait()
+    assert ordinary(origin) == {"new": "x"}
+    stagefs("pack", "--remove", "--wait", "0s", origin, env=env)
+    assert not ordinary(origin)

@@ -270,7 +270,7 @@ def test_a_rename_saves_its_bytes_from_a_merge_that_has_not_seen_it(node, meter,
 
 def test_a_rename_beside_the_removal_of_packed_files_loses_nothing(node, meter, origin):
     populate(origin, {"out/a": "a"})
-    stagefs("pack", origin / "out")
+    stagefs("pack", meter.point / "out")
     fs = node(origin=meter)
     fs.sh("mv out/a out/z")
     with meter.hold("rename link", "out/z") as renaming:
@@ -320,3 +320,28 @@ def test_a_file_that_moves_out_loses_its_old_name_once_there_is_room(node, meter
         assert "Disk quota exceeded" in fs.sync(status=1).stderr
     fs.sync()
     assert (origin / "a").read_text() == "a\n" and "a" not in contents(node() / "out")
+
+
+def test_a_link_that_an_ordinary_file_replaces_stops_counting(node, meter):
+    fs = node(origin=meter)
+    fs.exec(f"{START}; ln a a2; {LARGE} >large")
+    fs.sh("mv out/large out/a2")
+    with meter.refuse("create", "out/.stagefs-*-a.tmp", errno.EDQUOT):
+        fs.sync(status=1)
+    fs.sync()
+    assert (node() / "out/a").stat().st_nlink == 1
+
+
+def test_a_directory_that_a_kill_has_left_half_made_is_finished(node, meter, origin):
+    fs = node(origin=meter)
+    fs.exec(f"{START}; chgrp 5 d; chmod 2775 d; touch -d 2001-02-03 d")
+    fs.sh(f"{LARGE} >>out/d/c")
+    with meter.hold("mkdir", "out/d") as held:
+        fs.spawn("stagefs sync .")
+        held.wait()
+        os.kill(fs.pid, 9)
+    fs.process.wait()
+    fs.start()
+    fs.sync()
+    made = (origin / "out/d").stat()
+    assert (stat.S_IMODE(made.st_mode), made.st_gid) == (0o2775, 5)

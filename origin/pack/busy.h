@@ -1,4 +1,5 @@
-/* What is in use below a directory of this host, as far as /proc shows it to this user. */
+/* What is in use below a directory of this host, as far as /proc and the files themselves show
+ * it to this user. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,3 +16,8 @@ void busy_find_users(struct busy *busy, const char *directory);
 void busy_find_mounts(struct busy *busy, const char *directory);
 bool busy_has(const struct busy *busy, const char *path);
 void busy_clear(struct busy *busy);
+
+/* Whether other hosts have that directory too, and keep what they write for a while. */
+bool busy_is_shared(const char *directory);
+/* Why a regular file is seen to be in use, also by another user or host; or NULL. */
+const char *busy_ask_file(const char *path);

@@ -453,5 +453,5 @@ int pack_settle(struct pack_view *view, bool withdrawals)
 {
     int rc = view_run(view, is_unsettled, &withdrawals);
 
-    return rc > 0 ? pack_merge(view) : rc;
+    return rc > 0 ? pack_merge(view) ?: 1 : rc;
 }

@@ -142,7 +142,7 @@ void pack_batch_free(struct pack_batch *batch);
  * which it only ever narrows. It is safe beside readers, writers and other merges. */
 int pack_merge(struct pack_view *view);
 /* The same, but only if one of them needs bytes that another merge is about to remove; and with
- * `withdrawals`, if one that withdraws something still waits for that. */
+ * `withdrawals`, if one that withdraws something still waits for that. 1 if it has merged. */
 int pack_settle(struct pack_view *view, bool withdrawals);
 
 /* `stagefs pack`: the same for the origin's root, with its ordinary files. Faults are logged and
@@ -151,6 +151,7 @@ int pack_settle(struct pack_view *view, bool withdrawals);
 struct pack_tree_options {
     const char *directory; /* its resolved path on this host; NULL for a URL */
     bool remove;           /* the ordinary files, once they are packed and verified */
+    int64_t wait; /* how long those must be unchanged; if negative, as their filesystem needs */
     /* `total` is 0 while it is not known. */
     void (*progress)(const char *doing, uint64_t done, uint64_t total);
 };

@@ -14,7 +14,8 @@
 #define BUDGET (64 * MIB)
 #define TRIES_MOST 5
 #define REMOVED_AT_ONCE 1024
-#define BUSY_SHARE 4 /* how much longer than a look at /proc took its result is used */
+#define SHARED_WAIT (40 * SECOND) /* Linux sends what it has cached after 30 to 35 */
+#define BUSY_SHARE 4              /* how much longer than a look at /proc took its result is used */
 
 static void report_progress(void *context, const char *doing, uint64_t done, uint64_t total)
 {
@@ -149,11 +150,24 @@ static int check_packed(struct tree *tree, const struct ordinary *file)
     return pack_read(tree->view, &entry, 0, entry.st.version.size, discard, NULL);
 }
 
+static const char *find_user(const struct tree *tree, const char *path)
+{
+    struct traffic *traffic = tree->origin->traffic;
+    auto_free char *whole = path_join(tree->options->directory, path);
+    const int64_t began = traffic_begin(traffic, TRAFFIC_open);
+    const char *cause = busy_ask_file(whole);
+
+    traffic_end(traffic, TRAFFIC_open, began, path);
+    return cause;
+}
+
 static void remove_file(struct tree *tree, struct ordinary *file)
 {
     auto_free char *path = tree_path(tree, file);
     const uint32_t type = file->version.mode & S_IFMT;
 
+    if (S_ISREG(type) && tree->options->directory && (file->left = find_user(tree, path)))
+        return;
     /* The removal of its other names moves its ctime. */
     if (file->version.nlink > 1)
         file->version.stamp = 0;
@@ -195,8 +209,10 @@ static void remove_files(struct tree *tree, struct ordinary **files, size_t coun
     for (size_t i = 0; i < going; i++) {
         auto_free char *path = tree_path(tree, files[i]);
 
-        tree->counts->removed += !files[i]->error;
-        if (files[i]->error == -ESTALE)
+        tree->counts->removed += !files[i]->error && !files[i]->left;
+        if (files[i]->left)
+            tree_leave(tree, files[i], files[i]->left);
+        else if (files[i]->error == -ESTALE)
             tree_leave(tree, files[i], "it has changed meanwhile");
         else if (files[i]->error && files[i]->error != -ENOENT)
             tree_fail(tree, "remove", path, files[i]->error);
@@ -240,8 +256,30 @@ static void remove_directory(struct tree *tree, struct ordinary *directory)
     set_attrs(tree, directory, set, directory->version.mode);
 }
 
+/* A file that another host is writing shows only by changing, and its removal then sees that. */
+static void wait_for_writers(const struct tree *tree)
+{
+    const struct pack_tree_options *options = tree->options;
+    const int64_t now = clock_wall();
+    int64_t wait = options->wait, latest = 0;
+
+    if (wait < 0)
+        wait = options->directory && busy_is_shared(options->directory) ? SHARED_WAIT : 0;
+    for (size_t i = 0; i < tree->count; i++)
+        if (S_ISREG(tree->files[i]->version.mode) && !tree->files[i]->left)
+            latest = MAX(latest, MIN(tree->files[i]->version.mtime, now));
+    const int64_t rest = wait - (now - latest);
+    for (int64_t done = 0; done < rest; done += SECOND) {
+        const struct timespec pause = clock_to_timespec(MIN(rest - done, SECOND));
+
+        tree_progress(tree, "waiting for writers, seconds", done / SECOND, rest / SECOND + 1);
+        nanosleep(&pause, NULL);
+    }
+}
+
 static void remove_packed(struct tree *tree)
 {
+    wait_for_writers(tree);
     for (size_t i = 0; i < tree->count; i++)
         if (is_read_only(tree->files[i]))
             set_attrs(tree, tree->files[i], ORIGIN_SET_MODE,

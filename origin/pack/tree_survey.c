@@ -112,6 +112,9 @@ static bool is_packed(struct tree *tree, struct ordinary *file, const struct pac
         return false;
     if (S_ISREG(packed->mode) && !tree->options->remove)
         return true;
+    /* A mount that renames the file knows the copy by its id. */
+    if (tree->options->remove && file->version.id && packed->id != file->version.id)
+        return false;
     if (S_ISREG(packed->mode))
         tree_load(tree, file);
     free(TAKE(file->bytes));

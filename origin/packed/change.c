@@ -83,6 +83,12 @@ static int remove_members(const struct way *way)
     return rc == -ENOENT ? 0 : rc;
 }
 
+/* After its removal has given `rc`. One that stays would count among its file's links. */
+static bool is_hidden_enough(const struct site *site, int rc)
+{
+    return rc == -ENOENT || (origin_lasting(rc) && member_version(site)->nlink < 2);
+}
+
 /* An ordinary file has taken the name. `replaces` is what its writer had seen there. */
 static int cover(struct site *site, const struct version *replaces, struct origin_stat *st)
 {
@@ -106,8 +112,7 @@ static int cover(struct site *site, const struct version *replaces, struct origi
     /* Another node has just changed it. */
     if (rc == -ESTALE && !way_member(way, &site->member))
         return unsure(batch_uncover(way, &site->member, &st->contested));
-    /* It is hidden all the same. */
-    return rc == -ENOENT || origin_lasting(rc) ? 0 : unsure(rc);
+    return is_hidden_enough(site, rc) ? 0 : unsure(rc);
 }
 
 /* Makes way for an ordinary name, and leaves in *replaces what the inner origin may replace. */
@@ -277,13 +282,16 @@ static int rename_member(const struct site *from, const struct member *member, c
     return rc == -ESTALE ? -EEXIST : rc;
 }
 
-static bool has_packed_copy(const struct site *site)
+/* 1 if the member is what `stagefs pack` has made of the ordinary file. */
+static int hides_own_copy(const struct site *site)
 {
     struct origin *inner = site->way.packed->inner;
     struct origin_stat st;
+    int rc = inner->ops->stat(inner, site->way.path, &st);
 
-    return inner->ops->stat(inner, site->way.path, &st) ||
-           version_copy_of(&st.version, member_version(site));
+    return rc
+               ?: (!st.version.id || st.version.id == member_version(site)->id) &&
+                      version_copy_of(&st.version, member_version(site));
 }
 
 static int rename_file(struct site *from, struct site *to, uint32_t type,
@@ -299,11 +307,11 @@ static int rename_file(struct site *from, struct site *to, uint32_t type,
     int rc = prepare_target(to, &ordinary);
     if (rc)
         return rc == -ESTALE ? -EEXIST : rc;
-    rc = from->hidden ? closing_move(&from->way, type, to->way.path) : 0;
-    /* `stagefs pack --remove` may be about to remove the file, as it has seen this copy of it. */
-    const bool is_copy = !rc && from->hidden && has_packed_copy(from);
-    if (!rc && from->hidden && !is_copy)
-        rc = remove_members(&from->way);
+    rc = from->hidden ? closing_move(&from->way, type, to->way.path) ?: hides_own_copy(from) : 0;
+    /* `stagefs pack --remove` may be about to remove the file, so that copy goes last. */
+    const bool is_copy = rc > 0;
+    if (rc >= 0)
+        rc = from->hidden && !is_copy ? remove_members(&from->way) : 0;
     if (rc && rc != -ENOTEMPTY)
         return rc;
     rc = inner->ops->rename(inner, from->way.path, to->way.path, type, ordinary, st);
@@ -516,5 +524,36 @@ int packed_setattr(struct origin *origin, const char *path, const struct origin_
         rc = batch_of_one(packed_of(origin), &change, site.member.folder, NULL);
     if (!rc)
         *st = change.st;
+    return rc;
+}
+
+/* An ordinary file may have taken the member's name, and got no further. */
+static int finish_cover(struct site *site, const struct version *replaces)
+{
+    struct origin *inner = site->way.packed->inner;
+    struct origin_stat st;
+
+    if (!replaces || !site->hidden || S_ISDIR(replaces->mode) ||
+        !version_same(replaces, member_version(site)))
+        return 0;
+    int rc = inner->ops->stat(inner, site->way.path, &st);
+    if (rc || version_copy_of(replaces, &st.version))
+        return rc == -ENOENT ? 0 : rc;
+    /* The member must not go before the file's name is durable. */
+    rc = inner->ops->rename(inner, site->way.path, site->way.path, st.version.mode & S_IFMT, NULL,
+                            &st)
+             ?: remove_member(&site->way, &site->member, replaces);
+    return rc == -ESTALE || is_hidden_enough(site, rc) ? 0 : rc;
+}
+
+int packed_finish(struct origin *origin, const char *path, const struct version *replaces)
+{
+    const int64_t since = origin_freshness ? origin_freshness->since : clock_now();
+    auto_site site = {0};
+    int rc = site_find(origin, path, ages_since(since), &site)
+                 ?: ordinary_finish(&site.way) ?: finish_cover(&site, replaces);
+
+    for (size_t i = 0; i < site.way.count && !rc; i++)
+        rc = draft_finish(site.way.folders[i]);
     return rc;
 }

@@ -342,20 +342,17 @@ static int put_archive(struct draft *draft, uint32_t mode, uint64_t size, int64_
 /* A pack never changes, so only a merge takes bytes away from those who may read it. */
 static int settle(struct folder *folder, bool withdrawals)
 {
-    const uint64_t generation = pack_view_counts(folder->view).generation;
     struct listing listing;
     int rc = pack_settle(folder->view, withdrawals);
 
-    if (rc) {
+    if (rc < 0) {
         const struct why cause = *origin_detail();
         return why_set(origin_detail(), rc, "%sthe packs in %s cannot be merged: %s",
                        withdrawals ? "others may still read what was closed to them, as " : "",
                        *folder->path ? folder->path : "the origin's root",
                        *cause.text ? cause.text : strerror(-rc));
     }
-    return generation == pack_view_counts(folder->view).generation
-               ? 0
-               : folder_refresh(folder, FOREVER, &listing);
+    return rc ? folder_refresh(folder, FOREVER, &listing) : 0;
 }
 
 int draft_finish(struct folder *folder)
@@ -363,17 +360,6 @@ int draft_finish(struct folder *folder)
     folder_begin_writing(folder);
     int rc = settle(folder, true);
     folder_end_writing(folder);
-    return rc;
-}
-
-int packed_finish(struct origin *origin, const char *path)
-{
-    const int64_t since = origin_freshness ? origin_freshness->since : clock_now();
-    auto_way way = {0};
-    int rc = way_find(packed_of(origin), path, (struct ages){since, ANY_AGE}, &way);
-
-    for (size_t i = 0; i < way.count && !rc; i++)
-        rc = draft_finish(way.folders[i]);
     return rc;
 }
 

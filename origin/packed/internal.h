@@ -262,7 +262,6 @@ int draft_publish(struct draft *draft);
 void draft_close(struct draft *draft);
 /* Does the latter for packs that an earlier draft has left. */
 int draft_finish(struct folder *folder);
-int packed_finish(struct origin *origin, const char *path);
 
 /* batch.c */
 
@@ -284,6 +283,8 @@ int batch_uncover(const struct way *way, const struct member *member, bool *cont
 int ordinary_parents(const struct way *way);
 /* And the path itself. */
 int ordinary_directory(const struct way *way);
+/* Gives its attributes to the last of them, if its making was interrupted. */
+int ordinary_finish(const struct way *way);
 /* Writes what the origin shows at `from` as the ordinary name `to`; a directory comes empty, and
  * open to its owner. */
 int ordinary_copy(struct packed *packed, const char *from, const struct origin_stat *source,
@@ -310,6 +311,7 @@ int packed_remove(struct origin *origin, const char *path, uint32_t type,
                   const struct version *seen);
 int packed_setattr(struct origin *origin, const char *path, const struct origin_attrs *attrs,
                    struct origin_stat *st);
+int packed_finish(struct origin *origin, const char *path, const struct version *replaces);
 
 /* copy.c: members leave their packs' directory as copies */
 

@@ -85,6 +85,28 @@ int ordinary_directory(const struct way *way)
     return ordinary_parents(way) ?: make_directory(way, strlen(way->path));
 }
 
+/* It is still empty, and nothing has set its time. */
+int ordinary_finish(const struct way *way)
+{
+    struct origin *inner = way->packed->inner;
+    struct origin_xattrs names = {0};
+    struct origin_stat st;
+    struct member member;
+
+    if (!way->count || !(inner->can & ORIGIN_MTIMES))
+        return 0;
+    const char *path = way->ordinary == DIRECTORY ? way->path : way->folders[way->count - 1]->path;
+    int rc = way_directory(way, strlen(path), &member) ?: inner->ops->stat(inner, path, &st);
+    if (!rc && !member.entry.implied && st.ctime == st.version.mtime &&
+        !(rc = origin_names(inner, path, &names)) && !names.size) {
+        const struct origin_attrs attrs = attrs_of(&member.entry.st);
+
+        rc = inner->ops->setattr(inner, path, &attrs, &st);
+    }
+    free(names.bytes);
+    return rc == -ENOENT || origin_lasting(rc) ? 0 : rc;
+}
+
 char *ordinary_temporary(const struct packed *packed, const char *to)
 {
     const char *name = path_name(to);

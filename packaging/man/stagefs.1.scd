@@ -285,7 +285,13 @@ owner of _DIR_.
 
 *--remove*
 	Remove the files once their pack is durable and has been read back. Otherwise
-	they stay, and hide their packed copies.
+	they stay, and hide their packed copies. One that has changed, is locked, or
+	is seen to be open for writing stays too.
+
+*--wait* _D_
+	Before *--remove*, wait until the newest file is this old, so that one which
+	another host is still writing can show that. The default is 40s on a network
+	filesystem, and otherwise 0s.
 
 *--quiet*
 	Show no progress.

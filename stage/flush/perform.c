@@ -139,12 +139,12 @@ static enum outcome set_attributes(struct origin *origin, struct flush_op *op)
 
 int step_finish(struct origin *origin, const struct flush_op *op)
 {
-    const char *paths[] = {op->claim.from, op->claim.to};
-    int rc = 0;
+    const struct version *replaces = op->intent.replaced ? &op->intent.replaces : NULL;
 
-    for (size_t i = 0; i < COUNT(paths) && !rc && origin->ops->finish; i++)
-        rc = paths[i] ? origin->ops->finish(origin, paths[i]) : 0;
-    return rc;
+    if (!origin->ops->finish)
+        return 0;
+    int rc = op->claim.from ? origin->ops->finish(origin, op->claim.from, NULL) : 0;
+    return rc || !op->claim.to ? rc : origin->ops->finish(origin, op->claim.to, replaces);
 }
 
 void perform(struct origin *origin, struct flush_op *op)

@@ -182,10 +182,10 @@ static void a_late_merge_does_not_undo_a_withdrawal(void **state)
     node_change(A, "chmod f 600");
     pack_batch_withdraws(A->batch);
     node_publish(A);
-    assert_int_equal(pack_settle(A->view, true), 0);
+    assert_int_equal(pack_settle(A->view, true), 1);
     move_packs("*.tar", "late-", "");
     assert_int_equal(exposure("secret"), 0644);
-    assert_int_equal(pack_view_refresh(A->view, NULL, NULL) ?: pack_settle(A->view, true), 0);
+    assert_int_equal(pack_view_refresh(A->view, NULL, NULL) ?: pack_settle(A->view, true), 1);
     assert_int_equal(exposure("secret"), 0600);
 }
 
