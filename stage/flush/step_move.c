@@ -50,8 +50,10 @@ static enum outcome finish_copy(struct origin *origin, struct flush_op *op)
         copied_free(TAKE(op->copied));
         return uncertain(op, rc);
     }
-    op->foreign = !S_ISDIR(intent->type) && (op->foreign || !version_copy_of(seen, copy) ||
-                                             !version_same_object(copy, &op->st.version));
+    const bool same =
+        origin->can & ORIGIN_MTIMES ? version_copy_of(seen, copy) : seen->size == copy->size;
+    op->foreign = !S_ISDIR(intent->type) &&
+                  (op->foreign || !same || !version_same_object(copy, &op->st.version));
     return OUTCOME_DONE;
 }
 
