@@ -8,14 +8,20 @@
 
 bool entry_get(struct cache *cache, uint64_t ino, struct entry *entry)
 {
+    struct entry *known = &cache->memo.entries[ino % MEMO_SIZE];
     struct key key;
     MDB_val value;
 
+    if (ino && known->ino == ino) {
+        *entry = *known;
+        return true;
+    }
     key_start(&key, ino);
     if (!store_get(cache, TABLE_ENTRIES, &key, &value))
         return false;
-    if (!entry_unpack(value.mv_data, value.mv_size, entry))
+    if (!entry_unpack(value.mv_data, value.mv_size, entry) || entry->ino != ino)
         store_damaged("an entry is malformed");
+    *known = *entry;
     return true;
 }
 
@@ -79,6 +85,7 @@ void entry_put(struct cache *cache, const struct entry *entry)
     key_start(&key, entry->ino);
     entry_pack(entry, &packed);
     store_put(cache, TABLE_ENTRIES, &key, packed.bytes, packed.size);
+    cache->memo.entries[entry->ino % MEMO_SIZE] = *entry;
     reindex(cache, &old, entry);
     invariant_note(cache, entry->ino);
 }
@@ -108,7 +115,7 @@ bool entry_next(struct cache *cache, uint64_t ino, struct entry *entry)
     if (!store_after(cache, TABLE_ENTRIES, &key, 0, &found, &value))
         return false;
     uint64_t next = key_number(&found, 0);
-    if (next <= ino || !entry_get(cache, next, entry) || entry->ino != next)
+    if (next <= ino || !entry_get(cache, next, entry))
         store_damaged("the entries are out of order");
     return true;
 }

@@ -207,11 +207,16 @@ uint32_t links_count(struct cache *cache, uint64_t ino, unsigned kinds)
 
 bool link_find(struct cache *cache, uint64_t ino, enum side side, struct place *place)
 {
-    struct link link = {0};
+    struct first_link *first = &cache->memo.links[ino % MEMO_SIZE][side];
 
-    if (!link_next_of(cache, ino, side == HERE ? LINKS_HERE : LINKS_THERE, &link))
+    if (first->ino != ino) {
+        struct link link = {0};
+        bool found = link_next_of(cache, ino, side == HERE ? LINKS_HERE : LINKS_THERE, &link);
+        *first = (struct first_link){ino, found ? link.place : (struct place){0}};
+    }
+    if (!ino || !first->place.dir)
         return false;
-    *place = link.place;
+    *place = first->place;
     return true;
 }
 

@@ -108,15 +108,27 @@ bool store_after(struct cache *cache, enum table table, const struct key *key, s
            !memcmp(found->mv_data, key->bytes, prefix);
 }
 
+static void note_change(struct cache *cache, enum table table, const MDB_val *key,
+                        const MDB_val *value)
+{
+    size_t at = key_number(key, 0) % MEMO_SIZE;
+
+    if (table == TABLE_ENTRIES)
+        cache->memo.entries[at].ino = 0;
+    if (table == TABLE_LINKS)
+        cache->memo.links[at][HERE].ino = cache->memo.links[at][THERE].ino = 0;
+    cache->changes++;
+    if (cache->journal)
+        journal_note(cache, table, key, value);
+}
+
 void store_put(struct cache *cache, enum table table, const struct key *key, const void *value,
                size_t size)
 {
     MDB_val where = key_value(key), what = {size, (void *)value};
 
     store_check(mdb_put(cache->txn, cache->tables[table], &where, &what, 0));
-    cache->changes++;
-    if (cache->journal)
-        journal_note(cache, table, &where, &what);
+    note_change(cache, table, &where, &what);
 }
 
 void store_delete(struct cache *cache, enum table table, const struct key *key)
@@ -127,9 +139,7 @@ void store_delete(struct cache *cache, enum table table, const struct key *key)
     if (rc == MDB_NOTFOUND)
         return;
     store_check(rc);
-    cache->changes++;
-    if (cache->journal)
-        journal_note(cache, table, &where, NULL);
+    note_change(cache, table, &where, NULL);
 }
 
 void store_close_cursors(struct cache *cache)

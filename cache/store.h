@@ -48,6 +48,18 @@ struct removals {
     _Atomic uint64_t bytes;
 };
 
+/* A request reads its few entries, and the names above them, many times over. So the latest answers
+ * are kept, by inode number, until a row of that number changes. An `ino` of 0 is none. */
+#define MEMO_SIZE 128
+
+struct memo {
+    struct entry entries[MEMO_SIZE];
+    struct first_link {
+        uint64_t ino;
+        struct place place; /* its dir is 0 if there is none */
+    } links[MEMO_SIZE][2];  /* on each side */
+};
+
 struct cache {
     MDB_env *env;
     MDB_txn *txn;
@@ -67,6 +79,7 @@ struct cache {
     bool checked;
     struct map touched;      /* entries to check at the commit */
     struct journal *journal; /* NULL until one is kept */
+    struct memo memo;
 };
 
 struct key {

@@ -191,8 +191,9 @@ static int serve_opendir(struct request *r)
     if (!r->file.fh)
         return -ESTALE;
     bool keep;
-    r->file.cache_readdir = reader_is_cached(r->stage, reader_of(r), &keep);
+    r->file.cache_readdir = reader_is_cached(reader_of(r), &keep);
     r->file.keep_cache = keep;
+    HAPPENS(r, HANDLE_USED);
     if (fuse_reply_open(request_end(r), &r->file) == -ENOENT)
         op_closedir(r->stage, reader_of(r));
     return 0;
@@ -240,6 +241,7 @@ static void on_readdir(fuse_req_t req, fuse_ino_t ino, size_t size, off_t offset
 
 static int serve_releasedir(struct request *r)
 {
+    HAS_HAPPENED(r, HANDLE_USED);
     op_closedir(r->stage, reader_of(r));
     return request_done(r, 0);
 }

@@ -170,7 +170,7 @@ int op_may_list(struct stage *stage, struct call *call, uint64_t ino);
 struct reader *op_opendir(struct stage *stage, uint64_t ino);
 /* Whether the kernel may serve the reader from a listing of its own, and must `keep` what it has.
  */
-bool reader_is_cached(struct stage *stage, const struct reader *reader, bool *keep);
+bool reader_is_cached(const struct reader *reader, bool *keep);
 int op_readdir(struct stage *stage, struct call *call, struct reader *reader, off_t offset,
                reader_fn *each, void *context);
 void op_closedir(struct stage *stage, struct reader *reader);

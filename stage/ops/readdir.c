@@ -134,9 +134,8 @@ struct reader *op_opendir(struct stage *stage, uint64_t ino)
     return reader;
 }
 
-bool reader_is_cached(struct stage *stage, const struct reader *reader, bool *keep)
+bool reader_is_cached(const struct reader *reader, bool *keep)
 {
-    LOCKED(stage->core);
     *keep = reader->use == LISTING_USED || reader->use == LISTING_LEFT;
     return reader->use == LISTING_USED || reader->use == LISTING_FILLED;
 }
