@@ -181,6 +181,7 @@ enum blob {
     BLOB_PREFIX,     /* it was flushed while the kernel could overwrite it: what was sent */
     BLOB_BASE,       /* another version at the origin has its gaps */
     BLOB_SPARSE,     /* how much of the origin's copy takes no space there */
+    BLOB_PIECES,     /* how many patches lie beside its spilled copy */
     BLOB_KINDS
 };
 

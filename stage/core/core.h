@@ -12,6 +12,7 @@
 #include <sys/stat.h>
 
 #include "origin/origin.h"
+#include "origin/pieces/pieces.h"
 #include "rules/rules.h"
 #include "util/clock.h"
 #include "util/pool.h"
@@ -90,6 +91,7 @@ struct core {
     uid_t owner;
     bool acls;                      /* the origin's are fetched and shown */
     const struct origin_user *self; /* the daemon's own ids */
+    struct pieces_table *pieces;
     struct core_state *state;
     atomic_uint failures_logged;
 };

@@ -47,12 +47,13 @@ int fetch_into(struct origin *origin, const struct source *source, struct range 
                origin_sink_fn *sink, void *context)
 {
     struct shifted shifted = {sink, context, range, source->base};
+    const struct pieces pieces = {source->pieces.table, source->path, source->pieces.count};
 
     if (!source->path)
         return -ESTALE;
     if (source->whole)
         range = (struct range){0, source->version.size};
-    int rc =
+    int rc = pieces.count ? pieces_read(origin, &pieces, range.start, range.end - range.start, sink, context) :
         origin->ops->read(origin, source->path, source->any_version ? NULL : &source->version,
                           source->base + range.start, range.end - range.start, shift, &shifted);
     return rc == -ENOENT ? -ESTALE : rc;

@@ -51,9 +51,11 @@ static uint64_t split(struct flusher *flusher, const struct entry *entry, const 
             if (slot_get(flusher->cache, to).there == entry->ino)
                 unlinked(&old);
             entry_put(flusher->cache, &old);
+            patches_set(flusher->cache, old.ino, patches_of(flusher->cache, entry->ino));
         }
         slot_set(flusher->cache, &link.place, THERE, old.ino);
     }
+    patches_set(flusher->cache, entry->ino, (struct patches){0});
     return old.ino;
 }
 
@@ -190,6 +192,17 @@ static void apply_append(struct entry *entry, const struct flush_op *op, bool ke
         entry_log_diverged(entry);
 }
 
+/* `st` is the piece's, and becomes that of the file which it has made. */
+static void count_piece(const struct entry *entry, struct flush_op *op)
+{
+    struct patches patches = patches_of(op->flusher->cache, entry->ino);
+
+    patches.count++;
+    patches.bytes = (patches.bytes ?: entry->seen.size) + op->st.version.size;
+    patches_set(op->flusher->cache, entry->ino, patches);
+    op->st.version.size = op->intent.bytes.end;
+}
+
 static void apply_attributes(struct entry *entry, const struct flush_op *op)
 {
     const struct origin_attrs *attrs = &op->attrs;
@@ -241,9 +254,12 @@ struct applied apply_step(struct flush_op *op, struct entry *entry)
         take_version(flusher, entry, op);
         break;
     case STEP_PATCH:
+        if (!origin_can(flusher->core, ORIGIN_PATCH))
+            count_piece(entry, op);
         take_version(flusher, entry, op);
         break;
     case STEP_REMOVE:
+        patches_set(flusher->cache, entry->ino, (struct patches){0});
         unlinked(entry);
         break;
     case STEP_SETATTR:

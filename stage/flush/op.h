@@ -62,6 +62,9 @@ void flush_complete(struct flush_op *op);
 /* old_name.c: comes before a directory is made. Without the lock. */
 int old_name_check(const struct flush_op *op);
 
+/* step_write.c: before a spilled copy is removed, without the lock. */
+int op_remove_pieces(struct origin *origin, struct flush_op *op);
+
 /* times.c: deals with the directories whose times the op may have moved. */
 void times_after(const struct flush_op *op);
 

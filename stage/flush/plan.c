@@ -6,6 +6,8 @@
 
 /* How long a chain of entries, each in the next one's way, is followed. */
 #define MOST_CHAIN 16
+/* A spilled copy is written anew once it and its pieces take this many times the file's size. */
+#define MOST_OVERHEAD 3
 
 struct walk {
     const struct planner *planner;
@@ -167,11 +169,21 @@ static struct place hiding_place(const struct walk *walk, uint64_t dir, enum sid
     return place_of(place.dir, "");
 }
 
-static struct step aside(const struct walk *walk, uint64_t ino, const struct place *place)
+/* Such a copy cannot be moved or linked, only read. */
+static bool in_pieces(const struct walk *walk, const struct entry *entry)
+{
+    return entry->seen.mode && patches_of(walk->cache, entry->ino).count;
+}
+
+static struct step aside(const struct walk *walk, const struct entry *entry, const struct place *place)
 {
     struct place hidden = hiding_place(walk, place->dir, THERE);
 
-    return permitted(walk, step_of(STEP_MOVE, ino, place, &hidden));
+    if (!in_pieces(walk, entry))
+        return permitted(walk, step_of(STEP_MOVE, entry->ino, place, &hidden));
+    if (entry->names || active(walk, entry->ino, ACTIVE_OPEN))
+        return permitted(walk, step_of(STEP_PUT, entry->ino, NULL, &hidden));
+    return permitted(walk, step_of(STEP_REMOVE, entry->ino, place, NULL));
 }
 
 /* Gets `ino` out of a name that it has only there: by its own next step, or else to a hidden name,
@@ -186,7 +198,7 @@ static struct step vacate(struct walk *walk, uint64_t ino, const struct place *p
     for (unsigned i = 0; i < walk->depth; i++)
         cycle |= walk->chain[i] == ino;
     struct step step = cycle ? none : plan_entry(walk, ino);
-    return step.kind ? step : aside(walk, ino, place);
+    return step.kind ? step : aside(walk, &entry, place);
 }
 
 /* Whether the origin's copy of `ino` at one name may be overwritten by another file. */
@@ -262,7 +274,7 @@ static struct step plan_removal(struct walk *walk, const struct entry *entry,
         !entry_complete(walk->cache, entry)) {
         if (entry->names || entry->size <= walk->planner->core->fetch_limit)
             return step_of(STEP_FETCH, entry->ino, NULL, NULL);
-        return name_hidden(place->name) ? none : aside(walk, entry->ino, place);
+        return name_hidden(place->name) ? none : aside(walk, entry, place);
     }
     /* A file that has taken the name replaces this one in a single step. */
     if (!in_the_way(walk) && entry_get(walk->cache, slot_get(walk->cache, place).here, &heir) &&
@@ -278,6 +290,15 @@ static struct step plan_removal(struct walk *walk, const struct entry *entry,
 static bool patchable(const struct walk *walk, const struct entry *entry)
 {
     return entry->flags & ENTRY_SPILLED && walk->planner->core->can & ORIGIN_PATCH;
+}
+
+/* Whether one more piece costs less than a new copy. */
+static bool takes_piece(const struct walk *walk, const struct entry *entry)
+{
+    struct patches patches = patches_of(walk->cache, entry->ino);
+
+    return entry->flags & ENTRY_SPILLED && !entry_complete(walk->cache, entry) &&
+           patches.count < PIECES_MOST && patches.bytes / MOST_OVERHEAD <= entry->size;
 }
 
 static struct step plan_content(struct walk *walk, const struct entry *entry,
@@ -310,7 +331,7 @@ static struct step plan_file(struct walk *walk, const struct entry *entry)
         bool log = survey.kind == RULE_LOG && S_ISREG(entry->mode) &&
                    !(entry->flags & (ENTRY_REWRITTEN | ENTRY_EXCLUSIVE));
         bool content =
-            entry->flags & ENTRY_DIRTY || !survey.theres ||
+            entry->flags & ENTRY_DIRTY || !survey.theres || in_pieces(walk, entry) ||
             (patchable(walk, entry) && entry->flags & ENTRY_NEW_ATTRS) ||
             (log && !survey.settled && !(entry->flags & ENTRY_SPILLED) && survey.stale.dir);
         /* Only the scheduler knows when a marker's turn has come. */
@@ -403,7 +424,7 @@ struct step plan_spill(const struct planner *planner, uint64_t ino, uint64_t las
     if (!entry_get(walk.cache, ino, &entry) || !(entry.flags & ENTRY_DIRTY) ||
         entry_rule(planner->core, &entry).kind == RULE_LOCAL)
         return none;
-    if (patchable(&walk, &entry) && link_find(walk.cache, ino, THERE, &place))
+    if ((patchable(&walk, &entry) || takes_piece(&walk, &entry)) && link_find(walk.cache, ino, THERE, &place))
         return permitted(&walk, step_of(STEP_PATCH, ino, &place, NULL));
     place.dir = last_dir;
     if (!link_find(walk.cache, ino, HERE, &place) && !(last_dir && active(&walk, ino, ACTIVE_OPEN)))

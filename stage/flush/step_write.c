@@ -5,6 +5,8 @@
 #include "stage/flush/in_place.h"
 #include "stage/flush/step.h"
 
+#define LOOK_SHARED SECOND
+
 static int announce(struct flush_op *op, const struct version *version, enum progress progress)
 {
     struct intent *intent = &op->intent;
@@ -208,6 +210,19 @@ static enum outcome conclude_put(struct origin *origin, struct flush_op *op, int
     return intent->published || rc == ORIGIN_PUT_FIRST ? step_refused(op, rc) : OUTCOME_FAILED;
 }
 
+/* How old a look at a new file's directory may be. */
+static int64_t oldest_look(struct flush_op *op)
+{
+    struct flusher *flusher = op->flusher;
+    const int64_t lately = clock_now() - LOOK_SHARED;
+
+    LOCKED(flusher->core);
+    if (place_rule(flusher->core, &op->intent.to, false).private)
+        return 1;
+    const int64_t changed = dirty_find(flusher, op->ino)->since;
+    return MAX(changed, lately);
+}
+
 static enum outcome put_whole(struct origin *origin, struct flush_op *op)
 {
     const struct intent *intent = &op->intent;
@@ -234,6 +249,7 @@ static enum outcome put_whole(struct origin *origin, struct flush_op *op)
     if (rc)
         return step_failed(op, rc);
     request.attrs = op->attrs;
+    request.since = origin->can & ORIGIN_HARD_LINKS ? 0 : oldest_look(op);
     if (op->snapshot)
         request.source = snapshot_source(op->snapshot, false, 0);
     if (request.keep_owner && op->in_place && op->in_place->same_inode) {
@@ -355,9 +371,44 @@ enum outcome step_append(struct origin *origin, struct flush_op *op)
     return rc == -ENOENT ? OUTCOME_NO_PARENT : rc == -ECANCELED ? OUTCOME_UNDONE : OUTCOME_FAILED;
 }
 
+static struct pieces pieces_of(struct flush_op *op)
+{
+    struct core *core = op->flusher->core;
+
+    LOCKED(core);
+    return (struct pieces){core->pieces, op->claim.from, patches_of(core->cache, op->ino).count};
+}
+
+/* The body has gaps, so the kernel has not written to it unseen, and its flags can be trusted. */
+static enum outcome add_piece(struct origin *origin, struct flush_op *op)
+{
+    const struct intent *intent = &op->intent;
+    const struct pieces pieces = pieces_of(op);
+
+    if (op->again) {
+        op->error = pieces_undo(origin, &pieces);
+        return op->error ? OUTCOME_UNCERTAIN : OUTCOME_UNDONE;
+    }
+    struct growth growth = {snapshot_source(op->snapshot, true, intent->sent),
+                            intent->taken & ENTRY_REWRITTEN ? 0 : intent->sent};
+    const struct origin_source source = {growth.all.size, read_growth, find_growth, &growth};
+    op->error = pieces_add(origin, &pieces, intent->sent, &source, &op->attrs, &op->st);
+    return !op->error ? OUTCOME_DONE : op->error == -ENOENT ? OUTCOME_VANISHED : OUTCOME_UNCERTAIN;
+}
+
+int op_remove_pieces(struct origin *origin, struct flush_op *op)
+{
+    if (op->intent.kind != STEP_REMOVE || !name_hidden(op->intent.from.name))
+        return 0;
+    const struct pieces pieces = pieces_of(op);
+    return pieces.count ? pieces_remove(origin, &pieces) : 0;
+}
+
 /* Nobody else sees a spilled copy, and a patch may be repeated. */
 enum outcome step_patch(struct origin *origin, struct flush_op *op)
 {
+    if (!(origin->can & ORIGIN_PATCH))
+        return add_piece(origin, op);
     if (op->again)
         return OUTCOME_UNDONE;
     uint64_t keep = op->intent.sent;

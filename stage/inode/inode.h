@@ -100,7 +100,18 @@ struct source {
     bool whole;  /* it can be read only in one piece */
     bool member; /* it is part of another file, from `base` on */
     uint64_t base;
+    struct pieces pieces; /* that patch it, but for their path */
 };
+
+/* What a spilled copy has been patched with, at an origin that cannot change a file. This is the
+ * stored format of BLOB_PIECES. */
+struct patches {
+    uint64_t count;
+    uint64_t bytes; /* that they and the copy take at the origin */
+};
+
+struct patches patches_of(struct cache *cache, uint64_t ino);
+void patches_set(struct cache *cache, uint64_t ino, struct patches patches);
 
 struct source source_of(const struct core *core, const struct entry *entry);
 /* The gaps are in that version at `path` from now on, until the entry has a copy of its own. */

@@ -37,6 +37,22 @@ static bool load_base(struct cache *cache, const struct entry *entry, struct sou
     return true;
 }
 
+struct patches patches_of(struct cache *cache, uint64_t ino)
+{
+    size_t size = 0;
+    auto_free struct patches *stored = blob_get(cache, BLOB_PIECES, ino, &size);
+
+    return size == sizeof *stored ? *stored : (struct patches){0};
+}
+
+void patches_set(struct cache *cache, uint64_t ino, struct patches patches)
+{
+    if (patches.count)
+        blob_put(cache, BLOB_PIECES, ino, &patches, sizeof patches);
+    else
+        blob_delete(cache, BLOB_PIECES, ino);
+}
+
 struct source source_of(const struct core *core, const struct entry *entry)
 {
     struct source source = {.version = entry->seen,
@@ -45,6 +61,8 @@ struct source source_of(const struct core *core, const struct entry *entry)
 
     if (entry->flags & ENTRY_SHED || load_base(core->cache, entry, &source))
         return source;
+    if (entry->flags & ENTRY_SPILLED)
+        source.pieces = (struct pieces){core->pieces, .count = patches_of(core->cache, entry->ino).count};
     if (entry->flags & ENTRY_APPENDED || entry_rule(core, entry).kind == RULE_LOG)
         source.version = version_growing(entry->seen);
     uint64_t holder = packed_source(core->cache, entry, &source);

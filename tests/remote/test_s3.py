@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import time
 import urllib.parse
 from stat import S_IFDIR, S_IFLNK, S_IFREG
 from threading import Barrier
@@ -139,6 +140,22 @@ def warm_up(staged):
     """Has it test the server's conditions."""
     staged.sh("mkdir own; seq 5 | xargs touch")
     staged.sync()
+
+
+def test_new_files_cost_a_put_each_and_share_a_listing(bucket, proxy, staged):
+    warm_up(staged)
+    staged.sh("for i in $(seq 30); do echo $i >f$i; done")
+    proxy.seen.clear()
+    began = time.monotonic()
+    staged.sync()
+    assert proxy.count("PUT .*/f") == 30 and proxy.count("HEAD .*/f|DELETE|prefix=.*f") == 0
+    assert proxy.count("GET .*delimiter") <= 1 + time.monotonic() - began
+    assert len(bucket.files()) == 35 and "no conditional writes" not in staged.log()
+    staged.sh("echo x >own/f")
+    proxy.seen.clear()
+    staged.sync("own/f")
+    assert proxy.count("own.*f") == proxy.count("PUT .*own/f") == 1
+    assert proxy.count("delimiter") == 0
 
 
 @pytest.mark.parametrize("ignores", [False, True], ids=["honoured", "ignored"])

@@ -1,0 +1,1 @@
+origin_sources += files('pieces.c')
