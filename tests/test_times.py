@@ -136,6 +136,21 @@ class TestARewriteInTheSameSecond:
 
 
 @pytest.mark.unsanitized
+@pytest.mark.parametrize("change", ["echo ours >{}", "rm {}", "echo ours >new; mv new {}"])
+def test_a_rewrite_in_the_second_of_a_blind_change_is_not_destroyed(coarse, origin, change):
+    fs = coarse(ttl="1h")
+
+    def steps(name):
+        (origin / name).write_text("step=1")
+        fs.sh(change.format(name))
+        (origin / name).write_text("step=2")
+
+    name = within_a_second(origin, steps)
+    assert name in fs.sync(status=1).stderr
+    assert (origin / name).read_text() == "step=2"
+
+
+@pytest.mark.unsanitized
 def test_whole_seconds_cause_no_conflict_and_no_new_inode(coarse, origin):
     fs = coarse(ttl="0")
     fs.sh("echo 0 >f")

@@ -68,6 +68,9 @@ int open_entry(struct stage *stage, struct call *call, struct entry *entry, cons
 
 /* io.c: for a change of the bytes at which the kernel leaves that to the daemon. Puts the entry. */
 void drop_set_id(struct stage *stage, const struct call *call, struct entry *entry);
+/* A version that is too young to be trusted is known by its bytes, so a small file's are fetched
+ * before a call gives them up. */
+int fetch_before_loss(struct stage *stage, struct call *call, struct entry *entry);
 /* Returns 0, PARKED or an error, and puts the entry. The file needs a writer. */
 int truncate_entry(struct stage *stage, struct call *call, struct open_file *file,
                    struct entry *entry, uint64_t size);

@@ -157,12 +157,29 @@ void op_written(struct handle *handle, size_t size, void (*answer)(void *context
     permit_allocate_ahead(handle->file, size, answer, context);
 }
 
+int fetch_before_loss(struct stage *stage, struct call *call, struct entry *entry)
+{
+    if (entry->size > MIN(SMALL_FILE, stage->core->fetch_limit) || !source_is_plain(entry) ||
+        entry->flags & (ENTRY_DIRTY | ENTRY_INTENT | ENTRY_SPILLED | ENTRY_APPENDED) ||
+        !version_unsettled(stage->core, &entry->seen, clock_wall(), false) ||
+        entry_complete(stage->cache, entry))
+        return 0;
+    struct open_file *file = open_file_hold(stage->inodes, entry);
+    int rc = fetch_range(stage->fetcher, call, entry->ino, (struct range){0, entry->size}, 0);
+    open_file_release(file);
+    entry_load(stage->inodes, entry->ino, entry);
+    /* Nobody needs the right to read what they remove. */
+    call->error = 0;
+    return rc == PARKED ? rc : 0;
+}
+
 int truncate_entry(struct stage *stage, struct call *call, struct open_file *file,
                    struct entry *entry, uint64_t size)
 {
     struct range rest = {MIN(size, entry->size), UINT64_MAX};
-    int rc = fetch_before_change(stage, call, file, entry, rest.start, size >= entry->size);
+    int rc = fetch_before_loss(stage, call, entry);
 
+    rc = rc ? rc : fetch_before_change(stage, call, file, entry, rest.start, size >= entry->size);
     rc = rc ? rc : flush_before_overwrite(stage->flusher, call, entry->ino, rest);
     if (rc)
         return rc;

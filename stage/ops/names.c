@@ -77,7 +77,7 @@ static int check_removal(struct stage *stage, struct call *call, struct site *si
     if (rc)
         return rc;
     if (!S_ISDIR(site->entry.mode))
-        return directory ? -ENOTDIR : 0;
+        return directory ? -ENOTDIR : fetch_before_loss(stage, call, &site->entry);
     if (!directory)
         return -EISDIR;
     rc = fetch_listing(stage->fetcher, call, site->entry.ino);
