@@ -114,8 +114,10 @@ static bool has_mtime(const struct inode *inode, const struct object *object)
 static const char *origin_differs(const struct inode *inode, const struct object *object)
 {
     const struct version *version = &object->version;
+    /* Another barrier may be at work in it. */
+    bool opened = !setup.calm && object->opened_from == inode->mode;
 
-    if ((version->mode ^ inode->mode) & (setup.can & ORIGIN_MODES ? ~0U : S_IFMT))
+    if (!opened && (version->mode ^ inode->mode) & (setup.can & ORIGIN_MODES ? ~0U : S_IFMT))
         return "mode";
     if (!S_ISDIR(inode->mode) && !content_is(inode->content, object->bytes, version->size))
         return "bytes";

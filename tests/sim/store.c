@@ -85,8 +85,11 @@ void object_set(struct object *object, const struct origin_attrs *attrs)
 {
     struct version *version = &object->version;
 
-    if (attrs->set & ORIGIN_SET_MODE && setup.can & ORIGIN_MODES)
+    if (attrs->set & ORIGIN_SET_MODE && setup.can & ORIGIN_MODES && attrs->mode != version->mode) {
+        bool opens = S_ISDIR(version->mode) && attrs->mode == (version->mode | S_IRWXU);
+        object->opened_from = opens ? version->mode : 0;
         version->mode = attrs->mode;
+    }
     if (attrs->set & ORIGIN_SET_MTIME && setup.can & ORIGIN_MTIMES)
         version->mtime = store_time(attrs->mtime);
     if (attrs->set & ORIGIN_SET_OWNER && setup.can & ORIGIN_OWNERS) {

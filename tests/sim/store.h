@@ -12,6 +12,7 @@ struct object {
     const struct host *author;   /* NULL: a direct writer */
     int64_t seen_at[MOST_HOSTS]; /* when each host was first told of it, or 0 */
     struct object *successor;    /* what a direct writer has made of it in place */
+    mode_t opened_from;          /* a directory's mode, until its owner was given all rights */
     bool time_refused;           /* which is no failure for a directory */
     bool partial;                /* a change in place has not reached its end */
     bool found_partial;          /* by another host than its author */
