@@ -221,3 +221,15 @@ def test_files_left_under_the_old_name_in_an_outage_are_reported(mount, meter, o
     assert "run/tmp: it was renamed to run/final" in fs.sync(status=1).stderr
     assert contents(origin / "run") == {"tmp": None, "tmp/shard1": "1",
                                         "final": None, "final/shard0": "0\n"}
+
+
+def test_our_own_directory_under_the_old_name_is_not_reported(mount, meter, origin):
+    populate(origin, {"run/older/f": "older"})
+    fs = mount(origin=meter, flush_delay="1h", ttl="1h")
+    fs.sh("ls run run/older; mkdir run/tmp; echo 0 >run/tmp/shard0")
+    with meter.refuse("getattr", "run/tmp", errno.EIO):
+        fs.sh("mv run/tmp run/final")
+    fs.sh("mv run/older run/tmp; stagefs sync run/tmp")
+    fs.sync()
+    assert contents(origin / "run") == {"tmp": None, "tmp/f": "older",
+                                        "final": None, "final/shard0": "0\n"}

@@ -21,12 +21,14 @@ static char *load(struct flusher *flusher, uint64_t ino)
     return blob_get(flusher->cache, BLOB_OLD_NAME, ino, NULL);
 }
 
-static bool is_ours(struct flusher *flusher, const char *path)
+/* An entry that is older than the one that had the name can only have been moved there by us. */
+static bool is_ours(struct flusher *flusher, const char *path, uint64_t renamed)
 {
     struct entry entry;
 
     return entry_get(flusher->cache, entry_at(flusher->cache, path), &entry) &&
-           (entry.flags & ENTRY_INTENT || (entry.flags & ENTRY_OWN_MTIME && entry.seen.mode));
+           (entry.ino < renamed || entry.flags & ENTRY_INTENT ||
+            (entry.flags & ENTRY_OWN_MTIME && entry.seen.mode));
 }
 
 int old_name_check(const struct flush_op *op)
@@ -41,7 +43,8 @@ int old_name_check(const struct flush_op *op)
         return rc;
     LOCKED(flusher->core);
     blob_delete(flusher->cache, BLOB_OLD_NAME, op->ino);
-    if (rc || !S_ISDIR(st.version.mode) || is_ours(flusher, path) || !strcmp(path, op->claim.to))
+    if (rc || !S_ISDIR(st.version.mode) || is_ours(flusher, path, op->ino) ||
+        !strcmp(path, op->claim.to))
         return 0;
     auto_free char *text = text_format("it was renamed to %s while the origin did not answer; what "
                                        "other nodes have put in it is still under this name",
