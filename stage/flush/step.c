@@ -8,6 +8,12 @@ enum outcome step_failed(struct flush_op *op, int rc)
     return rc == ORIGIN_PUT_FIRST ? OUTCOME_UNDONE : op->again ? OUTCOME_UNCERTAIN : OUTCOME_FAILED;
 }
 
+enum outcome step_uncertain(struct flush_op *op, int rc)
+{
+    op->error = rc;
+    return OUTCOME_UNCERTAIN;
+}
+
 enum outcome step_refused(struct flush_op *op, int rc)
 {
     op->error = rc;

@@ -23,6 +23,8 @@ int step_finish(struct origin *origin, const struct flush_op *op);
 enum outcome step_failed(struct flush_op *op, int rc);
 /* For the error of a change. */
 enum outcome step_refused(struct flush_op *op, int rc);
+/* For one after which anything may have. */
+enum outcome step_uncertain(struct flush_op *op, int rc);
 /* Stores how far the step is about to get. */
 void step_record(struct flush_op *op, enum progress progress);
 /* Looks at `from`. Returns OUTCOME_DONE if it is there, and sets `foreign` if it has changed. */

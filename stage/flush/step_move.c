@@ -28,12 +28,6 @@ static int list_copied(struct origin *origin, const char *path, struct copied **
     return rc == -ENOENT || origin_lasting(rc) ? 0 : rc;
 }
 
-static enum outcome uncertain(struct flush_op *op, int rc)
-{
-    op->error = rc;
-    return OUTCOME_UNCERTAIN;
-}
-
 /* The copy has its name, and `st` is its stat. */
 static enum outcome finish_copy(struct origin *origin, struct flush_op *op)
 {
@@ -48,7 +42,7 @@ static enum outcome finish_copy(struct origin *origin, struct flush_op *op)
         rc = list_copied(origin, op->claim.to, &op->copied);
     if (rc) {
         copied_free(TAKE(op->copied));
-        return uncertain(op, rc);
+        return step_uncertain(op, rc);
     }
     const bool same =
         origin->can & ORIGIN_MTIMES ? version_copy_of(seen, copy) : seen->size == copy->size;
@@ -81,7 +75,7 @@ enum outcome step_copy(struct origin *origin, struct flush_op *op)
     struct why detail = *origin_detail();
     if ((copied && !taken && !moved && !origin_lasting(rc)) ||
         origin->ops->abandon(origin, op->claim.to, op->temporary))
-        return uncertain(op, rc);
+        return step_uncertain(op, rc);
     *origin_detail() = detail;
     op->error = rc;
     return taken ? OUTCOME_CONFLICT : moved ? OUTCOME_UNDONE : OUTCOME_FAILED;
@@ -116,7 +110,7 @@ enum outcome step_probe_copy(struct origin *origin, struct flush_op *op)
         return OUTCOME_UNDONE;
     rc = rc ?: origin->ops->stat(origin, op->claim.to, &op->st) ?: recognize_copy(origin, op);
     if (rc && rc != -ENOENT && rc != -ESTALE)
-        return uncertain(op, rc);
+        return step_uncertain(op, rc);
     return rc ? OUTCOME_UNDONE : finish_copy(origin, op);
 }
 
@@ -128,7 +122,7 @@ static enum outcome drop_source(struct origin *origin, struct flush_op *op,
     int rc = origin->ops->remove(origin, op->claim.from, op->intent.type, &source);
 
     if (rc && rc != -ENOENT && rc != -ESTALE)
-        return uncertain(op, rc);
+        return step_uncertain(op, rc);
     op->st = *target;
     if (source.id && source.id == target->version.id) {
         op->st.version.stamp = 0;

@@ -4,12 +4,6 @@
 #include "stage/flush/step.h"
 #include "stage/flush/tree.h"
 
-static enum outcome uncertain(struct flush_op *op, int rc)
-{
-    op->error = rc;
-    return OUTCOME_UNCERTAIN;
-}
-
 /* Nobody looks there, so its name need be durable only before the tree is published. */
 static int make_hidden(struct origin *origin, struct flush_op *op)
 {
@@ -39,7 +33,7 @@ static enum outcome build_member(struct origin *origin, struct flush_op *op)
     *origin_detail() = detail;
     op->error = own ?: origin_lasting(rc) || !failure_lasts(rc) ? rc : -EAGAIN;
     if (gone && gone != -ENOENT)
-        return uncertain(op, own == -ECANCELED ? gone : op->error);
+        return step_uncertain(op, own == -ECANCELED ? gone : op->error);
     /* The hidden path is longer than its own. */
     return own == -ECANCELED || failure_lasts(rc) != origin_lasting(rc) || rc == -ENAMETOOLONG
                ? OUTCOME_UNDONE
@@ -176,7 +170,7 @@ enum outcome step_tree(struct origin *origin, struct flush_op *op)
     if (!rc && again && op->intent.published != PROGRESS_TREE)
         rc = for_all(origin, tree, probe);
     if (rc)
-        return uncertain(op, rc);
+        return step_uncertain(op, rc);
     for_all(origin, tree, conclude);
     return op->outcome;
 }
