@@ -154,6 +154,9 @@ int line_parse(const char *text, struct line *line, struct why *why)
         return why_set(why, rc,
                        "this is a Swift CDM policy, not a rules file; write lines such as "
                        "'out/** pack', with the equivalent words that stagefs-rules(5) lists");
+    if (rc < 0 && !*rest && strpbrk(pattern, ",;"))
+        return why_set(why, rc,
+                       "a comma or semicolon does not end a pattern; put a blank before the words");
     if (rc < 0)
         return rc;
     rc = pattern_compile(pattern, &line->pattern, &cause);

@@ -154,6 +154,7 @@ static void a_bad_line_is_named_and_changes_nothing(void **state)
         {"rule .*input.txt DIRECT /gpfs/data", "a Swift CDM policy, not a rules file"},
         {"rule\tcluster1\t.*\tDEFAULT", "a Swift CDM policy"},
         {"property GATHER_LIMIT 1", "a Swift CDM policy"},
+        {"a/**,hold", "put a blank before the words"},
         {"rule locl", "unknown word 'locl'"},
         {"\"a log", "never closed"},
         {"\u201ca b\u201d log", "typographic"},
