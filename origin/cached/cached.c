@@ -25,6 +25,7 @@ struct cached {
     const struct origin_ops *inner;
     struct input_cache *cache;
     bool has_inputs;
+    atomic_bool hides_stamps; /* the origin's listings lack an ETag that tells more than they do */
 
     pthread_mutex_t lock;
     struct map grants; /* hashes of the unchecked keys that the origin has let this mount read */
@@ -144,24 +145,46 @@ static int admit(void *context)
                : fetch(context, 0, 1, discard, NULL);
 }
 
+static int read_copy(struct input_copy *copy, struct request request, uint64_t offset,
+                     uint64_t size, origin_sink_fn *sink, void *context)
+{
+    struct version version = *request.version;
+    /* What is kept under a version must be that very one. */
+    const struct version *just_seen = TAKE(origin_just_seen);
+
+    version.stamp = version.stamp ?: request.key->assumed;
+    request.version = &version;
+    int rc = input_copy_read(copy, offset, size, &(struct input_source){fetch, admit, &request},
+                             sink, context);
+    origin_just_seen = just_seen;
+    return rc;
+}
+
 static int read_through(struct request *request, uint64_t offset, uint64_t size,
                         origin_sink_fn *sink, void *context)
 {
+    struct cached *cached = cached_of(request->origin);
     const struct key *key = request->key;
     bool usable = key->text && !origin_uncached && clock_wall() >= key->settled && size &&
-                  offset + size <= request->version->size;
-    struct input_copy *copy = usable ? input_copy_open(cached_of(request->origin)->cache, key->text,
-                                                       request->version->size, true)
-                                     : NULL;
+                  offset + size <= request->version->size &&
+                  !(key->assumed && cached->hides_stamps);
+    struct input_copy *copy =
+        usable ? input_copy_open(cached->cache, key->text, request->version->size, true) : NULL;
 
     if (!copy)
         return fetch(request, offset, size, sink, context);
-    /* What is kept under a version must be that very one. */
-    const struct version *just_seen = TAKE(origin_just_seen);
-    int rc = input_copy_read(copy, offset, size, &(struct input_source){fetch, admit, request},
-                             sink, context);
-    origin_just_seen = just_seen;
+    int rc = read_copy(copy, *request, offset, size, sink, context);
     input_copy_close(copy);
+    if (rc != -ESTALE || !key->assumed)
+        return rc;
+    /* Either the file has changed, or its ETag is of another kind. This read must grant nothing. */
+    rc = fetch(&(struct request){request->origin, request->path, request->file, request->version,
+                                 &(struct key){0}},
+               offset, size, sink, context);
+    if (!rc && !atomic_exchange(&cached->hides_stamps, true))
+        log_warning(
+            "%s leaves ETags out of its listings, so the input cache is not used for its files",
+            request->origin->name);
     return rc;
 }
 
@@ -260,8 +283,8 @@ void cached_attach(struct origin *origin, struct input_cache *cache, bool stat_r
 {
     struct cached *cached = NEW(struct cached);
 
-    *cached =
-        (struct cached){*origin->ops, origin->ops, cache, has_inputs, PTHREAD_MUTEX_INITIALIZER};
+    *cached = (struct cached){*origin->ops, origin->ops, cache, has_inputs,
+                              .lock = PTHREAD_MUTEX_INITIALIZER};
     cached->ops.read = cached_read;
     cached->ops.close = cached_close;
     if (stat_reads)

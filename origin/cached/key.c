@@ -1,6 +1,7 @@
 #include "origin/cached/key.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
 #include "origin/inputs/inputs.h"
@@ -11,6 +12,8 @@
 
 /* Times may be whole seconds, and a write moves them before it has changed the bytes. */
 #define SETTLING (2 * SECOND)
+/* Reproducible builds and images give every version of a file one time, in 1970 or 1980. */
+#define FIRST_REAL_TIME (INT64_C(347155200) * SECOND)
 #define ALWAYS INT64_MIN
 
 static uint64_t groups_hash(uint32_t first, const uint32_t *groups, int count)
@@ -41,9 +44,21 @@ static char *key_text(const char *place, const struct version *version, bool by_
                        version->id, version->mtime, version->stamp, version->mode, place);
 }
 
+/* That of the ETag which nginx makes of a file's mtime and size. */
+static uint64_t derived_stamp(const struct version *version)
+{
+    char etag[40];
+    int64_t seconds = version->mtime == ORIGIN_NO_TIME ? 0 : version->mtime / SECOND;
+
+    return text_hash(0, etag,
+                     snprintf(etag, sizeof etag, "%" PRIx64 "-%" PRIx64, seconds, version->size));
+}
+
 static bool has_validator(const struct version *version)
 {
-    return version->stamp || (version->mtime && version->mtime != ORIGIN_NO_TIME);
+    bool has_time = version->mtime != ORIGIN_NO_TIME && version->mtime >= FIRST_REAL_TIME;
+
+    return has_time || (version->stamp && version->stamp != derived_stamp(version));
 }
 
 /* A checksum outranks the time of the manifest that gives it. */
@@ -80,5 +95,5 @@ struct key key_of(struct origin *origin, bool has_inputs, const char *path,
     int64_t changed = version->id ? (int64_t)version->stamp : version->mtime;
     return (struct key){key_text(place, version, origin->can & ORIGIN_OPAQUE_ACLS),
                         strong || archive ? ALWAYS : clock_after(changed, SETTLING), !version->id,
-                        archive};
+                        archive, version->stamp ? 0 : derived_stamp(version)};
 }
