@@ -39,6 +39,8 @@ static const struct flag mount_flags[] = {
               "Bytes to and from the origin per second (unlimited)"),
     FLAG_TEXT("inputs", "FILE", &settings.remote.inputs,
               "A manifest of inputs to show in the mount"),
+    FLAG_TEXT("inputs-base", "DIR|URL", &settings.remote.inputs_base,
+              "Where its relative names are, as for a checksum list"),
     FLAG_TEXT("ca-file", "FILE", &settings.remote.ca_file, "Certificates to trust for TLS"),
     FLAG_TEXT("token-file", "FILE", &settings.remote.token_file, "A bearer token for the origin"),
     FLAG_SWITCH("xattrs", &settings.xattrs, "Support extended attributes"),
@@ -55,6 +57,8 @@ static const struct flag mount_flags[] = {
 
 static bool takes_path(const char *name, const char *value)
 {
+    if (!strcmp(name, "inputs-base") && strstr(value, "://"))
+        return false;
     for (const struct flag *flag = mount_flags; flag->name; flag++)
         if (!strcmp(flag->name, name) && flag->kind == KIND_TEXT)
             return flag->text == &settings.log ? log_sink_is_file(value)

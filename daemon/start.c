@@ -56,6 +56,27 @@ static int keep_outside(const char *option, const char **path, const char *mount
     return rc;
 }
 
+/* An absolute base stays as it is, since the manifest's own paths may begin with it. */
+static int find_inputs(struct origin_options *remote, struct why *why)
+{
+    const char *base = remote->inputs_base;
+    struct stat st;
+
+    if (base && !remote->inputs)
+        log_warning("--inputs-base has no effect without --inputs");
+    int rc =
+        base && *base != '/' && !strstr(base, ":/") ? make_absolute(&remote->inputs_base, why) : 0;
+    if (rc)
+        return rc;
+    rc = make_absolute(&remote->inputs, why);
+    if (rc && !stat(remote->inputs, &st) && S_ISFIFO(st.st_mode))
+        return why_set(
+            why, rc,
+            "--inputs %s is a pipe, which a recovery could not read again; save the list as a file",
+            remote->inputs);
+    return rc;
+}
+
 static int free_mountpoint(const char *mountpoint, struct why *why)
 {
     int64_t deadline = clock_now() + EXIT_TIMEOUT;
@@ -102,7 +123,7 @@ static int check_mountpoint(struct daemon *daemon, struct why *why)
         rc = keep_outside("--ca-file", &settings->remote.ca_file, mountpoint, why);
     if (!rc)
         rc = keep_outside("--token-file", &settings->remote.token_file, mountpoint, why);
-    return rc ? rc : make_absolute(&settings->remote.inputs, why);
+    return rc ? rc : find_inputs(&settings->remote, why);
 }
 
 /* A wrong path is refused. But neither a bad disk, nor another user who has taken the directory's

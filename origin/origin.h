@@ -383,6 +383,7 @@ struct origin {
 struct origin_options {
     const char *inputs; /* a manifest */
     const char *ca_file, *token_file;
+    const char *inputs_base;         /* where the manifest's relative sources are */
     uint64_t max_ops, max_bandwidth; /* per second; 0 is unlimited */
     const char *mountpoint;          /* if known: inputs are not read through it */
     struct input_cache *input_cache; /* borrowed; may be NULL */

@@ -31,7 +31,7 @@ _stagefs_value() {
     case $prev:$1 in
     --user:*) _stagefs_offer < <(compgen -u) ;;
     --profile:*) _stagefs_offer < <(_stagefs_profiles) ;;
-    *:DIR) _filedir -d ;;
+    *:DIR | *:'DIR|URL') _filedir -d ;;
     *:FILE | *:PATH | *:SOCKET) _filedir ;;
     *:*'|'*)
         _stagefs_offer < <(tr '|' '\n' <<<"$1" | grep -vx FILE)

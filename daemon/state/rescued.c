@@ -76,10 +76,11 @@ int state_imitate(struct state *state, const json_t *description, const char *or
 {
     const json_t *identity = json_object_get(description, "identity");
     auto_free char *inputs = message_text(identity, "inputs");
+    auto_free char *base = message_text(identity, "inputs_base");
     auto_free char *ca_file = message_text(identity, "ca_file");
     auto_free char *token_file = message_text(identity, "token_file");
     const struct settings settings = {.mountpoint = origin,
-                                      .remote = {inputs, ca_file, token_file},
+                                      .remote = {inputs, ca_file, token_file, .inputs_base = base},
                                       .xattrs = json_is_true(json_object_get(identity, "xattrs"))};
 
     /* It finishes that state's work, and so removes what that has left under its tag. */

@@ -329,6 +329,9 @@ int state_claim(struct state *state, const struct settings *settings, const char
                   (json_int_t)settings->cache_size, "inputs", text_or_null(settings->remote.inputs),
                   "ca_file", text_or_null(settings->remote.ca_file), "token_file",
                   text_or_null(settings->remote.token_file), "job", text_or_null(settings->job)));
+    if (settings->remote.inputs && settings->remote.inputs_base)
+        json_object_set_new(state->identity, "inputs_base",
+                            text_json(settings->remote.inputs_base));
     json_object_set_new(state->identity, "tag", json_integer(tag_after(earlier)));
     if (json_is_array(json_object_get(earlier, "devices")))
         json_object_set(state->identity, "devices", json_object_get(earlier, "devices"));
@@ -358,6 +361,8 @@ void state_recall(const struct state *state, struct settings *settings)
     settings->job = message_text(identity, "job");
     settings->xattrs = json_is_true(json_object_get(identity, "xattrs"));
     settings->cache_size = message_number(identity, "cache_size");
+    remote->mountpoint = NULL; /* nothing is mounted, also where a new mount has asked for this */
+    remote->inputs_base = message_text(identity, "inputs_base") ?: remote->inputs_base;
     if (!remote->inputs)
         remote->inputs = message_text(identity, "inputs");
     if (!remote->ca_file)

@@ -413,7 +413,7 @@ int inputs_open(struct origin *inner, const struct origin_options *options, stru
                                           .abandon = inputs_abandon,
                                           .close = inputs_close};
     struct inputs *inputs = NEW(struct inputs);
-    int rc = manifest_load(options->inputs, &inputs->manifest, why);
+    int rc = manifest_load(options, &inputs->manifest, why);
 
     rc = rc ?: sources_open(inputs->manifest, inner, options, &inputs->sources, why);
     if (rc) {

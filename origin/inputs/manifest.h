@@ -7,24 +7,18 @@
 #include <stdint.h>
 
 #include "origin/inputs/row.h"
+#include "origin/origin.h"
 
 #define MANIFEST_MOST_SIZE ((size_t)1 << 30)
 
-struct input {
-    const char *name;
-    const char *source; /* NULL for a directory */
-    const char *sha256; /* 64 lower-case digits, or NULL */
-    uint64_t size;      /* or ROW_NO_SIZE */
-    uint32_t line;      /* that first names it */
-    uint32_t parent, child, sibling;
-};
-
 struct manifest;
 
-/* Takes `text`, which has a NUL after its `size` bytes. `name` is for messages. */
-int manifest_parse(const char *name, char *text, size_t size, struct manifest **manifest,
-                   struct why *why);
-int manifest_load(const char *path, struct manifest **manifest, struct why *why);
+/* Takes `text`, which has a NUL after its `size` bytes. `name` is for messages, and `base`, which
+ * may be NULL, is where relative sources are. What is doubtful is logged. */
+int manifest_parse(const char *name, char *text, size_t size, const char *base,
+                   struct manifest **manifest, struct why *why);
+int manifest_load(const struct origin_options *options, struct manifest **manifest,
+                  struct why *why);
 void manifest_free(struct manifest *manifest);
 
 /* The deepest node on the way to `path`; *rest is what is left of the path, "" if it was found. */
@@ -36,7 +30,7 @@ const struct input *manifest_child(const struct manifest *manifest, const struct
 /* The child after `child` (NULL: the first), or NULL. */
 const struct input *manifest_next(const struct manifest *manifest, const struct input *directory,
                                   const struct input *child);
-/* All nodes, in the order of their lines; the first is the root. */
+/* All nodes; the first is the root. */
 const struct input *manifest_nodes(const struct manifest *manifest, size_t *count);
 /* When the file was last changed. */
 int64_t manifest_mtime(const struct manifest *manifest);

@@ -1,1 +1,13 @@
-origin_sources += files('inputs.c', 'manifest.c', 'row.c', 'source.c')
+origin_sources += files(
+  'cells.c',
+  'checksum.c',
+  'foreign.c',
+  'header.c',
+  'inputs.c',
+  'list.c',
+  'manifest.c',
+  'row.c',
+  'source.c',
+  'sums.c',
+  'table.c',
+)

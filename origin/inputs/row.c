@@ -3,174 +3,53 @@
 #include <ctype.h>
 #include <errno.h>
 #include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <string.h>
 
+#include "origin/inputs/cells.h"
 #include "origin/remote/remote.h"
 #include "util/cleanup.h"
+#include "util/text.h"
 
-#define MOST_LINE 16384
-#define MOST_CELLS 64
-#define NO_BREAK_SPACE "\xc2\xa0"
-
-struct cells {
-    char *text[MOST_CELLS];
-    size_t count; /* without the empty ones at the end */
+/* A row with an absolute path and no name. Its name depends on all the others of that kind. */
+struct unnamed {
+    const char *source, *sum;
+    const struct algorithm *algorithm;
+    uint64_t size;
+    uint32_t line;
+    bool listed;
 };
 
-static char *skip_blanks(char *text, char separator)
+#define TEXTS_SIZE 65536
+
+void rows_note(struct rows *rows, enum note note, const char *format, ...)
 {
-    for (;;) {
-        if (*text != separator && (*text == ' ' || *text == '\t'))
-            text++;
-        else if (!strncmp(text, NO_BREAK_SPACE, 2))
-            text += 2;
-        else
-            return text;
-    }
+    va_list args;
+
+    if (rows->notes[note].count++)
+        return;
+    rows->notes[note].line = rows->line;
+    va_start(args, format);
+    vsnprintf(rows->notes[note].text, sizeof rows->notes[note].text, format, args);
+    va_end(args);
 }
 
-static void trim_end(const char *start, char *end)
+void rows_unchecked(struct rows *rows, const char *what)
 {
-    for (;;) {
-        if (end > start && (end[-1] == ' ' || end[-1] == '\t'))
-            end--;
-        else if (end - start >= 2 && !strncmp(end - 2, NO_BREAK_SPACE, 2))
-            end -= 2;
-        else
-            break;
-    }
-    *end = 0;
+    rows_note(rows, NOTE_UNCHECKED,
+              "'%.80s' is not checked, so damage would go unseen; give " CHECKSUM_NAMES
+              " in a column of that name, or in a checksum list",
+              what);
 }
 
-/* The next line that holds something, or NULL. */
-static char *next_line(struct row_reader *reader)
+int rows_bad_checksum(const struct algorithm *expected, struct why *why)
 {
-    while (*reader->next) {
-        char *line = reader->next, *end = line + strcspn(line, "\r\n");
-        reader->next = end + (!strncmp(end, "\r\n", 2) ? 2 : *end != 0);
-        reader->line++;
-        *end = 0;
-        line += strncmp(line, "\xef\xbb\xbf", 3) ? 0 : 3;
-        if (line[strspn(line, " \t,;\"")] && line[strspn(line, " \t")] != '#')
-            return line;
-    }
-    return NULL;
-}
-
-/* A tab if there is one, else whichever of comma and semicolon comes first, else a space. */
-static char find_separator(const char *line)
-{
-    char found = ' ';
-    bool quoted = false;
-
-    for (const char *c = line; *c; c++) {
-        quoted ^= *c == '"';
-        if (!quoted && *c == '\t' && c[strspn(c, " \t")])
-            return '\t';
-        if (!quoted && found == ' ' && (*c == ',' || *c == ';'))
-            found = *c;
-    }
-    return found;
-}
-
-/* Removes the quotes of the cell at `start`, and returns what follows it, or NULL. */
-static char *unquote(char *start)
-{
-    char *to = start;
-
-    for (char *from = start + 1; *from; from++) {
-        if (*from == '"' && *++from != '"') {
-            *to = 0;
-            return from;
-        }
-        *to++ = *from;
-    }
-    return NULL;
-}
-
-static int split(char *line, char separator, struct cells *cells, struct why *why)
-{
-    cells->count = 0;
-    for (size_t i = 0; line; i++) {
-        char *cell = skip_blanks(line, separator == ' ' ? 0 : separator), *end;
-        bool quoted = *cell == '"';
-        if (!quoted)
-            end = strchrnul(cell, separator);
-        else if (!(end = unquote(cell)) ||
-                 (*(end = skip_blanks(end, separator)) && *end != separator))
-            return why_set(why, -EINVAL, "a quoted field does not end at its closing quote");
-        line = *end ? end + 1 : NULL;
-        if (!quoted)
-            trim_end(cell, end);
-        if (i >= MOST_CELLS && *cell)
-            return why_set(why, -EINVAL, "the row has more than %d fields", MOST_CELLS);
-        if (i < MOST_CELLS)
-            cells->text[i] = cell;
-        if (*cell)
-            cells->count = i + 1;
-    }
-    return 0;
-}
-
-static enum column column_named(const char *title)
-{
-    static const char *const names[COLUMN_COUNT] = {
-        " path name file filename filepath target destination dest ",
-        " url source uri src location link sourceurl ",
-        " size bytes length sizebytes filesize ",
-        " sha256 checksum sha256sum hash digest ",
-    };
-    char word[24] = " ";
-    size_t size = 1;
-
-    for (; *title && size < sizeof word - 2; title++)
-        if (isalnum((unsigned char)*title))
-            word[size++] = tolower((unsigned char)*title);
-    word[size] = ' ';
-    enum column column = 0;
-    while (column < COLUMN_COUNT && !strstr(names[column], word))
-        column++;
-    return column;
-}
-
-static bool looks_like_source(const char *text)
-{
-    return *text == '/' || remote_scheme(text);
-}
-
-/* Returns 1 if the row is a header. */
-static int read_header(struct row_reader *reader, const struct cells *cells, struct why *why)
-{
-    size_t at[COLUMN_COUNT + 1] = {0};
-    const char *twice = NULL, *unknown_sum = NULL;
-
-    for (size_t i = 0; i < cells->count; i++) {
-        const char *title = cells->text[i];
-        enum column column = column_named(title);
-        if (looks_like_source(title))
-            return 0;
-        if (column < COLUMN_COUNT && at[column])
-            twice = title;
-        if (column == COLUMN_COUNT && (strcasestr(title, "sha") || strcasestr(title, "sum")))
-            unknown_sum = title;
-        at[column] = i + 1;
-    }
-    if (!at[COLUMN_PATH] && !at[COLUMN_SOURCE])
-        return 0;
-    if (!at[COLUMN_PATH] || !at[COLUMN_SOURCE])
+    if (expected)
         return why_set(why, -EINVAL,
-                       "the header has no '%s' column; the columns are path, url, "
-                       "size and sha256",
-                       at[COLUMN_PATH] ? "url" : "path");
-    if (twice)
-        return why_set(why, -EINVAL, "the column '%s' means the same as an earlier one", twice);
-    /* Passing it over would leave files unchecked that the user believes to be checked. */
-    if (unknown_sum && !at[COLUMN_SHA256])
-        return why_set(why, -EINVAL, "the column '%s' is not known; call it sha256, or remove it",
-                       unknown_sum);
-    memcpy(reader->column, at, sizeof reader->column);
-    reader->header_size = cells->count;
-    return 1;
+                       "the checksum is not the %zu hexadecimal digits, or the base64, of %s",
+                       2 * expected->size, expected->name);
+    return why_set(why, -EINVAL, "the checksum is cut short, or is no " CHECKSUM_NAMES);
 }
 
 static int clean_path(char *path, struct why *why)
@@ -207,105 +86,292 @@ static int clean_path(char *path, struct why *why)
     return 0;
 }
 
-static int read_source(const char *text, struct row *row, struct why *why)
-{
-    static const char *const schemes[] = {"http", "https", "dav", "davs", "s3"};
+struct texts {
+    struct texts *earlier;
+    size_t used, size;
+    char bytes[];
+};
 
-    row->source = text;
-    for (size_t i = 0; i < COUNT(schemes); i++)
-        if (remote_scheme_is(text, schemes[i]))
-            return 0;
-    /* The field is not quoted back, since a URL can hold a secret. */
-    if (remote_scheme(text))
-        return why_set(why, -EINVAL,
-                       "'%.*s://' cannot be fetched; give an http(s), dav(s) or s3 "
-                       "URL, or an absolute path",
-                       (int)remote_scheme(text), text);
-    if (*text != '/')
-        return why_set(why, -EINVAL,
-                       "no URL or absolute path follows the path; separate fields with tabs or "
-                       "commas throughout, and start any other text with #");
-    return 0;
+void texts_free(struct texts *texts)
+{
+    while (texts)
+        free(TAKE_AS(texts, texts->earlier));
 }
 
-static bool is_sha256(const char *text)
+/* Room for a text of up to `most` bytes, which end_text() completes. */
+static char *start_text(struct rows *rows, size_t most)
 {
-    return strlen(text) == 64 && strspn(text, "0123456789abcdefABCDEF") == 64;
-}
+    struct texts *texts = rows->texts;
 
-static char *skip_label(char *sum)
-{
-    return sum + (strncasecmp(sum, "sha256:", 7) ? 0 : 7);
-}
-
-static int read_checks(const char *size, char *sum, struct row *row, struct why *why)
-{
-    size_t digits = strspn(size, "0123456789");
-
-    if (*size && strcmp(size, "-")) {
-        /* A table that has gaps in a column of numbers saves the rest as 123.0. */
-        if (!digits || digits > 18 || (size[digits] && strcmp(size + digits, ".0")))
-            return why_set(why, -EINVAL,
-                           "the size is not a plain number of bytes; write only digits, and quote "
-                           "a URL that holds the separator");
-        row->size = strtoull(size, NULL, 10);
+    if (!texts || texts->size - texts->used <= most) {
+        texts = must(malloc(sizeof *texts + most + TEXTS_SIZE));
+        *texts = (struct texts){rows->texts, 0, most + TEXTS_SIZE};
+        rows->texts = texts;
     }
-    if (!*sum || !strcmp(sum, "-"))
+    return texts->bytes + texts->used;
+}
+
+static char *end_text(struct rows *rows, char *end)
+{
+    struct texts *texts = rows->texts;
+
+    *end = 0;
+    return texts->bytes + TAKE_AS(texts->used, end + 1 - texts->bytes);
+}
+
+static char *keep(struct rows *rows, const char *text, size_t length)
+{
+    return end_text(rows, mempcpy(start_text(rows, length), text, length));
+}
+
+/* A copy of a URL's path, or of its end, as a file's name. An S3 key is not encoded. */
+static char *keep_decoded(struct rows *rows, const char *url, const char *part)
+{
+    bool encoded = !remote_scheme_is(url, "s3");
+    char *copy = keep(rows, part, strcspn(part, encoded && tolower(*url) != 'f' ? "?#" : ""));
+    char *to = copy;
+
+    for (const char *from = copy; *from; from++) {
+        bool escape = encoded && *from == '%' && isxdigit((unsigned char)from[1]) &&
+                      isxdigit((unsigned char)from[2]) && strncmp(from, "%00", 3);
+        *to++ = escape ? strtol((char[]){from[1], from[2], 0}, NULL, 16) : *from;
+        from += escape ? 2 : 0;
+    }
+    *to = 0;
+    return copy;
+}
+
+static bool is_web(const char *source)
+{
+    return *source != '/' && !remote_scheme_is(source, "s3");
+}
+
+static char *join(struct rows *rows, const char *top, const char *name)
+{
+    bool encode = *top && is_web(top);
+    char *out = mempcpy(start_text(rows, strlen(top) + 1 + 3 * strlen(name)), top, strlen(top));
+
+    *out++ = '/';
+    for (; *name; name++)
+        if (!encode || isalnum((unsigned char)*name) || strchr("-._~/", *name))
+            *out++ = *name;
+        else
+            out += snprintf(out, 4, "%%%02X", (unsigned char)*name);
+    return end_text(rows, out);
+}
+
+/* Checks a URL's scheme, and makes a file URL a path. No message quotes a URL, which can hold a
+ * secret. */
+static int read_source(struct rows *rows, const char **source, struct why *why)
+{
+    static const char *const schemes[] = {"http:", "https:", "dav:", "davs:", "s3:"};
+    const char *text = *source;
+
+    if (*text == '/')
         return 0;
-    row->sha256 = sum = skip_label(sum);
-    if (!is_sha256(sum))
-        return why_set(why, -EINVAL, "the checksum is not the 64 hexadecimal digits of a SHA-256");
-    for (; *sum; sum++)
-        *sum = tolower((unsigned char)*sum);
+    for (size_t i = 0; i < COUNT(schemes); i++)
+        if (!strncasecmp(text, schemes[i], strlen(schemes[i])))
+            return 0;
+    if (strncasecmp(text, "file:", 5))
+        return why_set(
+            why, -EINVAL,
+            "'%.*s://' cannot be fetched; give an http(s), dav(s), s3 or file URL, or an "
+            "absolute path%s",
+            (int)remote_scheme(text), text,
+            remote_scheme_is(text, "ftp") ? " (many FTP sites also answer https://)" : "");
+    const char *path = text + strlen("file:");
+    if (!strncmp(path, "//", 2))
+        path += strncasecmp(path, "//localhost/", 12) ? 2 : 11;
+    if (*path != '/')
+        return why_set(why, -EINVAL, "the file URL names a host; write file:///PATH");
+    *source = keep_decoded(rows, text, path);
     return 0;
 }
 
-static int read_cells(const struct row_reader *reader, const struct cells *cells, struct row *row,
-                      struct why *why)
+static const char *keep_trimmed(struct rows *rows, const char *top)
 {
-    static char nothing[1];
-    char *field[COLUMN_COUNT];
-    size_t most = reader->header_size ?: COLUMN_COUNT;
+    size_t length = strlen(top);
 
-    for (size_t i = 0; i < COLUMN_COUNT; i++) {
-        size_t at = reader->header_size ? reader->column[i] : i + 1;
-        field[i] = at && at <= cells->count ? cells->text[at - 1] : nothing;
-    }
-    if (!reader->header_size && is_sha256(skip_label(field[COLUMN_SIZE]))) {
-        char *sum = field[COLUMN_SIZE];
-        field[COLUMN_SIZE] = field[COLUMN_SHA256];
-        field[COLUMN_SHA256] = sum;
-    }
-    *row = (struct row){field[COLUMN_PATH], .size = ROW_NO_SIZE, .line = reader->line};
-    if (remote_scheme(row->path))
-        return why_set(why, -EINVAL,
-                       "a URL stands in place of the path; give the path first, or "
-                       "name the columns in a header");
-    int rc = read_source(field[COLUMN_SOURCE], row, why) ?: clean_path(row->path, why);
-    if (!rc && cells->count > most)
-        return why_set(why, -EINVAL,
-                       "the row has %zu fields, not %zu; quote a field that holds the separator",
-                       cells->count, most);
-    return rc ?: read_checks(field[COLUMN_SIZE], field[COLUMN_SHA256], row, why) ?: 1;
+    while (length && top[length - 1] == '/')
+        length--;
+    return keep(rows, top, length);
 }
 
-int row_read(struct row_reader *reader, struct row *row, struct why *why)
+int rows_set_base(struct rows *rows, const char *base, struct why *why)
 {
-    for (char *line; (line = next_line(reader));) {
-        bool first = !reader->separator;
-        struct cells cells;
-        if (strlen(line) > MOST_LINE)
-            return why_set(why, -EINVAL, "the line is longer than %d bytes", MOST_LINE);
-        /* Excel's own way to name the separator. */
-        if (first && strlen(line) == 5 && !strncasecmp(line, "sep=", 4))
-            continue;
-        if (first)
-            reader->separator = find_separator(line);
-        int rc = split(line, reader->separator, &cells, why);
-        if (!rc && first)
-            rc = read_header(reader, &cells, why);
-        if (rc <= 0)
-            return rc ?: read_cells(reader, &cells, row, why);
-    }
+    int rc = cell_is_source(base) ? read_source(rows, &base, why)
+                                  : why_set(why, -EINVAL, "give a URL or an absolute path");
+
+    if (rc)
+        return rc;
+    const char *host = base + remote_scheme(base) + 3;
+    /* It is shown and stored, as an origin's name is. */
+    if (is_web(base) && (strpbrk(base, "?#") || memchr(host, '@', strcspn(host, "/"))))
+        return why_set(why, -EINVAL,
+                       "the URL of a directory cannot have a query or a user name; give a login in "
+                       "~/.netrc, or a table with each file's URL");
+    if (*base != '/' && (!*host || *host == '/'))
+        return why_set(why, -EINVAL, "the URL names no server");
+    auto_free char *real = *base == '/' ? realpath(base, NULL) : NULL;
+    rows->given_base = keep_trimmed(rows, base);
+    rows->base = keep_trimmed(rows, real ?: base);
     return 0;
+}
+
+static const char *keep_sum(struct rows *rows, const struct checksum *sum)
+{
+    return sum->algorithm ? keep(rows, sum->text, 2 * sum->algorithm->size) : NULL;
+}
+
+/* What follows the base in `source`, or NULL. */
+static const char *below_base(const struct rows *rows, const char *source)
+{
+    const char *const tops[] = {rows->given_base, rows->base};
+
+    for (size_t i = 0; rows->base && i < COUNT(tops); i++)
+        if (path_within(source, tops[i]) && (*tops[i] || *source == '/'))
+            return source + strlen(tops[i]) + strspn(source + strlen(tops[i]), "/");
+    return NULL;
+}
+
+static const char *name_of_url(const char *url)
+{
+    const char *path = strchrnul(url + remote_scheme(url) + 3, '/');
+    const char *slash = memrchr(url, '/', strcspn(url, is_web(url) ? "?#" : ""));
+
+    return slash < path ? "" : slash + 1;
+}
+
+/* `find` also prints the top, and some programs end a directory in a slash. */
+static int give(struct rows *rows, char *path, struct input *input, struct why *why)
+{
+    if (input->listed && (!*path || !strcmp(path, ".") || !strcmp(path, "./"))) {
+        rows->top_line = rows->line;
+        return 0;
+    }
+    size_t length = strlen(path);
+    if (input->listed && path[length - 1] == '/')
+        path[length - 1] = 0;
+    return clean_path(path, why) ?: rows->add(rows->context, path, input, why);
+}
+
+static int add_relative(struct rows *rows, const struct row *row, struct input *input,
+                        struct why *why)
+{
+    const char *name = row->source;
+
+    if (!rows->base)
+        return why_set(why, -EINVAL,
+                       "this seems to be %s, which does not say where its files are; give their "
+                       "directory or URL with --inputs-base",
+                       rows->kind);
+    while (!strncmp(name, "./", 2))
+        name += 1 + strspn(name + 1, "/");
+    input->source = join(rows, rows->base, name);
+    return give(rows, row->path ?: row->source, input, why);
+}
+
+static void put_off(struct rows *rows, const struct input *input)
+{
+    if (rows->unnamed_count == rows->unnamed_room) {
+        rows->unnamed_room = 2 * rows->unnamed_room + 64;
+        rows->unnamed = must(reallocarray(rows->unnamed, rows->unnamed_room, sizeof *input));
+    }
+    rows->unnamed[rows->unnamed_count++] = *input;
+}
+
+int rows_add(struct rows *rows, const struct row *row, struct why *why)
+{
+    struct input input = {.source = row->source,
+                          .algorithm = row->checksum.algorithm,
+                          .sum = keep_sum(rows, &row->checksum),
+                          .size = row->size,
+                          .line = rows->line,
+                          .listed = row->listed};
+
+    if (!cell_is_source(row->source))
+        return add_relative(rows, row, &input, why);
+    int rc = read_source(rows, &input.source, why);
+    if (rc || row->path)
+        return rc ?: give(rows, row->path, &input, why);
+
+    const char *below = below_base(rows, input.source);
+    if (*input.source == '/' && !below) {
+        put_off(rows, &input);
+        return 0;
+    }
+    if (*input.source == '/') {
+        input.source = join(rows, rows->base, below);
+        return give(rows, keep(rows, below, strlen(below)), &input, why);
+    }
+    char *name = keep_decoded(rows, input.source, below ?: name_of_url(input.source));
+    if (!*name && !below)
+        return why_set(why, -EINVAL, "the URL ends in no file's name; list single files");
+    return give(rows, name, &input, why);
+}
+
+int rows_add_ena(struct rows *rows, struct row *row, struct why *why)
+{
+    size_t scheme = remote_scheme(row->source);
+    char *host = row->source + (scheme ? scheme + 3 : 0), *path = strchr(host, '/');
+
+    if (!path)
+        return why_set(why, -EINVAL, "a file is not given as HOST/PATH, as in ENA's reports");
+    auto_free char *site = text_format("https://%.*s", (int)(path - host), host);
+    row->source = join(rows, rows->base ?: site, path + 1);
+    row->path = strrchr(path, '/') + 1;
+    return rows_add(rows, row, why);
+}
+
+int rows_add_gdc(struct rows *rows, struct row *row, char *id, struct why *why)
+{
+    auto_free char *path = path_join(id, row->source);
+
+    row->path = keep(rows, path, strlen(path));
+    row->source = rows->base && *rows->base && is_web(rows->base) ? id : row->path;
+    return rows_add(rows, row, why);
+}
+
+/* The length of the deepest directory that holds all the unnamed files, or is among them. */
+static size_t common_top(const struct rows *rows)
+{
+    const char *first = rows->unnamed[0].source;
+    size_t top = strlen(first);
+    bool several = false;
+
+    for (size_t i = 1; i < rows->unnamed_count; i++) {
+        const char *source = rows->unnamed[i].source;
+        several |= strcmp(first, source) != 0;
+        while (top && (strncmp(first, source, top) || !strchr("/", first[top]) ||
+                       !strchr("/", source[top])))
+            top--;
+    }
+    return several ? top : (size_t)(path_name(first) - first);
+}
+
+int rows_finish(struct rows *rows, struct why *why)
+{
+    size_t top = rows->unnamed_count ? common_top(rows) : 0;
+    int rc = 0;
+
+    for (size_t i = 0; !rc && i < rows->unnamed_count; i++) {
+        struct input *input = &rows->unnamed[i];
+        const char *name = input->source + top + strspn(input->source + top, "/");
+        /* A published checksum list may still have its maker's paths. */
+        if (rows->base && input->sum)
+            input->source = join(rows, rows->base, name);
+        rows->line = input->line;
+        rc = give(rows, keep(rows, name, strlen(name)), input, why);
+    }
+    return rc;
+}
+
+void rows_warn(const struct rows *rows, const char *name)
+{
+    for (size_t i = 0; i < NOTE_COUNT; i++)
+        if (rows->notes[i].count > 1)
+            log_warning("%s, line %u and %u more: %s", name, rows->notes[i].line,
+                        rows->notes[i].count - 1, rows->notes[i].text);
+        else if (rows->notes[i].count)
+            log_warning("%s, line %u: %s", name, rows->notes[i].line, rows->notes[i].text);
 }

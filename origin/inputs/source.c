@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -14,6 +13,8 @@
 #include "util/file.h"
 #include "util/text.h"
 #include "util/units.h"
+
+#define LEAST_UNIQUE_SUM 28 /* bytes */
 
 struct sources {
     const struct manifest *manifest;
@@ -144,20 +145,22 @@ static _Atomic int64_t *ctime_of(const struct sources *sources, const struct inp
     return &sources->ctimes[input - manifest_nodes(sources->manifest, &count)];
 }
 
-/* A URL may hold a secret, so only its hash is given. */
+/* A URL may hold a secret, so only its hash is given. Different files with one MD5 or SHA-1 exist,
+ * so those identify a file only with its URL. */
 struct input_identity source_identity(const struct sources *sources, const struct input *input)
 {
-    struct input_identity identity = {NULL, input->sha256, *input->source == '/',
+    struct input_identity identity = {NULL, input->sum, *input->source == '/',
                                       *ctime_of(sources, input)};
 
     if (identity.ctime)
-        identity.text = text_format("file %" PRId64 " %s %s", identity.ctime, input->sha256 ?: "-",
-                                    input->source);
-    else if (!identity.file && input->sha256)
-        identity.text = text_format("sha256 %s", input->sha256);
+        identity.text =
+            text_format("file %" PRId64 " %s %s", identity.ctime, input->sum ?: "-", input->source);
+    else if (!identity.file && input->sum && input->algorithm->size >= LEAST_UNIQUE_SUM)
+        identity.text = text_format("%s %s", input->algorithm->key, input->sum);
     else if (!identity.file)
         identity.text =
-            text_format("url %" PRIx64, text_hash(0, input->source, strlen(input->source)));
+            text_format("url %" PRIx64 " %s", text_hash(0, input->source, strlen(input->source)),
+                        input->sum ?: "-");
     return identity;
 }
 
@@ -194,9 +197,9 @@ static void describe_input(const struct sources *sources, const struct input *in
 {
     struct version *version = &st->version;
 
-    if (input->sha256) {
+    if (input->sum) {
         version->mtime = manifest_mtime(sources->manifest);
-        version->stamp = text_hash(0, input->sha256, 64);
+        version->stamp = text_hash(0, input->sum, strlen(input->sum));
         st->whole = true;
     }
     version->id = 0;
@@ -210,25 +213,24 @@ static void describe_input(const struct sources *sources, const struct input *in
 
 bool source_known(const struct sources *sources, const struct input *input, struct origin_stat *st)
 {
-    if (!input->sha256 || input->size == ROW_NO_SIZE || !input->size || *input->source == '/')
+    if (!input->sum || input->size == ROW_NO_SIZE || !input->size || *input->source == '/')
         return false;
     *st = (struct origin_stat){.version.size = input->size};
     describe_input(sources, input, st);
     return true;
 }
 
-static int wrong_checksum(const struct input *input, const char *found)
+static int check_sum(const struct input *input, const char *found)
 {
-    return why_set(origin_detail(), -EBADMSG,
-                   "its SHA-256 is %s, but line %u of the manifest says %s", found, input->line,
-                   input->sha256);
+    if (!strcmp(found, input->sum))
+        return 0;
+    return why_set(origin_detail(), -EBADMSG, "its %s is %s, but line %u of the manifest says %s",
+                   input->algorithm->name, found, input->line, input->sum);
 }
 
 int source_stat(struct sources *sources, const struct input *input, const char *path,
                 struct origin_stat *st)
 {
-    static const char of_nothing[] =
-        "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
     struct origin_stat found = {0};
 
     if (source_known(sources, input, st))
@@ -244,8 +246,8 @@ int source_stat(struct sources *sources, const struct input *input, const char *
                        "it has %" PRIu64 " bytes, but line %u of the manifest says %" PRIu64,
                        found.version.size, input->line, input->size);
     /* An empty file is never read, so this is its only check. */
-    if (input->sha256 && !found.version.size && strcmp(input->sha256, of_nothing))
-        return wrong_checksum(input, of_nothing);
+    if (input->sum && !found.version.size && (rc = check_sum(input, input->algorithm->of_nothing)))
+        return rc;
     describe_input(sources, input, &found);
     *st = found;
     return 0;
@@ -278,10 +280,11 @@ static int read_checked(struct sources *sources, const struct input *input, cons
                         uint64_t total, struct checking *check)
 {
     unsigned char sum[HASH_MOST_SIZE];
-    char text[65];
+    struct checksum found;
 
     if (!check->digest)
-        return -EIO;
+        return why_set(origin_detail(), -EIO, "libcrypto refuses %s; give a SHA-256 instead",
+                       input->algorithm->name);
     /* For a URL, this refuses a longer file that begins with the right bytes; a file's stat has. */
     const struct version *sized = *input->source == '/' ? NULL : &(struct version){.size = total};
     int rc = read_plain(sources, input, path, sized, 0, total, check_bytes, check);
@@ -291,9 +294,8 @@ static int read_checked(struct sources *sources, const struct input *input, cons
                        input->size, input->line);
     if (rc || hash_finish(check->digest, sum) < 0)
         return rc ?: -EIO;
-    for (size_t i = 0; i < sizeof text / 2; i++)
-        snprintf(text + 2 * i, 3, "%02x", sum[i]);
-    return strcmp(text, input->sha256) ? wrong_checksum(input, text) : 0;
+    checksum_set(&found, input->algorithm, sum);
+    return check_sum(input, found.text);
 }
 #endif
 
@@ -302,7 +304,7 @@ int source_read(struct sources *sources, const struct input *input, const char *
                 void *context)
 {
 #if HAVE_REMOTE
-    if (input->sha256) {
+    if (input->sum) {
         struct origin_stat st = {0};
         int rc = source_stat(sources, input, path, &st);
         if (rc)
@@ -310,7 +312,8 @@ int source_read(struct sources *sources, const struct input *input, const char *
         if ((version && (version->size != st.version.size || version->stamp != st.version.stamp)) ||
             offset + size > st.version.size)
             return -ESTALE;
-        struct checking check = {hash_new("SHA256"), 0, offset, offset + size, sink, context};
+        struct checking check = {
+            hash_new(input->algorithm->key), 0, offset, offset + size, sink, context};
         rc = read_checked(sources, input, path, st.version.size, &check);
         hash_free(check.digest);
         return rc;
@@ -329,10 +332,10 @@ static int check_input(struct sources *sources, const struct input *input, const
         return why_set(why, -EDEADLK, "%s lies in the mount point; give its path at the origin",
                        input->source);
 #if HAVE_REMOTE
-    int rc = input->sha256 ? hash_load(why) : 0;
+    int rc = input->sum ? hash_load(why) : 0;
     return rc ?: remote ? links_add(sources->links, input->source, why) : 0;
 #else
-    if (remote || input->sha256)
+    if (remote || input->sum)
         return why_set(why, -EPROTONOSUPPORT, "no URLs or checksums: " REMOTE_MISSING);
     return 0;
 #endif

@@ -1,4 +1,4 @@
-/* Where a manifest's inputs come from: files and URLs, checked against their size and SHA-256.
+/* Where a manifest's inputs come from: files and URLs, checked against their size and checksum.
  * Safe from any thread once open. An input that cannot be had is -EIO, never -ENOENT: the manifest
  * says that it exists.
  */

@@ -1,5 +1,6 @@
 #include "origin/remote/remote.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <string.h>
 
@@ -9,9 +10,11 @@
 
 size_t remote_scheme(const char *location)
 {
-    size_t length = strspn(location, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-                                     "0123456789+.-");
+    size_t length = 0;
 
+    while (isalnum((unsigned char)location[length]) ||
+           (location[length] && strchr("+.-", location[length])))
+        length++;
     return strncmp(location + length, "://", 3) ? 0 : length;
 }
 

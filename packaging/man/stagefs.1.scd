@@ -447,6 +447,9 @@ In the names that *--log*,
 *--inputs* _FILE_
 	Further files to show in the mount. See *stagefs-manifest*(5).
 
+*--inputs-base* _DIR_|_URL_
+	Where the files are that this list gives by name, as a checksum list does.
+
 *--io* *auto*|*daemon*|*passthrough*
 	Whether the daemon or the kernel moves file data (*auto*). Passthrough needs
 	Linux 6.9, libfuse 3.17 and CAP_SYS_ADMIN.

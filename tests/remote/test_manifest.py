@@ -91,9 +91,8 @@ def test_a_bad_row_is_refused_with_its_line(over, row, message):
 
 @pytest.mark.parametrize("text, message", [
     ("a,/f\n".encode("utf-16"), "UTF-16"),
-    ("path,size\na,1\n", "line 1: the header has no 'url' column"),
-    ("path,url,md5sum\n", "'md5sum' is not known"),
-    ("path,file,url\n", "'file' means the same"),
+    ("path,size\na,1\n", "line 2: this seems to be a table with no url column"),
+    ("path,URL,url\n", "line 1: the column 'url' is there twice"),
 ])
 def test_a_bad_file_is_refused(over, text, message):
     with fails("EINVAL", message):
