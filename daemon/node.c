@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "cache/input/input.h"
 #include "daemon/control/control.h"
 #include "daemon/host/host.h"
 #include "util/cleanup.h"
@@ -62,9 +63,11 @@ void node_admit(struct settings *settings)
         ask_for_room(settings->data);
 }
 
+/* One of the two, which has its files at `path`. */
 struct sharing {
     struct stage *stage;
-    const char *data;
+    struct input_cache *inputs;
+    const char *path;
     int listener;
 };
 
@@ -74,29 +77,41 @@ static void *give_room(void *context)
 
     for (;;) {
         auto_close int fd = accept4(sharing->listener, NULL, NULL, SOCK_CLOEXEC);
-        uint64_t bytes = fd < 0 ? 0 : storage_shortfall(sharing->data);
+        uint64_t bytes = fd < 0 ? 0 : storage_shortfall(sharing->path);
 
         if (fd < 0)
             usleep(ACCEPT_PAUSE_US);
-        if (bytes)
+        if (bytes && sharing->stage)
             stage_shrink(sharing->stage, bytes);
+        else if (bytes)
+            input_cache_shrink(sharing->inputs, bytes);
     }
     return NULL;
 }
 
-void node_share_room(struct stage *stage, const char *data)
+static void share(struct sharing *sharing)
 {
-    static struct sharing sharing;
-    auto_free char *topic = topic_of(data);
+    auto_free char *topic = topic_of(sharing->path);
     pthread_t thread;
 
-    sharing = (struct sharing){stage, data, public_listen(topic)};
-    int rc = sharing.listener < 0 ? sharing.listener
-                                  : thread_start(&thread, "room", give_room, &sharing);
+    sharing->listener = public_listen(topic);
+    int rc = sharing->listener < 0 ? sharing->listener
+                                   : thread_start(&thread, "room", give_room, sharing);
     if (rc < 0) {
         log_info("other mounts cannot ask this one for room: %s", strerror(-rc));
-        cleanup_close(&sharing.listener);
+        cleanup_close(&sharing->listener);
         return;
     }
     pthread_detach(thread);
+}
+
+void node_share_room(struct stage *stage, const char *data, const struct settings *settings)
+{
+    static struct sharing bodies, inputs;
+
+    bodies = (struct sharing){stage, .path = data};
+    inputs = (struct sharing){.inputs = settings->remote.input_cache, settings->input_cache};
+    share(&bodies);
+    if (inputs.inputs)
+        share(&inputs);
 }

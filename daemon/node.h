@@ -9,5 +9,6 @@
  * filesystem is nearly full, has the mounts there, whoever's they are, drop clean bodies. */
 void node_admit(struct settings *settings);
 
-/* From now on the stage, whose bodies are in `data`, does that for others. */
-void node_share_room(struct stage *stage, const char *data);
+/* From now on the stage, whose bodies are in `data`, does that for others; and so does its input
+ * cache. */
+void node_share_room(struct stage *stage, const char *data, const struct settings *settings);

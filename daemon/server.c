@@ -130,7 +130,7 @@ int server_start(struct daemon *daemon, struct why *why)
     int rc = 0;
 
     if (daemon->session)
-        node_share_room(daemon->stage, daemon->state->data);
+        node_share_room(daemon->stage, daemon->state->data, &daemon->settings);
     if (daemon->session && daemon->settings.allow_other && !geteuid()) {
         users = (struct server){daemon, control_listen_shared(daemon->state->path, daemon->device),
                                 true};

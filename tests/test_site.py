@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -101,13 +102,7 @@ def test_another_user_cannot_take_the_place_for_states(mount, origin, work):
     assert contents(origin) == {"f": "data\n"}
 
 
-def test_clean_caches_shrink_for_a_mount_that_would_not_start(mount, origin):
-    run("mount", "-t", "tmpfs", "-o", "size=48M", "tmpfs", "/dev/shm")
-    inputs = {f"in{i}": random_bytes(MIB, i) for i in range(24)}
-    populate(origin, inputs)
-    first = mount(user=USER, state=None, cache_size="40M", flush_delay="1h")
-    first.sh("cat in* >/dev/null; echo unflushed >out")
-    first.prefetch()
+def run_another_job_in_full_memory(origin):
     with pytest.raises(OSError) as full, open("/dev/shm/filler", "wb") as filler:
         with open("/dev/zero", "rb") as zeros:
             shutil.copyfileobj(zeros, filler)
@@ -116,7 +111,29 @@ def test_clean_caches_shrink_for_a_mount_that_would_not_start(mount, origin):
     other = make_directory(origin.parent / "other", OTHER_USER)
     stagefs("run", other, other, "--", "sh", "-c", f"echo data >{other}/f", user=OTHER_USER)
     assert contents(other) == {"f": "data\n"}
+
+
+def test_clean_caches_shrink_for_a_mount_that_would_not_start(mount, origin):
+    run("mount", "-t", "tmpfs", "-o", "size=48M", "tmpfs", "/dev/shm")
+    inputs = {f"in{i}": random_bytes(MIB, i) for i in range(24)}
+    populate(origin, inputs)
+    first = mount(user=USER, state=None, cache_size="40M", flush_delay="1h")
+    first.sh("cat in* >/dev/null; echo unflushed >out")
+    first.prefetch()
+    run_another_job_in_full_memory(origin)
     assert MIB < first.status()["cache"]["used"] < 12 * MIB
     first.sh(f"cmp in0 {origin}/in0")
     first.sync()
     assert (origin / "out").read_text() == "unflushed\n"
+
+
+def test_input_caches_shrink_too(mount, origin):
+    run("mount", "-t", "tmpfs", "-o", "size=48M", "tmpfs", "/dev/shm")
+    populate(origin, {f"in{i}": random_bytes(MIB, i) for i in range(24)})
+    first = mount(user=USER, input_cache="/dev/shm", input_cache_size="40M")
+    time.sleep(2.1)  # younger files are not kept
+    first.sh("cat in* >/dev/null")
+    first.evict()
+    assert first.status()["input_cache"]["used"] >= 24 * MIB
+    run_another_job_in_full_memory(origin)
+    assert MIB < first.status()["input_cache"]["used"] < 12 * MIB

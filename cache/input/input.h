@@ -24,6 +24,9 @@ struct input_cache;
 int input_cache_open(const char *top, uint64_t limit, struct input_cache **opened, struct why *why);
 void input_cache_close(struct input_cache *cache);
 
+/* Drops about so many bytes, least recently used first. */
+void input_cache_shrink(struct input_cache *cache, uint64_t bytes);
+
 /* {"path", "used", "limit", "hits", "misses", "bytes_served"}. `used` is that of all mounts. */
 json_t *input_cache_json(struct input_cache *cache);
 

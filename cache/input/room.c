@@ -123,6 +123,14 @@ static uint64_t allowance(const struct ledger *ledger)
     return within_reach < spared ? 0 : MIN(within_reach - spared, ledger->cache->limit);
 }
 
+static void evict_down_to(struct ledger *ledger, struct candidate *all, size_t count, uint64_t goal)
+{
+    if (count)
+        qsort(all, count, sizeof *all, by_last_use);
+    for (size_t i = 0; i < count && ledger->used > goal; i++)
+        ledger_evict(ledger, all[i].name);
+}
+
 static int make_room(struct ledger *ledger, uint64_t size)
 {
     struct input_cache *cache = ledger->cache;
@@ -138,11 +146,9 @@ static int make_room(struct ledger *ledger, uint64_t size)
     if (rc < 0)
         return rc;
     uint64_t most = allowance(ledger);
-    if (count && ledger->used + size > most) {
-        qsort(all, count, sizeof *all, by_last_use);
-        for (size_t i = 0; i < count && ledger->used + size > most - most / SHARE; i++)
-            ledger_evict(ledger, all[i].name);
-    }
+    uint64_t goal = most - most / SHARE;
+    if (ledger->used + size > most)
+        evict_down_to(ledger, all, count, goal - MIN(size, goal));
     if (ledger->used + size <= most)
         return 0;
     cache->next_eviction = clock_now() + SECOND;
@@ -183,6 +189,21 @@ void ledger_end(struct ledger *ledger)
 {
     save(ledger, ledger->used);
     let_go(ledger);
+}
+
+void input_cache_shrink(struct input_cache *cache, uint64_t bytes)
+{
+    struct ledger ledger = {cache, -1};
+    auto_free struct candidate *all = NULL;
+    size_t count = 0;
+
+    pthread_mutex_lock(&cache->lock);
+    if (take(&ledger) || recount(&ledger, &all, &count)) {
+        let_go(&ledger);
+        return;
+    }
+    evict_down_to(&ledger, all, count, ledger.used - MIN(bytes, ledger.used));
+    ledger_end(&ledger);
 }
 
 int ledger_write(struct ledger *ledger, int fd, const void *bytes, size_t size, uint64_t offset)
