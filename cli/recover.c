@@ -171,8 +171,9 @@ static bool copy_origin(const struct settings *settings, const char *directory)
     for (size_t i = json_array_size(names); i--;) {
         auto_free char *name = text_unescape(json_string_value(json_array_get(names, i)));
         auto_state struct state *state = NULL;
-        if (archive_copy_state(settings, name, &state, &why) < 0 ||
-            salvage_to_directory(state, directory, &why) < 0)
+        int damaged = archive_copy_state(settings, name, &state, &why);
+        ok &= !damaged;
+        if (damaged < 0 || salvage_to_directory(state, directory, &why) < 0)
             ok = !fail(&why);
         if (state)
             state_remove(state);

@@ -286,7 +286,7 @@ def test_the_way_out_of_a_damaged_archive(meter, origin, mount, work, lost):
     else:
         flip(30)(archive)
         flip(4096 + 9)(archive)
-    saved = stagefs("recover", "--copy-to", work / "copy", origin, status=lost)
+    saved = stagefs("recover", "--copy-to", work / "copy", origin, status=1)
     assert "is damaged" in saved.stderr
     assert len(RESULTS.items() - contents(work / "copy").items()) == lost
     assert contents(work / "copy").items() <= {"out": None, **RESULTS}.items()
