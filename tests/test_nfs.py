@@ -56,7 +56,7 @@ def guest(request, tmp_path_factory):
                  ["fuse", "nfsd", "nfsv4"],
                  [build / "stagefs", build / "bench/storm", find("exportfs", "nfs-kernel-server"),
                   find("rpc.mountd", "nfs-kernel-server"), find("setpriv", "util-linux"),
-                  find("setfacl", "acl"), find("getfacl", "acl")])
+                  find("setfacl", "acl"), find("getfacl", "acl"), find("flock", "util-linux")])
     yield made
     made.close()
 
@@ -279,3 +279,24 @@ def test_a_tree_moves_into_another_export(nfs):
     task(nfs, "a", "mv tree small/tree")
     assert nfs.sh("""cd /export; test ! -e tree; cat small/tree/sub/f; stat -c %h small/tree/g
                      rm -r small/tree""") == "text\n2\n"
+
+
+COUNTER = """
+cd {}; for i in 1 2 3 4 5; do
+    (flock 9; echo $$ >&9; n=$(cat n); echo $((n + 1)) >n) 9>n.lock
+done"""
+
+
+def test_locks_hold_between_clients(nfs):
+    mount_both(nfs, "locks", "--ttl 1h --flush-delay 1h --profile batch")
+    nfs.sh("""
+        cd /a; echo 0 >n; stagefs sync /a; mkfifo /tmp/held /tmp/go
+        flock x.lock sh -c 'echo >/tmp/held; read line </tmp/go' & read -t 60 <>/tmp/held
+        for lock in /b/x.lock /nfs/b/locks/x.lock; do
+            echo rewritten >/b/x.lock
+            if flock -n $lock true; then exit 1; fi
+        done
+        echo >/tmp/go; wait; flock /b/x.lock true""")
+    nfs.sh("".join(f"({COUNTER.format(place)}) & " for place in ("/a", "/b", "/a", "/b"))
+           + "wait; stagefs sync /a; stagefs sync /b")
+    assert nfs.sh("cd /export/locks; cat n; ls -A").split() == ["20", "n", "n.lock", "x.lock"]
