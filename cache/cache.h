@@ -37,8 +37,20 @@ void cache_remove_dropped(struct cache *cache);
 void cache_check_commits(struct cache *cache);
 /* A commit for the middle of long work: it does nothing until many changes have gathered. */
 void cache_checkpoint(struct cache *cache);
-/* Whether the namespace cannot grow. What adds to it must then be refused. */
-bool cache_full(struct cache *cache);
+
+/* What adds to the namespace. Where that cannot grow, the last is refused first. */
+enum cache_use {
+    USE_LOOKUP, /* without which nothing could be removed */
+    USE_CHANGE,
+    USE_LISTING
+};
+
+bool cache_full_for(struct cache *cache, enum cache_use use);
+
+static inline bool cache_full(struct cache *cache)
+{
+    return cache_full_for(cache, USE_CHANGE);
+}
 
 struct cache_totals {
     uint64_t entries;

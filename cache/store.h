@@ -66,9 +66,10 @@ struct cache {
     MDB_dbi tables[TABLE_COUNT];
     MDB_cursor *cursors[TABLE_COUNT];
     int file, bodies;
-    bool read_only, full;
+    bool read_only;
     unsigned changes;
     size_t map_size;
+    size_t occupied; /* of the map, or 0 while that can grow */
     struct meta meta;
     uint64_t found_format, next_number;
     struct cache_totals totals;

@@ -39,7 +39,7 @@ struct stage_amount stage_unflushed(struct stage *stage);
  *  "failed": [{"path", "error", "age"}], "stuck": [{"path", "operation", "age"}],
  *  "conflicts": [{"path", "error"}], "withheld": [{"path", "error"}],
  *  "counts": {"failed", "stuck", "conflicts", "withheld"},   (the lists stop at 100)
- *  "sent": traffic_json()} */
+ *  "sent": traffic_json(), "lock": {"taken", "seconds"}} */
 json_t *stage_status(struct stage *stage);
 
 /* [{"path", "change", "rule", "bytes", "age", "reason", "open"}], oldest first; `local` files too.

@@ -234,6 +234,48 @@ def test_a_flush_makes_room_on_a_full_tmpfs(mount, work, origin):
     assert same(origin / "after", files["d/1"] * 10) and not (origin / "d/0").exists()
 
 
+def many_names(directory, count):
+    """Long ones, so that few fill a namespace."""
+    directory.mkdir()
+    names = [f"{number:0250}" for number in range(count)]
+    for name in names:
+        os.mknod(directory / name)
+    return names
+
+
+@pytest.mark.once
+def test_a_listing_that_outgrows_the_namespace_leaves_the_mount_working(mount, work, origin):
+    names = many_names(origin / "big", 12000)
+    populate(origin, {"small/a": "", "small/b": ""})
+    m = mount(state=small_tmpfs(work / "node", 6 * MIB) / "state")
+    with contextlib.closing(os.scandir(m / "big")) as listing:
+        with fails_with(errno.ENOSPC):
+            next(listing)
+        m.sh(f"head -c 100k /dev/zero >f; rm big/{names[-1]}; rm -r small; stagefs sync .")
+    assert sorted(os.listdir(origin)) == ["big", "f"] and not (origin / "big" / names[-1]).exists()
+    wait_until(lambda: m.status()["cache"]["entries"] < 4096, "the eviction of what was listed")
+
+
+@pytest.mark.once
+def test_a_namespace_full_of_local_names_lets_files_be_removed(mount, work, origin):
+    populate(origin, {"old": "", "dir/old": ""})
+    m = mount(state=small_tmpfs(work / "node", 4 * MIB) / "state", rules="link* local")
+    with fails_with(errno.ENOSPC):
+        for number in range(10000):
+            os.symlink("x" * 4000, m / f"link{number}")
+    m.sh("rm -r old dir link*; echo x >f; stagefs sync .")
+    assert contents(origin) == {"f": "x\n"}
+
+
+@pytest.mark.slow
+def test_a_job_makes_more_names_than_the_namespace_holds(mount, work, origin):
+    m = mount(state=small_tmpfs(work / "node", 4 * MIB) / "state", data=work / "data",
+              flush_delay="1h")
+    names = many_names(m / "d", 3000)
+    m.sync()
+    assert sorted(os.listdir(origin / "d")) == names
+
+
 def test_df_tells_what_can_be_written(small, work):
     origin = small_tmpfs(work / "disk", 64 * MIB)
     m = small(origin=origin, ttl="0s")

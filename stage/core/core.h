@@ -226,6 +226,7 @@ struct call {
     /* The rest is the stage's, and starts zeroed. */
     int error;
     bool parked, impatient, task_known;
+    bool paused; /* once, for room in the namespace */
     uint64_t task;
     const struct origin_user *user; /* whom the origin is asked as; NULL: the daemon */
     int64_t task_began, deadline;

@@ -7,6 +7,7 @@
 #include "stage/fetch/internal.h"
 
 #define NAMES_PER_LOCK 512
+#define FEW_NAMES 256                   /* are taken even where a longer listing has no room */
 #define MOST_LEEWAY (250 * MILLISECOND) /* an older answer would expire too soon */
 #define MOST_ACCESS_ANSWERS 65536
 
@@ -146,6 +147,11 @@ static bool is_being_changed(const struct fetcher *fetcher, const struct query *
     return path && path_claimed_in(fetcher, path);
 }
 
+static bool has_room(struct fetcher *fetcher, const struct place *place, enum cache_use use)
+{
+    return !cache_full_for(fetcher->cache, use) || slot_get(fetcher->cache, place).here;
+}
+
 static int take_listing(struct fetcher *fetcher, struct query *query, bool whole)
 {
     int64_t time = query->transfer.began;
@@ -174,7 +180,8 @@ static int take_listing(struct fetcher *fetcher, struct query *query, bool whole
         struct place place = place_of(ino, listed->name);
         if (!yield_lock(fetcher, query, ++done))
             return 0;
-        if (cache_full(fetcher->cache))
+        if (!has_room(fetcher, &place,
+                      listed - query->names < FEW_NAMES ? USE_LOOKUP : USE_LISTING))
             return -ENOSPC;
         if (map_get(&query->touched, place_hash(&place)).key ||
             place_asked(fetcher->inodes, &place) > time)
@@ -263,8 +270,7 @@ static int take_answer(struct fetcher *fetcher, struct query *query, int rc)
     if (rc == -ENOENT && of_root)
         return -EIO;
     if (query->kind == QUERY_STAT && (!rc || rc == -ENOENT)) {
-        if (!rc && cache_full(fetcher->cache) && !of_root &&
-            !slot_get(fetcher->cache, &query->place).here)
+        if (!rc && !of_root && !has_room(fetcher, &query->place, USE_LOOKUP))
             return -ENOSPC;
         take_stat(fetcher, query, rc ? NULL : &query->st);
         return 0;
@@ -411,6 +417,10 @@ int query_ask(struct fetcher *fetcher, struct call *call, enum query_kind kind,
     int64_t now = clock_now(), stalls = FOREVER;
     struct query *query, *shared = NULL;
 
+    if (call->error == -ENOSPC && !cached && space_await_sweep(fetcher->space, call)) {
+        call->error = 0;
+        return PARKED;
+    }
     if (call->error || !path)
         return cached ? 0 : path ? call->error : -ESTALE;
     TAILQ_FOREACH (query, &fetcher->queries, all) {

@@ -195,8 +195,8 @@ int op_make(struct stage *stage, struct call *call, uint64_t dir, const char *na
         return exclusive ? -EEXIST : -ESTALE;
     if (!S_ISLNK(making->mode) && (rc = know_acls(stage, call, dir)))
         return rc;
-    if (cache_full(stage->cache))
-        return -ENOSPC;
+    if ((rc = space_claim_name(stage->space, call)))
+        return rc;
     site.entry = make_entry(stage, call, &site, making);
     bool through = site.rule.kind == RULE_THROUGH && exclusive;
     if (through)
@@ -228,8 +228,9 @@ int op_make_unnamed(struct stage *stage, struct call *call, uint64_t dir,
     /* It has the rule of whatever is in the directory. */
     int rc = find_site(stage, call, dir, "\1", false, &site);
     rc = rc ? rc : know_acls(stage, call, dir);
-    if (rc || cache_full(stage->cache))
-        return rc ? rc : -ENOSPC;
+    rc = rc ? rc : space_claim_name(stage->space, call);
+    if (rc)
+        return rc;
     site.entry = make_entry(stage, call, &site, making);
     entry_put(stage->cache, &site.entry);
     rc = present(stage, call, &site.entry, &site, making->opening, found);
@@ -278,8 +279,8 @@ int op_link(struct stage *stage, struct call *call, uint64_t ino, uint64_t dir, 
     /* The kernel links a file without a name only if it was made so. */
     if (site.entry.ino || (!entry.names && !open_info(stage->inodes, ino).opens))
         return site.entry.ino ? -EEXIST : -ENOENT;
-    if (cache_full(stage->cache))
-        return -ENOSPC;
+    if ((rc = space_claim_name(stage->space, call)))
+        return rc;
     entry_name(stage->cache, &entry, &site.place);
     touch_directory(stage, dir);
     changed(stage, call, &entry, NULL);
@@ -363,7 +364,7 @@ static int check_rename(struct stage *stage, struct call *call, struct site *fro
     }
     rc = rc ? rc : check_move(stage, &from->entry, &to->rule);
     rc = rc ? rc : prepare_move(stage, call, from, to->place.dir);
-    return rc ? rc : cache_full(stage->cache) ? -ENOSPC : 0;
+    return rc ? rc : space_claim_name(stage->space, call);
 }
 
 int op_rename(struct stage *stage, struct call *call, uint64_t dir, const char *name,

@@ -35,6 +35,9 @@ struct space {
     struct timer sweep_timer;
     uint64_t sweep_at, sweep_above, sweep_asked;
     unsigned sweep_rounds;
+    int64_t names_short_until; /* the namespace has been full, and has room for `names_fitting` */
+    uint64_t names_fitting;
+    struct call_list sweep_waiters;
 
     size_t stream_count;
     struct stream *streams; /* the most recent first */
@@ -46,6 +49,9 @@ static inline uint64_t space_occupied(const struct space *space)
 
     return cache_totals(space->cache)->stored + usage.unmeasured + usage.incoming;
 }
+
+/* space.c: waives the flush delay. */
+void space_press(struct space *space);
 
 /* evict.c: each evicts until no more than `target` bytes are used. */
 void evict_closed(struct space *space, uint64_t target);

@@ -64,7 +64,7 @@ static uint64_t pressure_level(const struct space *space)
     return space->limit / 4 * 3;
 }
 
-static void press(struct space *space)
+void space_press(struct space *space)
 {
     space->pressure = true;
     space->events.pressure(space->events.context);
@@ -100,7 +100,7 @@ static void make_room(struct space *space, uint64_t bytes)
         evict_open(space, space->limit - MIN(bytes, space->limit));
     }
     if (!space->pressure && space_unflushed(space) + bytes > pressure_level(space))
-        press(space);
+        space_press(space);
     permit_more(space, bytes);
 }
 
@@ -122,7 +122,7 @@ static int claim_share(struct space *space, struct call *call, uint64_t bytes)
     int rc = space->events.refusal(space->events.context, user, map_get(&space->held, user).number);
     if (!rc) {
         space->share_short_until = clock_now() + SHARE_SHORT;
-        press(space);
+        space_press(space);
         if (space->events.relieve(space->events.context, user))
             return call_park(space->core, call, &space->space_waiters, clock_now() + SECOND);
     }
@@ -137,7 +137,7 @@ static int claim_room(struct space *space, struct call *call, uint64_t bytes)
     /* With nothing to wait for, one write goes through, however much is pinned or open. */
     if (space_used(space) + bytes <= space->limit || !space_unflushed(space))
         return 0;
-    press(space);
+    space_press(space);
     if (inodes_usage(space->inodes).incoming ||
         space->events.relieve(space->events.context, ALL_USERS))
         return call_park(space->core, call, &space->space_waiters, clock_now() + SECOND);
@@ -156,7 +156,8 @@ int space_claim(struct space *space, struct call *call, uint64_t bytes)
 
 void space_review(struct space *space)
 {
-    if (LIST_EMPTY(&space->space_waiters) && space_unflushed(space) < space->limit / 2)
+    if (LIST_EMPTY(&space->space_waiters) && space_unflushed(space) < space->limit / 2 &&
+        clock_now() >= space->names_short_until)
         space->pressure = false;
     space_freed(space);
 }

@@ -1,6 +1,6 @@
 /* Space: keeps the cache within its limit. In this order: clean bodies are evicted, changes are
  * flushed early, open and held files spill, and only then a writer gets ENOSPC. Fetches never wait.
- * It also evicts clean entries when there are too many.
+ * It also evicts clean entries when there are too many, or the namespace has no room for more.
  *
  * The stage owns `struct space`, and the lock guards it.
  */
@@ -62,6 +62,11 @@ struct stage_amount space_evict_path(struct space *space, const char *path);
 /* Evicts so many bytes, if it has them, for others on the bodies' filesystem. */
 void space_shrink(struct space *space, uint64_t bytes);
 
+/* Before a call adds a name. While the namespace is nearly full it is slowed down, so that flushes
+ * and evictions keep up. Returns 0, PARKED or -ENOSPC. */
+int space_claim_name(struct space *space, struct call *call);
+/* An answer of the origin's did not fit. Returns whether the call is parked for another try. */
+bool space_await_sweep(struct space *space, struct call *call);
 void space_entry_added(struct space *space);
 /* The entries of a directory were spared while its `names` were being read. */
 void space_directory_closed(struct space *space, uint64_t names);

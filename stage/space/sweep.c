@@ -7,19 +7,55 @@
 #define MOST_ENTRIES 262144
 #define SWEEP_BATCH 2048
 #define SWEEP_PAUSE (10 * MILLISECOND)
+#define NAME_PAUSE (20 * MILLISECOND)
+#define ANSWER_PAUSE (2 * SECOND)
+#define SHORTAGE_LASTS (10 * SECOND)
 
 /* Metadata may take a quarter as much as the bodies. */
 static uint64_t most_entries(const struct space *space)
 {
-    return MIN(MAX(space->core->config.cache_size / 4 / ENTRY_SIZE, LEAST_ENTRIES), MOST_ENTRIES);
+    uint64_t most =
+        MIN(MAX(space->core->config.cache_size / 4 / ENTRY_SIZE, LEAST_ENTRIES), MOST_ENTRIES);
+
+    return space->names_short_until ? MIN(most, space->names_fitting) : most;
+}
+
+static bool nearly_full(struct space *space)
+{
+    return cache_full_for(space->cache, USE_LISTING);
 }
 
 void space_entry_added(struct space *space)
 {
     uint64_t most = most_entries(space);
 
-    if (cache_totals(space->cache)->entries > MAX(most, space->sweep_above))
+    if (cache_totals(space->cache)->entries > MAX(most, space->sweep_above) || nearly_full(space))
         timer_arm(space->core, &space->sweep_timer, clock_now() + SWEEP_PAUSE);
+}
+
+/* The wait must end by itself: the kernel lets go of no name in a directory that a call is in. */
+static bool pause_once(struct space *space, struct call *call, int64_t span)
+{
+    if (call->paused)
+        return false;
+    call->paused = call->resume;
+    space_entry_added(space);
+    return call_park(space->core, call, &space->sweep_waiters, clock_now() + span);
+}
+
+int space_claim_name(struct space *space, struct call *call)
+{
+    if (!nearly_full(space))
+        return 0;
+    if (!cache_full(space->cache))
+        return pause_once(space, call, NAME_PAUSE) ? PARKED : 0;
+    space_entry_added(space);
+    return -ENOSPC;
+}
+
+bool space_await_sweep(struct space *space, struct call *call)
+{
+    return pause_once(space, call, ANSWER_PAUSE);
 }
 
 void space_directory_closed(struct space *space, uint64_t names)
@@ -58,14 +94,32 @@ static void evict_entry(struct space *space, struct entry *entry, int64_t now)
     cache_checkpoint(space->cache);
 }
 
+/* The namespace may grow again once clean bodies have gone. If not, entries must: clean ones at
+ * once, and the others when they are flushed. */
+static void review_shortage(struct space *space, int64_t now)
+{
+    if (now >= space->names_short_until)
+        space->names_short_until = 0;
+    if (!nearly_full(space))
+        return;
+    space->names_short_until = now + SHORTAGE_LASTS;
+    space->names_fitting = cache_totals(space->cache)->entries / 2;
+    space->sweep_above = 0;
+    space_probe(space);
+    space_make_room(space);
+    space_press(space);
+}
+
 /* Goes through the entries oldest first, twice: the second round takes what the kernel has let go
  * in the first. What is left then cannot go, so the next sweep waits for an eighth more. */
 static bool sweep_some(struct space *space, int64_t now)
 {
     const struct cache_totals *totals = cache_totals(space->cache);
-    uint64_t most = most_entries(space), target = most - most / 8;
     struct entry entry;
 
+    if (!space->sweep_rounds)
+        review_shortage(space, now);
+    uint64_t most = most_entries(space), target = most - most / 8;
     if (!space->sweep_rounds && totals->entries <= MAX(most, space->sweep_above))
         return false;
     if (!space->sweep_rounds)
@@ -89,6 +143,10 @@ static bool sweep_some(struct space *space, int64_t now)
 
 int64_t sweep(struct timer *timer, int64_t now)
 {
-    return sweep_some(CONTAINER(timer, struct space, sweep_timer), now) ? now + SWEEP_PAUSE
-                                                                        : FOREVER;
+    struct space *space = CONTAINER(timer, struct space, sweep_timer);
+
+    if (sweep_some(space, now))
+        return now + SWEEP_PAUSE;
+    calls_wake(space->core, &space->sweep_waiters, 0);
+    return FOREVER;
 }
