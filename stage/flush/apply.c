@@ -20,7 +20,7 @@ static uint64_t take_name_there(struct flusher *flusher, const struct entry *ent
     uint64_t holder = slot_get(flusher->cache, to).there;
     struct entry old;
 
-    slot_set(flusher->cache, to, THERE, entry->ino);
+    entry_name_there(flusher->inodes, entry->ino, to);
     if (holder == entry->ino || !entry_get(flusher->cache, holder, &old))
         return 0;
     unlinked(&old);
@@ -53,7 +53,7 @@ static uint64_t split(struct flusher *flusher, const struct entry *entry, const 
             entry_put(flusher->cache, &old);
             patches_set(flusher->cache, old.ino, patches_of(flusher->cache, entry->ino));
         }
-        slot_set(flusher->cache, &link.place, THERE, old.ino);
+        entry_name_there(flusher->inodes, old.ino, &link.place);
     }
     patches_set(flusher->cache, entry->ino, (struct patches){0});
     return old.ino;

@@ -57,6 +57,8 @@ void entry_stat(struct inodes *inodes, const struct entry *entry, struct stat *s
 /* Gives a name here to the entry, or takes one from it; the caller puts the entry. */
 void entry_name(struct cache *cache, struct entry *entry, const struct place *place);
 void entry_unname(struct cache *cache, struct entry *entry, const struct place *place);
+/* Gives it that name at the origin. From then on a task revokes the lease on its attributes. */
+void entry_name_there(struct inodes *inodes, uint64_t ino, const struct place *place);
 bool entry_is_there(struct cache *cache, uint64_t ino);
 bool entry_has_children(struct cache *cache, uint64_t dir, enum side side);
 /* The entry at a path here, as far as the cache knows; or 0. */

@@ -36,6 +36,7 @@ struct inodes {
     struct kernel kernel;
     struct map references; /* ino -> how many the kernel has */
     struct map leases;     /* ino -> until when the kernel trusts its attributes */
+    struct map own_leases; /* those set aside, since the origin does not have the entry */
     size_t leases_pruned;
     unsigned notices;
     struct misses misses;

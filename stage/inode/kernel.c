@@ -64,7 +64,8 @@ static bool may_be_there(struct inodes *inodes, uint64_t ino)
            (entry.seen.mode || entry_may_reappear(&entry) || entry_is_there(inodes->cache, ino));
 }
 
-/* Drops the expired leases, and with `revoked` those on what the origin has, which it lists. */
+/* Drops the expired leases, and with `revoked` those on what the origin has, which it lists. The
+ * others are then set aside, so that the next task need not look at them again. */
 static size_t prune_leases(struct inodes *inodes, int64_t now, uint64_t *revoked)
 {
     struct map old = TAKE_AS(inodes->leases, (struct map){0});
@@ -76,11 +77,22 @@ static size_t prune_leases(struct inodes *inodes, int64_t now, uint64_t *revoked
         if (revoked && may_be_there(inodes, slot->key))
             revoked[count++] = slot->key;
         else
-            map_put(&inodes->leases, slot->key)->number = slot->number;
+            map_put(revoked ? &inodes->own_leases : &inodes->leases, slot->key)->number =
+                slot->number;
     }
     map_clear(&old);
     inodes->leases_pruned = inodes->leases.count;
     return count;
+}
+
+void entry_name_there(struct inodes *inodes, uint64_t ino, const struct place *place)
+{
+    const uint64_t until = map_get(&inodes->own_leases, ino).number;
+
+    slot_set(inodes->cache, place, THERE, ino);
+    map_remove(&inodes->own_leases, ino);
+    if (until > map_get(&inodes->leases, ino).number)
+        map_put(&inodes->leases, ino)->number = until;
 }
 
 static int64_t lease_end(struct inodes *inodes, const struct entry *entry, const struct rule *rule,

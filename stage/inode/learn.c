@@ -198,7 +198,7 @@ static void enter(struct inodes *inodes, struct entry *entry, const struct place
 {
     miss_revoke(inodes, place);
     entry_name(inodes->cache, entry, place);
-    slot_set(inodes->cache, place, THERE, entry->ino);
+    entry_name_there(inodes, entry->ino, place);
     entry_put(inodes->cache, entry);
 }
 
@@ -283,7 +283,7 @@ static void learn_local(struct inodes *inodes, const struct place *place, struct
         return;
     dir->checked = dir->checked > time ? dir->checked : time;
     if (st && S_ISDIR(st->version.mode) && !(dir->flags & (ENTRY_EXCLUSIVE | ENTRY_INTENT))) {
-        slot_set(inodes->cache, place, THERE, dir->ino);
+        entry_name_there(inodes, dir->ino, place);
         entry_dir_found_there(dir);
         /* What was set on ours must not land on another user's. */
         if (origin_can(inodes->core, ORIGIN_OWNERS) && st->version.uid != dir->uid)
@@ -414,7 +414,7 @@ static void take_stat(struct inodes *inodes, const struct place *place,
         entry_born_there(&entry);
         miss_revoke(inodes, place);
         entry_name(inodes->cache, &entry, place);
-        slot_set(inodes->cache, place, THERE, entry.ino);
+        entry_name_there(inodes, entry.ino, place);
         confirm(inodes, &entry, st, target, time);
     }
 }

@@ -47,6 +47,7 @@ void kernel_forget(struct inodes *inodes, uint64_t ino, uint64_t references)
     }
     map_remove(&inodes->references, ino);
     map_remove(&inodes->leases, ino);
+    map_remove(&inodes->own_leases, ino);
     map_remove(&inodes->listings, ino);
     map_remove(&inodes->read, ino);
     entry_reap(inodes, ino);

@@ -224,26 +224,18 @@ static void fsync_of_a_directory_costs_its_new_names(void **state)
     assert_flat(add_flushed_file, 20, fsync_directory);
 }
 
-static void begin_uncounted(void)
-{
-    uint64_t before = searches;
-
-    task_begin();
-    searches = before;
-}
-
 static void remove_in_a_task(void)
 {
-    begin_uncounted();
+    task_begin();
     here_write("home/new", "x");
     here_remove("home/old");
     await_success(task_end());
-    begin_uncounted();
+    task_begin();
     here_rename("home/new", "home/old");
     await_success(task_end());
 }
 
-static void a_removal_looks_only_at_the_files_of_its_task(void **state)
+static void a_task_and_its_removal_cost_its_own_files(void **state)
 {
     start_with_pile("");
     assert_flat(add_file, 30, remove_in_a_task);
@@ -281,7 +273,7 @@ int main(void)
         RIG_TEST(a_sync_costs_what_it_covers),
         RIG_TEST(a_sync_of_a_large_directory_costs_what_is_pending),
         RIG_TEST(fsync_of_a_directory_costs_its_new_names),
-        RIG_TEST(a_removal_looks_only_at_the_files_of_its_task),
+        RIG_TEST(a_task_and_its_removal_cost_its_own_files),
         RIG_TEST(an_unlock_costs_what_has_changed_under_the_lock),
     };
 
