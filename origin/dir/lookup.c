@@ -17,6 +17,7 @@
 
 #define HOLD (O_PATH | O_NOFOLLOW | O_CLOEXEC)
 #define STAT_FLAGS (AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)
+#define LEAST_DEEP 4
 #define STAT_MASK (STATX_BASIC_STATS | STATX_BTIME)
 
 /* How many look-ups of ours are under way, by a hash of the name. */
@@ -150,12 +151,28 @@ static bool is_name(const char *name)
     return *name && strcmp(name, ".") && strcmp(name, "..");
 }
 
+/* The directory of a deep path, in one call, if the kernel needs no look-up to find it; or -1. */
+static int open_cached_parent(const struct dir_name *at)
+{
+    struct open_how how = {.flags = HOLD | O_DIRECTORY,
+                           .resolve = RESOLVE_CACHED | RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS};
+    unsigned depth = 0;
+
+    for (const char *slash = at->path; depth < LEAST_DEEP && (slash = strchr(slash, '/')); slash++)
+        depth++;
+    if (depth < LEAST_DEEP || strstr(at->path, "./") || strstr(at->path, "//"))
+        return -1;
+    auto_free char *parent = must(strndup(at->path, path_name(at->path) - at->path - 1));
+    return (int)syscall(SYS_openat2, at->dir->root, parent, &how, sizeof how);
+}
+
 /* The steps are not counted as requests: the origin's client nearly always knows them. */
 static int walk(struct dir_name *at, bool refresh_all)
 {
-    const char *rest = at->path;
+    const int cached = refresh_all ? -1 : open_cached_parent(at);
+    const char *rest = cached < 0 ? at->path : path_name(at->path);
 
-    at->parent = fcntl(at->dir->root, F_DUPFD_CLOEXEC, 0);
+    at->parent = cached < 0 ? fcntl(at->dir->root, F_DUPFD_CLOEXEC, 0) : cached;
     if (at->parent < 0)
         return dir_error(errno);
     for (const char *slash; (slash = strchr(rest, '/')); rest = slash + 1) {
