@@ -6,7 +6,6 @@
 
 #include "tests/sim/actors.h"
 #include "tests/sim/model.h"
-#include "util/map.h"
 
 #define MOST_ROUNDS 128
 
@@ -94,20 +93,15 @@ static void step(struct actor *actor)
 
 void rivals_arrival(const char *path, const struct object *object)
 {
-    static struct map excused;
     const char *suffix = strstr(path, ".conflict-");
-    const uint64_t key = text_hash(0, path, strlen(path));
 
     if (!suffix)
         return;
     auto_free char *name = must(strndup(path, suffix - path));
     const struct object *first = shown_find(name);
     NOTE(new_name_conflict);
-    /* Under `inplace`, the first may still have been empty when the second came. After a crash,
-     * both may be written anew. */
+    /* Under `inplace`, the first may still have been empty when the second came. */
     if (rules_match(setup.rules, name, false).inplace && first && first->found_partial)
-        map_put(&excused, key)->number = 1;
-    if (map_get(&excused, key).key)
         return;
     REQUIRE(!first || !strstr(first->bytes, "from all") || strcmp(first->bytes, object->bytes),
             "7 (conflict)", "%s has the same bytes as %s", path, name);
