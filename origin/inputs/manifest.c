@@ -64,7 +64,7 @@ static bool merge(struct input *known, const struct input *input)
 
 static const struct input *any_input_in(const struct manifest *manifest, const struct input *node)
 {
-    while (node->child)
+    while (!node->source)
         node = &manifest->nodes[node->child];
     return node;
 }
