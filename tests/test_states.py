@@ -11,7 +11,7 @@ from harness import (
     OTHER_USER, USER, assert_same_tree, contents, populate, random_bytes, run, snapshot, spawn,
     stagefs, wait_until,
 )
-from harness.faults import paused, preload
+from harness.faults import kill_in_flush, paused, preload
 from harness.mount import make_directory
 
 pytestmark = pytest.mark.once
@@ -234,6 +234,18 @@ def test_check_and_recover_agree_on_each_damaged_page(dead, origin, work, offset
                    for line in (check.stderr + recover.stderr).splitlines())
         refused += recover.returncode
     assert refused
+
+
+def test_check_finds_a_damaged_record_of_a_flush(mount, meter, origin):
+    mounted = mount(origin=meter, flush_delay="1h")
+    mounted.sh("ln -s target an-unlikely-name")
+    kill_in_flush(mounted, meter, "symlink")
+    path = mounted.state / "namespace.mdb"
+    name = b"an-unlikely-name".ljust(256, b"\0")
+    assert name in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(name, b"x" * 256))
+    assert "record of its flush" in stagefs("check", "--state", mounted.state, status=1).stdout
+    assert "damaged" in stagefs("recover", "--state", mounted.state, status=1).stderr
 
 
 def test_state_of_a_newer_format_is_left_alone(dead, origin):

@@ -157,9 +157,24 @@ void in_place_prepare(struct flush_op *op, const struct entry *entry)
         snapshot_keep_tally(op->snapshot);
 }
 
-int in_place_restore(struct flush_op *op, const struct entry *entry)
+static bool record_sound(const struct progress_record *record, size_t size)
 {
     const size_t head = offsetof(struct progress_record, sums);
+
+    return size >= head && record->count <= MOST_SUMS &&
+           size == head + record->count * sizeof(uint64_t);
+}
+
+bool in_place_record_sound(struct cache *cache, uint64_t ino)
+{
+    size_t size = 0;
+    auto_free struct progress_record *record = blob_get(cache, BLOB_PROGRESS, ino, &size);
+
+    return !record || record_sound(record, size);
+}
+
+int in_place_restore(struct flush_op *op, const struct entry *entry)
+{
     size_t size = 0;
     auto_free struct progress_record *record =
         blob_get(op->flusher->cache, BLOB_PROGRESS, op->ino, &size);
@@ -167,7 +182,7 @@ int in_place_restore(struct flush_op *op, const struct entry *entry)
     in_place_free(TAKE(op->in_place));
     if (!record)
         return 0;
-    if (size < head || record->count > MOST_SUMS || size != head + record->count * sizeof(uint64_t))
+    if (!record_sound(record, size))
         return -EUCLEAN;
     op->in_place = NEW(struct in_place);
     memcpy(&op->in_place->record, record, size);

@@ -67,6 +67,8 @@ struct in_place {
 void in_place_prepare(struct flush_op *op, const struct entry *entry);
 /* For another attempt. */
 int in_place_restore(struct flush_op *op, const struct entry *entry);
+/* Whether that would accept the entry's record. */
+bool in_place_record_sound(struct cache *cache, uint64_t ino);
 /* After the outcome has been taken in. It may change that to what the scheduler is to act on. */
 void in_place_complete(struct flush_op *op, struct entry *entry);
 void in_place_free(struct in_place *in_place);

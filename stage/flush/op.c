@@ -94,14 +94,6 @@ void intent_withdraw(struct cache *cache, struct entry *entry, const struct inte
     entry_put(cache, entry);
 }
 
-bool flush_intent_sound(struct cache *cache, const struct entry *entry)
-{
-    size_t size = 0;
-
-    free(blob_get(cache, BLOB_INTENT, entry->ino, &size));
-    return size == (entry->flags & ENTRY_INTENT ? sizeof(struct intent) : 0);
-}
-
 struct flush_op *op_above(const struct flusher *flusher, const struct intent *intent)
 {
     const struct dirty_entry *dir =
