@@ -134,8 +134,10 @@ static int claim_room(struct space *space, struct call *call, uint64_t bytes)
     make_room(space, bytes);
     if (space_used(space) + bytes > space->limit)
         space_probe(space);
-    /* With nothing to wait for, one write goes through, however much is pinned or open. */
-    if (space_used(space) + bytes <= space->limit || !space_unflushed(space))
+    /* However much is pinned or open, writers have a little room, or each write would spill. Where
+     * the filesystem is short, that is one write. */
+    uint64_t least = space->limit == space->core->config.cache_size ? space->limit / 16 : 0;
+    if (space_used(space) + bytes <= space->limit || space_unflushed(space) <= least)
         return 0;
     space_press(space);
     if (inodes_usage(space->inodes).incoming ||

@@ -263,6 +263,79 @@ static void an_unlock_costs_what_has_changed_under_the_lock(void **state)
     assert_not_there("pile/n000");
 }
 
+/* A full cache */
+
+static struct handle *writer;
+
+/* Together, a few of these are larger than the cache. */
+static void add_reader(int number)
+{
+    char byte;
+
+    there_fill(numbered(number), 'x', CACHE_SIZE / 16);
+    assert_int_equal(CALL(op_read, here_open(numbered(number), O_RDONLY), &byte, 1, 0), 1);
+}
+
+static void write_page(void)
+{
+    static const char page[4096];
+
+    assert_int_equal(CALL(op_write, writer, page, sizeof page, AT_END), sizeof page);
+}
+
+static void a_write_to_a_full_cache_costs_the_same_beside_open_files(void **state)
+{
+    start("");
+    writer = here_open("written", O_WRONLY | O_CREAT);
+    assert_flat(add_reader, 20, write_page);
+    assert_int_equal(there_count("put"), 0);
+}
+
+static void evict_one(void)
+{
+    struct stage_amount dropped;
+
+    here_write("evicted", "x");
+    flush_all();
+    stage_evict(stage, "evicted", &dropped);
+    assert_int_equal(dropped.entries, 1);
+}
+
+static void evicting_a_file_costs_the_same_beside_others(void **state)
+{
+    start_with_pile("");
+    assert_flat(add_flushed_file, 20, evict_one);
+}
+
+/* Maps */
+
+/* What the worst search has to pass. */
+static size_t longest_run(const struct map *map)
+{
+    size_t longest = 0;
+
+    for (size_t at = 0, run = 0; at < map->capacity; at++) {
+        run = map->slots[at].key ? run + 1 : 0;
+        longest = run > longest ? run : longest;
+    }
+    return longest;
+}
+
+static void a_map_is_copied_without_piling_up(void **state)
+{
+    struct map from = {0}, to = {0};
+
+    for (uint64_t key = 1; key <= 90000; key++)
+        map_put(&from, key)->number = key;
+    map_each (slot, &from) {
+        map_put(&to, slot->key)->number = slot->number;
+        if (!(to.count % 4096))
+            assert_in_range(longest_run(&to), 1, 1000);
+    }
+    map_clear(&from);
+    map_clear(&to);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -275,6 +348,9 @@ int main(void)
         RIG_TEST(fsync_of_a_directory_costs_its_new_names),
         RIG_TEST(a_task_and_its_removal_cost_its_own_files),
         RIG_TEST(an_unlock_costs_what_has_changed_under_the_lock),
+        RIG_TEST(a_write_to_a_full_cache_costs_the_same_beside_open_files),
+        RIG_TEST(evicting_a_file_costs_the_same_beside_others),
+        cmocka_unit_test(a_map_is_copied_without_piling_up),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);
