@@ -200,24 +200,31 @@ static int find_guests(struct snapshot *snapshot)
     return 0;
 }
 
-int snapshot_load(const struct snapshot *old, char **names, size_t count, struct snapshot **made)
+/* The paths are asked for in order, and `at` starts from 0. */
+static struct archive *find_next(const struct snapshot *snapshot, const char *path, size_t *at)
+{
+    for (; snapshot && *at < snapshot->count; ++*at) {
+        int order = strcmp(snapshot->all[*at]->path, path);
+
+        if (order >= 0)
+            return order ? NULL : snapshot->all[*at];
+    }
+    return NULL;
+}
+
+int snapshot_load(const struct snapshot *old, struct snapshot **partial, char **names, size_t count,
+                  struct snapshot **made)
 {
     struct snapshot *snapshot = snapshot_empty(old->store, old->top);
     bool same = count == old->count;
     int rc = 0;
 
-    for (size_t i = 0, at = 0; i < count && !rc; i++) {
+    for (size_t i = 0, in_old = 0, in_partial = 0; i < count && !rc; i++) {
         auto_free char *path = path_join(old->top, names[i]);
-        struct archive *archive = NULL;
+        struct archive *known = find_next(old, path, &in_old), *archive = NULL;
 
-        while (at < old->count && strcmp(old->all[at]->path, path) < 0)
-            at++;
-        struct archive *known =
-            at < old->count && !strcmp(old->all[at]->path, path) ? old->all[at] : NULL;
-        rc = open_archive(old->store, path, known, &archive);
-        /* Giving up would throw away those that were just read, and many might never all be. */
-        if (rc && !same && snapshot->count && rc != PACK_GONE && !origin_lasting(rc))
-            rc = open_archive(old->store, path, known, &archive);
+        rc = open_archive(old->store, path, find_next(*partial, path, &in_partial) ?: known,
+                          &archive);
         if (archive)
             PUSH(snapshot->all, snapshot->count) = archive;
         same &= archive == known;
@@ -227,6 +234,8 @@ int snapshot_load(const struct snapshot *old, char **names, size_t count, struct
         rc = find_guests(snapshot);
     }
     *made = rc || same ? NULL : TAKE(snapshot);
+    snapshot_unref(*partial);
+    *partial = rc ? TAKE(snapshot) : NULL;
     snapshot_unref(snapshot);
     return rc;
 }

@@ -66,8 +66,10 @@ struct pack_view *pack_view_new(struct pack_store *store, const char *top)
 
 void pack_view_free(struct pack_view *view)
 {
-    if (view)
-        snapshot_unref(view->snapshot);
+    if (!view)
+        return;
+    snapshot_unref(view->snapshot);
+    snapshot_unref(view->partial);
     free(view);
 }
 
@@ -89,7 +91,8 @@ static bool has_names(const struct snapshot *snapshot, const struct names *names
 }
 
 /* Leaves `made` NULL if nothing has changed. */
-static int load(const struct snapshot *old, struct names *names, struct snapshot **made)
+static int load(const struct snapshot *old, struct snapshot **partial, struct names *names,
+                struct snapshot **made)
 {
     struct origin *origin = old->store->origin;
 
@@ -105,7 +108,7 @@ static int load(const struct snapshot *old, struct names *names, struct snapshot
         }
         if (rc == -ENOENT && old->count)
             *made = snapshot_empty(old->store, old->top);
-        rc = rc ?: snapshot_load(old, names->packs, names->count, made);
+        rc = rc ?: snapshot_load(old, partial, names->packs, names->count, made);
         if (rc != PACK_GONE)
             return rc;
     }
@@ -126,7 +129,7 @@ int pack_view_refresh(struct pack_view *view, origin_name_fn *other, void *conte
     struct snapshot *old = view->snapshot;
     pthread_mutex_unlock(&store->lock);
 
-    int rc = load(old, &names, &made);
+    int rc = load(old, &view->partial, &names, &made);
     names_clear(&names);
 
     pthread_mutex_lock(&store->lock);

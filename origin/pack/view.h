@@ -39,6 +39,7 @@ struct pack_view {
     struct snapshot *snapshot;
     uint64_t generation;
     bool refreshing;
+    struct snapshot *partial; /* of the thread that refreshes */
 };
 
 /* Records that are not in a pack yet. */
@@ -181,8 +182,10 @@ int walk_entry(const struct walk *walk, const struct item *item, struct pack_ent
 
 /* snapshot.c */
 
-/* Opens the packs among the sorted `names` that `old` lacks. PACK_GONE if one is not there. */
-int snapshot_load(const struct snapshot *old, char **names, size_t count, struct snapshot **made);
+/* Opens the packs among the sorted `names` that `old` lacks. PACK_GONE if one is not there. After a
+ * failure `partial` keeps those that were opened, for the next call. */
+int snapshot_load(const struct snapshot *old, struct snapshot **partial, char **names, size_t count,
+                  struct snapshot **made);
 struct snapshot *snapshot_empty(struct pack_store *store, const char *top);
 /* A snapshot of those packs of `whole` that are one user's. */
 struct snapshot *snapshot_of_author(const struct snapshot *whole, uint32_t author);

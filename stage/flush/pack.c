@@ -133,14 +133,17 @@ static int by_need(const void *a, const void *b)
 
 static void find_candidates(struct batch *batch)
 {
-    const struct map *all = &batch->flusher->dirty;
+    const struct dirty_list *all = &batch->flusher->by_rule[RULE_PACK];
     const int64_t now = clock_now();
+    const struct dirty_entry *dirty;
+    size_t count = 0;
 
-    batch->candidates = must(reallocarray(NULL, all->count + 1, sizeof *batch->candidates));
-    map_each (slot, all) {
-        const struct dirty_entry *dirty = slot->pointer;
-        if (dirty->kind == RULE_PACK && !dirty->op && dirty->user == batch->user &&
-            dirty->state != DIRTY_IDLE && dirty->not_before <= now)
+    TAILQ_FOREACH (dirty, all, of_rule)
+        count++;
+    batch->candidates = must(reallocarray(NULL, count + 1, sizeof *batch->candidates));
+    TAILQ_FOREACH (dirty, all, of_rule) {
+        if (!dirty->op && dirty->user == batch->user && dirty->state != DIRTY_IDLE &&
+            dirty->not_before <= now)
             batch->candidates[batch->candidate_count++] = (struct candidate){
                 dirty->ino, dirty->order ? dirty->order->seq : dirty->seq, dirty_in_barrier(dirty)};
     }
@@ -342,6 +345,7 @@ static void add_again(struct batch *batch, const struct dirty_entry *dirty)
 struct flush_op *pack_again(struct flusher *flusher, struct dirty_entry *first)
 {
     const struct intent *intent = &first->op->intent;
+    const struct flush_op *op;
     struct entry entry = {0};
 
     entry_get(flusher->cache, first->ino, &entry);
@@ -350,10 +354,8 @@ struct flush_op *pack_again(struct flusher *flusher, struct dirty_entry *first)
                   first->op->user);
     batch->again = true;
     add_again(batch, first);
-    map_each (slot, &flusher->dirty) {
-        struct dirty_entry *dirty = slot->pointer;
-        if (op_is_batched(dirty->op) && !dirty->op->batch && dirty->op->user == batch->user)
-            add_again(batch, dirty);
-    }
+    LIST_FOREACH (op, &flusher->ops, all)
+        if (op_is_batched(op) && !op->batch && op->user == batch->user)
+            add_again(batch, dirty_find(flusher, op->ino));
     return seal(batch);
 }

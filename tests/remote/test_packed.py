@@ -3,7 +3,7 @@
 import pytest
 
 from harness import assert_same_tree, contents, populate, random_bytes, stagefs
-from harness.servers import on
+from harness.servers import on, s3_environment
 
 RULES = "out/** pack"
 
@@ -39,3 +39,23 @@ def test_a_web_server_is_read(site, mount, work):
     staged = mount(origin=site.url, rules=RULES, **site.options)
     assert contents(staged / "out") == expected
     assert "Read-only" in staged.sh("rm out/g", status=1).stderr
+
+
+def test_a_member_that_moves_over_an_ordinary_file_arrives_after_a_fault(mount, bucket, serve):
+    def refuse_the_copy(request):
+        if request.command == "PUT" and request.path.endswith("/out/b"):
+            request.reply(418)
+        else:
+            request.forward(bucket.port)
+
+    proxy = serve(refuse_the_copy)
+    bucket.write("out/b", b"old\n")
+    fs = mount(origin=bucket.url, rules=RULES, flush_delay="1h", env=s3_environment(proxy.port))
+    fs.exec("echo new >out/a; touch -d 2001-02-03 out/a")
+    inode = (fs / "out/a").stat().st_ino
+    fs.sh("mv out/a out/b")
+    fs.sync(status=1)
+    proxy.script = lambda request: request.forward(bucket.port)
+    fs.sync()
+    assert bucket.read("out/b") == b"new\n"
+    assert fs.exec("ls out; stat -c %i out/b").stdout == f"b\n{inode}\n"

@@ -183,6 +183,30 @@ static void users_cannot_forge(void **state)
     assert_int_equal(node_try(B, "put closed/inner/f x"), -EACCES);
 }
 
+static const struct origin_ops *sound_ops;
+
+static int flaky_stat(struct origin *origin, const char *path, struct origin_stat *st)
+{
+    static unsigned calls;
+
+    return calls++ % 4 < 2 ? -ETIMEDOUT : sound_ops->stat(origin, path, st);
+}
+
+static void a_failed_refresh_keeps_the_packs_that_it_has_read(void **state)
+{
+    struct origin_ops flaky = *(sound_ops = rig_origin->ops);
+    unsigned tries = 0;
+
+    for (int i = 0; i < 10; i++)
+        node_commit(A, "put f x");
+    flaky.stat = flaky_stat;
+    rig_origin->ops = &flaky;
+    while (pack_view_refresh(B->view, NULL, NULL) && tries < 20)
+        tries++;
+    rig_origin->ops = sound_ops;
+    assert_int_equal(pack_view_counts(B->view).packs, 10);
+}
+
 static void assert_fault_names(const char *pack)
 {
     assert_non_null(strstr(shown(), "error"));
@@ -288,6 +312,31 @@ static void a_large_index_is_searched(void **state)
     }
 }
 
+/* More records than a writer keeps in memory, in an order that is not the index's. */
+static void a_large_merge_is_sorted_in_a_file(void **state)
+{
+    for (unsigned i = 0; i < 2 * MANY; i++) {
+        auto_free char *change = text_format("put %u/%u %u/%u", i / 500, i, i / 500, i);
+        auto_free char *directory = text_format("mkdir %u", i / 500);
+
+        if (i % (MANY / 2) == 0)
+            node_begin(A);
+        if (i % 500 == 0)
+            node_change(A, directory);
+        node_change(A, change);
+        if ((i + 1) % (MANY / 2) == 0)
+            node_publish(A);
+    }
+    setenv("TMPDIR", "/nonexistent", 1);
+    assert_int_equal(pack_merge(A->view), -ENOENT);
+    assert_non_null(strstr(origin_detail()->text, "set TMPDIR"));
+    setenv("TMPDIR", rig_top, 1);
+    assert_int_equal(pack_merge(A->view), 0);
+    unsetenv("TMPDIR");
+    assert_int_equal(pack_view_counts(A->view).packs, 1);
+    assert_null(read_some(state));
+}
+
 static int compare_bytes(void *context, const void *bytes, size_t size, uint64_t offset)
 {
     assert_memory_equal((char *)context + offset, bytes, size);
@@ -324,9 +373,11 @@ int main(void)
         TEST(a_rival_of_a_long_name_can_be_renamed),
         TEST(private_files_make_a_private_pack),
         TEST(users_cannot_forge),
+        TEST(a_failed_refresh_keeps_the_packs_that_it_has_read),
         TEST(no_damage_goes_unseen),
         TEST(format_1_keeps_its_order_by_clock),
         TEST(a_large_index_is_searched),
+        TEST(a_large_merge_is_sorted_in_a_file),
         TEST(parts_of_a_large_file_are_checked),
     };
 
