@@ -79,3 +79,15 @@ def test_a_directory_is_closed_as_far_as_its_colleagues_files_allow(team):
     bob.exec("echo b >out/open/b")
     ann.exec("chmod 775 out/open; chmod 700 out/hers; mv out/open out/moved")
     assert bob.exec("echo c >out/moved/c; cat out/moved/*").stdout == "b\nc\n"
+
+
+def test_a_private_temporary_replaces_a_file_for_colleagues_too(team, origin):
+    ann, bob, _ = team
+    replace = "cd out; echo new | (umask 077; dd of=t conv=fsync); chmod {} t; mv t {}"
+    ann.exec("echo old >out/f; echo old >out/g")
+    before = set(origin.glob("out/*"))
+    ann.exec(replace.format(644, "f"))
+    assert before < set(origin.glob("out/*")), "it has taken a merge"
+    assert bob.exec("ls out; cat out/f").stdout == "f\ng\nnew\n"
+    ann.exec(replace.format(600, "g"))
+    assert bob.exec("ls out").stdout == "f\n"

@@ -100,6 +100,22 @@ static void anchor(struct pack_batch *batch, const struct spot *spot)
     }
 }
 
+/* Those who may read the new record, but not an earlier one, must learn what that has replaced. */
+static void repeat_replacements(struct pack_batch *batch, const struct group *group,
+                                uint32_t readers)
+{
+    array_each (row, group->rows, group->count) {
+        const uint32_t unaware = readers & ~row->archive->st.version.mode;
+
+        if (!unaware || !row->record->replaces.pack)
+            continue;
+        array_each (old, group->rows, group->count)
+            if (!old->live && unaware & old->archive->st.version.mode &&
+                !ref_compare(old->record->self, row->record->replaces))
+                add_removal(batch, old->record);
+    }
+}
+
 struct record *spot_replace(struct pack_batch *batch, const struct spot *spot,
                             const struct record *made)
 {
@@ -123,6 +139,7 @@ struct record *spot_replace(struct pack_batch *batch, const struct spot *spot,
     }
     if (!made)
         return NULL;
+    repeat_replacements(batch, group, spot_readers(batch, spot, made));
     struct record record = *made;
     record.parent = directory_of(spot)->id;
     record.name = path_name(spot->path);

@@ -229,7 +229,10 @@ static struct readers audience(const struct origin_change *change, const struct 
     /* What the caller has seen may be from before an attempt that did not get as far as a merge. */
     *withdraws = (set || change->kind == BATCH_RENAME) &&
                  !(readers_include(after, before) && stays_open(after, parents[0], change->seen));
-    *withdraws |= !stays_open(after, parents[1], change->replaces);
+    /* Installers rename a private file over an open one, and its new mode follows. */
+    const bool will_open = change->kind == BATCH_RENAME && S_ISREG(attrs->mode);
+    *withdraws |= !stays_open(will_open ? readers_of(parents[1], attrs->mode, attrs->gid) : after,
+                              parents[1], change->replaces);
     if (!S_ISREG(change->type) || change->kind == BATCH_REMOVE)
         return names;
     return readers_common(names, set && readers_include(before, after) ? before : after);

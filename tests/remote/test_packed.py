@@ -44,7 +44,7 @@ def test_a_web_server_is_read(site, mount, work):
 def test_a_member_that_moves_over_an_ordinary_file_arrives_after_a_fault(mount, bucket, serve):
     def refuse_the_copy(request):
         if request.command == "PUT" and request.path.endswith("/out/b"):
-            request.reply(418)
+            request.reply(503, Retry_After=3600)
         else:
             request.forward(bucket.port)
 
