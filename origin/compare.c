@@ -40,16 +40,11 @@ int origin_compare(struct origin *origin, const char *path, const struct version
     return rc;
 }
 
-struct filling {
-    char *buffer;
-    uint64_t offset;
-};
-
-static int fill(void *context, const void *bytes, size_t size, uint64_t offset)
+int origin_fill(void *context, const void *bytes, size_t size, uint64_t offset)
 {
-    const struct filling *filling = context;
+    const struct origin_window *window = context;
 
-    memcpy(filling->buffer + (offset - filling->offset), bytes, size);
+    memcpy((char *)window->bytes + (offset - window->start), bytes, size);
     return 0;
 }
 
@@ -58,7 +53,7 @@ static int read_file(void *context, void *buffer, size_t size, uint64_t offset)
     const struct origin_reader *reader = context;
 
     return reader->origin->ops->read(reader->origin, reader->path, reader->version, offset, size,
-                                     fill, &(struct filling){buffer, offset});
+                                     origin_fill, &(struct origin_window){buffer, offset});
 }
 
 struct origin_source origin_source_of(struct origin_reader *reader)

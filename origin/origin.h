@@ -257,6 +257,13 @@ typedef int origin_name_fn(void *context, const char *name, uint32_t type,
 /* Takes fetched bytes. May be given a range again after a retry. */
 typedef int origin_sink_fn(void *context, const void *bytes, size_t size, uint64_t offset);
 
+/* A sink whose context is a window: a buffer for the bytes from `start` on. */
+struct origin_window {
+    void *bytes;
+    uint64_t start;
+};
+origin_sink_fn origin_fill;
+
 #define EDIT_PAGE UINT64_C(4096)
 
 /* Writes the source's stretches of data into the file at `path` itself, and gives it the source's

@@ -149,8 +149,8 @@ int pieces_add(struct origin *origin, const struct pieces *file, uint64_t keep,
     struct draft draft = {{MIN(keep, source->size)}, .source = source};
 
     find_extents(&draft, file->count + 1);
-    struct origin_put put = {path,          temporary,
-                             *attrs,        {draft.size, read_draft, all_is_data, &draft},
+    struct origin_put put = {path,       temporary,
+                             *attrs,     {draft.size, read_draft, all_is_data, &draft},
                              .since = 1, .publishing = go_ahead};
     int rc = origin->ops->put(origin, &put, st);
     free(draft.extents);
@@ -220,32 +220,19 @@ static void lay_over(struct layout *layout, const struct header *header, const s
     *layout = (struct layout){layout->pieces + 1, all, count};
 }
 
-struct window {
-    void *bytes;
-    uint64_t start;
-};
-
-static int fill_window(void *context, const void *bytes, size_t size, uint64_t offset)
-{
-    const struct window *window = context;
-
-    memcpy((char *)window->bytes + (offset - window->start), bytes, size);
-    return 0;
-}
-
 static int take_in(struct origin *origin, const struct pieces *file, uint64_t piece)
 {
     auto_free char *path = piece_path(file, piece);
     struct header header;
-    int rc = origin->ops->read(origin, path, NULL, 0, sizeof header, fill_window,
-                               &(struct window){&header});
+    int rc = origin->ops->read(origin, path, NULL, 0, sizeof header, origin_fill,
+                               &(struct origin_window){&header});
 
     if (rc || header.count > MOST_EXTENTS)
         return rc ?: -ESTALE;
     auto_free struct extent *added = must(calloc(header.count + 1, sizeof *added));
     if (header.count)
         rc = origin->ops->read(origin, path, NULL, sizeof header, header.count * sizeof *added,
-                               fill_window, &(struct window){added, sizeof header});
+                               origin_fill, &(struct origin_window){added, sizeof header});
     for (size_t i = 0; !rc && i < header.count; i++)
         if (added[i].piece != piece || added[i].start >= added[i].end ||
             (i && added[i].start < added[i - 1].end))

@@ -239,10 +239,11 @@ static char *advise(const struct keys *keys, bool expired)
                            "AWS_SECRET_ACCESS_KEY, or put them under [%s] in %s",
                            place->name, place->credentials);
     if (!now->file)
-        return text_format("%s", expired ? "those in the environment cannot be renewed; with new "
-                                           "ones, unmount and run 'stagefs recover'"
-                                         : "check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and "
-                                           "what they may do");
+        return text_format("%s", expired
+                                     ? "those in the environment cannot be renewed; with new "
+                                       "ones, run 'stagefs umount --force' and 'stagefs recover'"
+                                     : "check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and "
+                                       "what they may do");
     if (!expired)
         return text_format("check the keys of the profile '%s' in %s, and what they may do",
                            place->name, now->file);

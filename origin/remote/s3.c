@@ -134,12 +134,6 @@ static int s3_read(struct origin *origin, const char *path, const struct version
     return bucket_read(&s3->bucket, key, version, offset, size, sink, context);
 }
 
-static int fill_target(void *context, const void *bytes, size_t size, uint64_t offset)
-{
-    memcpy((char *)context + offset, bytes, size);
-    return 0;
-}
-
 static int s3_readlink(struct origin *origin, const char *path, char **target)
 {
     struct origin_stat st;
@@ -150,7 +144,8 @@ static int s3_readlink(struct origin *origin, const char *path, char **target)
     if (!S_ISLNK(st.version.mode) || st.version.size >= PATH_MAX)
         return -EINVAL;
     auto_free char *text = must(calloc(1, st.version.size + 1));
-    rc = s3_read(origin, path, &st.version, 0, st.version.size, fill_target, text);
+    rc = s3_read(origin, path, &st.version, 0, st.version.size, origin_fill,
+                 &(struct origin_window){text});
     if (!rc)
         *target = TAKE(text);
     return rc;
@@ -451,8 +446,11 @@ static int s3_setattr(struct origin *origin, const char *path, const struct orig
     struct s3 *s3 = (struct s3 *)origin;
     auto_free char *key = key_of(s3, path, false);
     auto_object struct object object = {0};
-    int rc = head_any(s3, path, &object);
+    auto_free char *marker = key_of(s3, path, true);
+    int rc = S_ISDIR(attrs->mode) && *path ? bucket_head(&s3->bucket, marker, &object) : -ENOENT;
 
+    if (rc == -ENOENT)
+        rc = head_any(s3, path, &object);
     if (rc)
         return rc;
     struct origin_stat wanted = object.st;

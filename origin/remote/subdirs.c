@@ -15,13 +15,15 @@
 /* A further page is much work for the server, so it takes this many new files to earn one. */
 #define PAGE_PRICE 16
 #define MOST_CREDIT (8 * PAGE_PRICE)
+#define LARGE_LASTS (10 * SECOND) /* a directory of many keys is taken to be there for this long   \
+                                   */
 
 /* One directory's listing, as far as it was read. */
 struct look {
     uint64_t directory; /* the hash of its prefix */
     int64_t began;      /* 0: it has nothing */
     char *next;         /* the token of the next page */
-    bool any;
+    size_t keys;
     struct map names; /* the hashes of its subdirectories */
     unsigned credit;
     bool busy; /* a thread reads a page, and alone touches the four fields after `directory` */
@@ -48,7 +50,8 @@ static void forget(struct look *look)
 {
     free(TAKE(look->next));
     map_clear(&look->names);
-    look->began = look->any = 0;
+    look->began = 0;
+    look->keys = 0;
 }
 
 void subdirs_free(struct subdirs *subdirs)
@@ -95,7 +98,7 @@ static int read_page(struct subdirs *subdirs, struct look *look, const char *pre
     for (size_t i = 0; i < page.count; i++)
         if (*page.items[i].name && S_ISDIR(page.items[i].st.version.mode))
             map_put(&look->names, name_hash(page.items[i].name))->number = 1;
-    look->any |= page.count > 0;
+    look->keys += page.count;
     free(look->next);
     look->next = TAKE(page.next);
     if (rc)
@@ -106,28 +109,37 @@ static int read_page(struct subdirs *subdirs, struct look *look, const char *pre
     return rc;
 }
 
+static int consult(struct subdirs *subdirs, struct look *look, const char *prefix, const char *name,
+                   int64_t since, struct subdirs_answer *answer)
+{
+    int rc = 0;
+
+    look->credit = MIN(look->credit + 1, MOST_CREDIT);
+    if (look->began < since) {
+        /* A first page would tell no more. */
+        answer->has_parent = look->keys >= FIRST_KEYS && look->credit < PAGE_PRICE &&
+                             clock_now() - look->began < LARGE_LASTS;
+        if (answer->has_parent)
+            return 0;
+        forget(look);
+        rc = read_page(subdirs, look, prefix);
+    }
+    for (; look->next && look->credit >= PAGE_PRICE; look->credit -= PAGE_PRICE)
+        rc = read_page(subdirs, look, prefix);
+    answer->has_parent = look->keys > 0;
+    answer->no_directory = !rc && !look->next && !map_get(&look->names, name_hash(name)).key;
+    return rc;
+}
+
 int subdirs_ask(struct subdirs *subdirs, const char *key, int64_t since,
                 struct subdirs_answer *answer)
 {
     const char *name = path_name(key);
     auto_free char *prefix = must(strndup(key, name - key));
-    int rc = 0;
 
     pthread_mutex_lock(&subdirs->lock);
     struct look *look = take_look(subdirs, prefix);
-    if (look && look->began < since) {
-        forget(look);
-        rc = read_page(subdirs, look, prefix);
-    }
-    if (look)
-        look->credit = MIN(look->credit + 1, MOST_CREDIT);
-    while (look && look->next && look->credit >= PAGE_PRICE) {
-        look->credit -= PAGE_PRICE;
-        rc = read_page(subdirs, look, prefix);
-    }
-    if (look && !rc)
-        *answer = (struct subdirs_answer){
-            look->any, !look->next && !map_get(&look->names, name_hash(name)).key};
+    int rc = look ? consult(subdirs, look, prefix, name, since, answer) : 0;
     pthread_mutex_unlock(&subdirs->lock);
     return rc;
 }
@@ -139,7 +151,7 @@ void subdirs_note_empty(struct subdirs *subdirs, const char *marker, int64_t tim
     if (look) {
         forget(look);
         look->began = time;
-        look->any = true;
+        look->keys = 1;
     }
     pthread_mutex_unlock(&subdirs->lock);
 }

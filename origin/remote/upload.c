@@ -31,7 +31,7 @@ struct multipart {
 };
 
 struct wanted {
-    const char *path;
+    const char *name;
     char *text;
 };
 
@@ -39,20 +39,21 @@ static void find_text(void *context, const char *path, const char *text)
 {
     struct wanted *wanted = context;
 
-    if (!wanted->text && *text && !strcmp(path, wanted->path))
+    if (!wanted->text && *text && !strcmp(strchrnul(path, '/'), wanted->name))
         wanted->text = must(strdup(text));
 }
 
-/* A success that does not say what it should is not taken for one. */
-static int reply_text(const struct reply *reply, const char *path, char **text)
+/* A success that does not say what it should is not taken for one. `name` is "/CHILD" of the root,
+ * which servers name differently. */
+static int reply_text(const struct reply *reply, const char *name, char **text)
 {
-    struct wanted wanted = {path};
+    struct wanted wanted = {name};
     int rc =
         xml_read(reply->body.data ?: "", reply->body.size, find_text, &wanted, origin_detail());
 
     *text = wanted.text;
     if (!rc && !*text)
-        return why_set(origin_detail(), -EPROTO, "the server's answer lacks %s", path);
+        return why_set(origin_detail(), -EPROTO, "the server's answer lacks %s", name + 1);
     return rc;
 }
 
@@ -177,7 +178,7 @@ static int begin_parts(struct multipart *parts)
     struct request request = {"POST",        NULL,       upload->key,        TRAFFIC_create,
                               headers.lines, .text = "", .checks_body = true};
     int rc = bucket_send(parts->bucket, request, "uploads=", &reply);
-    if (rc || (rc = reply_text(&reply, "InitiateMultipartUploadResult/UploadId", &id)))
+    if (rc || (rc = reply_text(&reply, "/UploadId", &id)))
         return rc;
     auto_free char *encoded = url_encode(id);
     parts->query = text_format("uploadId=%s", encoded);
@@ -226,7 +227,7 @@ static int complete_parts(struct multipart *parts, size_t count, uint64_t *stamp
     struct request request = {"POST",         NULL,         parts->upload->key,
                               TRAFFIC_rename, .text = body, .checks_body = true};
     int rc = publish(parts->bucket, parts->upload, request, parts->query, &headers, &reply);
-    rc = rc ?: reply_text(&reply, "CompleteMultipartUploadResult/ETag", &etag);
+    rc = rc ?: reply_text(&reply, "/ETag", &etag);
     *stamp = web_stamp(etag);
     return rc;
 }
@@ -302,25 +303,12 @@ struct relay {
     const struct version *version;
 };
 
-struct window {
-    char *bytes;
-    uint64_t start;
-};
-
-static int fill_window(void *context, const void *bytes, size_t size, uint64_t offset)
-{
-    struct window *window = context;
-
-    memcpy(window->bytes + (offset - window->start), bytes, size);
-    return 0;
-}
-
 static int relay_read(void *context, void *buffer, size_t size, uint64_t offset)
 {
     struct relay *relay = context;
 
-    return bucket_read(relay->bucket, relay->key, relay->version, offset, size, fill_window,
-                       &(struct window){buffer, offset});
+    return bucket_read(relay->bucket, relay->key, relay->version, offset, size, origin_fill,
+                       &(struct origin_window){buffer, offset});
 }
 
 /* libcurl 7.88 signs wrongly when one header's name begins another's. That rules out
@@ -352,7 +340,7 @@ int upload_copy(struct bucket *bucket, const char *from, const struct upload *up
         upload->key, strcmp(from, upload->key) ? TRAFFIC_rename : TRAFFIC_setattr,
         .text = "",  .checks_body = true};
     int rc = publish(bucket, upload, request, NULL, &headers, &reply);
-    return rc ?: reply_text(&reply, "CopyObjectResult/ETag", &etag);
+    return rc ?: reply_text(&reply, "/ETag", &etag);
 }
 
 struct unfinished {

@@ -31,7 +31,7 @@ struct core *core_new(const struct stage_config *config, struct cache *cache)
                                 .can = config->origin ? config->origin->can : 0,
                                 .fetch_limit = config->cache_size / 4,
                                 .owner = geteuid(),
- .pieces = pieces_table_new(),
+                                .pieces = pieces_table_new(),
                                 .state = state};
     state->lock = (pthread_mutex_t)PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
     pthread_mutex_init(&state->tasks.lock, NULL);

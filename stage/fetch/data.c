@@ -53,9 +53,11 @@ int fetch_into(struct origin *origin, const struct source *source, struct range 
         return -ESTALE;
     if (source->whole)
         range = (struct range){0, source->version.size};
-    int rc = pieces.count ? pieces_read(origin, &pieces, range.start, range.end - range.start, sink, context) :
-        origin->ops->read(origin, source->path, source->any_version ? NULL : &source->version,
-                          source->base + range.start, range.end - range.start, shift, &shifted);
+    int rc = pieces.count
+                 ? pieces_read(origin, &pieces, range.start, range.end - range.start, sink, context)
+                 : origin->ops->read(
+                       origin, source->path, source->any_version ? NULL : &source->version,
+                       source->base + range.start, range.end - range.start, shift, &shifted);
     return rc == -ENOENT ? -ESTALE : rc;
 }
 

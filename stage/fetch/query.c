@@ -326,7 +326,8 @@ static void run(struct job *job)
         log_at(rc == -EACCES ? LEVEL_INFO : LEVEL_WARNING, "cannot %s %s at the origin: %s",
                query->kind == QUERY_LIST ? "list" : "look up", *query->path ? query->path : ".",
                *origin_detail()->text ? origin_detail()->text : strerror(-rc));
-    bool passes_on = !rc || rc == -EACCES || rc == -ENAMETOOLONG || rc == -ENOSPC;
+    bool passes_on =
+        !rc || rc == -EACCES || rc == -EKEYEXPIRED || rc == -ENAMETOOLONG || rc == -ENOSPC;
     finish(fetcher, query, passes_on ? rc : -EIO);
 }
 

@@ -175,7 +175,8 @@ static bool in_pieces(const struct walk *walk, const struct entry *entry)
     return entry->seen.mode && patches_of(walk->cache, entry->ino).count;
 }
 
-static struct step aside(const struct walk *walk, const struct entry *entry, const struct place *place)
+static struct step aside(const struct walk *walk, const struct entry *entry,
+                         const struct place *place)
 {
     struct place hidden = hiding_place(walk, place->dir, THERE);
 
@@ -424,7 +425,8 @@ struct step plan_spill(const struct planner *planner, uint64_t ino, uint64_t las
     if (!entry_get(walk.cache, ino, &entry) || !(entry.flags & ENTRY_DIRTY) ||
         entry_rule(planner->core, &entry).kind == RULE_LOCAL)
         return none;
-    if ((patchable(&walk, &entry) || takes_piece(&walk, &entry)) && link_find(walk.cache, ino, THERE, &place))
+    if ((patchable(&walk, &entry) || takes_piece(&walk, &entry)) &&
+        link_find(walk.cache, ino, THERE, &place))
         return permitted(&walk, step_of(STEP_PATCH, ino, &place, NULL));
     place.dir = last_dir;
     if (!link_find(walk.cache, ino, HERE, &place) && !(last_dir && active(&walk, ino, ACTIVE_OPEN)))

@@ -23,7 +23,8 @@ static uint64_t work(struct flush_op *op)
         return 0;
     }
     bool publishes = op->member && op->member->tree->state == TREE_CLOSED;
-    int rc = op->intent.kind == STEP_MKDIR && !publishes ? old_name_check(op) : op_remove_pieces(origin, op);
+    int rc = op->intent.kind == STEP_MKDIR && !publishes ? old_name_check(op)
+                                                         : op_remove_pieces(origin, op);
     if (rc) {
         op->error = rc;
         op->outcome = op->again ? OUTCOME_UNCERTAIN : OUTCOME_FAILED;

@@ -220,19 +220,6 @@ static int read_local(struct snapshot *snapshot, char *buffer, struct range rang
     return rc ? rc : snapshot->error;
 }
 
-struct window {
-    char *buffer;
-    uint64_t offset;
-};
-
-static int copy_in(void *context, const void *bytes, size_t size, uint64_t offset)
-{
-    const struct window *window = context;
-
-    memcpy(window->buffer + (offset - window->offset), bytes, size);
-    return 0;
-}
-
 static int read_bytes(void *context, void *buffer, size_t size, uint64_t offset)
 {
     struct snapshot *snapshot = context;
@@ -244,8 +231,8 @@ static int read_bytes(void *context, void *buffer, size_t size, uint64_t offset)
         bool remote = gap.start <= at && at < gap.end;
         end = MIN(offset + size, remote ? gap.end : gap.start > at ? gap.start : UINT64_MAX);
         struct range part = {at, end};
-        rc = remote ? fetch_into(snapshot->core->config.origin, &snapshot->source, part, copy_in,
-                                 &(struct window){buffer, offset})
+        rc = remote ? fetch_into(snapshot->core->config.origin, &snapshot->source, part,
+                                 origin_fill, &(struct origin_window){buffer, offset})
                     : read_local(snapshot, (char *)buffer + (at - offset), part);
     }
     snapshot->stale |= rc == -ESTALE;

@@ -62,7 +62,8 @@ struct source source_of(const struct core *core, const struct entry *entry)
     if (entry->flags & ENTRY_SHED || load_base(core->cache, entry, &source))
         return source;
     if (entry->flags & ENTRY_SPILLED)
-        source.pieces = (struct pieces){core->pieces, .count = patches_of(core->cache, entry->ino).count};
+        source.pieces =
+            (struct pieces){core->pieces, .count = patches_of(core->cache, entry->ino).count};
     if (entry->flags & ENTRY_APPENDED || entry_rule(core, entry).kind == RULE_LOG)
         source.version = version_growing(entry->seen);
     uint64_t holder = packed_source(core->cache, entry, &source);

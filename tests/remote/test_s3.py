@@ -289,7 +289,7 @@ def test_a_bad_setup_names_its_cause(bucket, location, env, code, message):
         Driver(location or bucket.url, env={**s3_environment(bucket.port), **env})
 
 
-def test_rclones_server_has_neither_markers_nor_conditions(mount, minio, work):
+def test_rclones_server_has_neither_markers_nor_conditions(mount, minio, work, large):
     top = work / "served/b"
     top.mkdir(parents=True)
     _, port = listen(lambda port: spawn(
@@ -305,5 +305,8 @@ def test_rclones_server_has_neither_markers_nor_conditions(mount, minio, work):
     two.exec("echo two >f")
     assert "had not seen" in one.sync(status=None).stderr and (top / "p/f").read_text() == "two\n"
     assert one.log().count("no conditional writes") == 1
+    (one / "f2").write_bytes(large)
+    one.sync()
+    assert (top / "p/f2").read_bytes() == large
     one.exec("rm -r e f*")
     assert os.listdir(two) == []

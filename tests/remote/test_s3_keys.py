@@ -295,6 +295,22 @@ def test_data_stays_on_the_node_until_the_file_has_new_keys(server, bucket, moun
     assert bucket.read("f") == b"result" and SECRET not in staged.log()
 
 
+def test_keys_from_the_environment_are_replaced_by_recovering(server, bucket, mount):
+    server.behind = lambda request: request.forward(bucket.port)
+    env = {"AWS_ACCESS_KEY_ID": S3_KEY, "AWS_SECRET_ACCESS_KEY": S3_SECRET}
+    bucket.write("input", b"data")
+    staged = mount(origin=bucket.url, flush_delay="1h", env=env)
+    (staged / "f").write_text("result")
+    server.expired.add(S3_KEY)
+    with fails("EKEYEXPIRED"):
+        (staged / "input").read_text()
+    assert "umount --force" in staged.sync(status=1).stderr
+    staged.umount("--force", status=None)
+    server.expired.clear()
+    stagefs("recover", "--state", staged.state, env=env)
+    assert bucket.read("f") == b"result"
+
+
 def test_a_manifest_and_packs_use_the_profile(server, bucket, mount, work):
     server.behind = lambda request: request.forward(bucket.port)
     answer(S3_KEY, SecretAccessKey=S3_SECRET)
