@@ -15,8 +15,7 @@
 /* A further page is much work for the server, so it takes this many new files to earn one. */
 #define PAGE_PRICE 16
 #define MOST_CREDIT (8 * PAGE_PRICE)
-#define LARGE_LASTS (10 * SECOND) /* a directory of many keys is taken to be there for this long   \
-                                   */
+#define LARGE_LASTS (10 * SECOND) /* a directory of many keys is trusted to be there */
 
 /* One directory's listing, as far as it was read. */
 struct look {

@@ -1,11 +1,13 @@
 """Files that outgrow the cache, at origins that cannot change a file in place."""
 
+import contextlib
 import os
 import random
+import subprocess
 
 import pytest
 
-from harness import random_bytes, stagefs, wait_until
+from harness import random_bytes, spawn, stagefs, wait_until
 from harness.servers import on, s3_environment
 
 pytestmark = pytest.mark.once
@@ -109,3 +111,37 @@ def test_recover_after_a_kill_in_the_middle_of_a_piece(mount, serve, bucket):
     wait_until(lambda: small.process.poll() is not None, "the daemon's end")
     stagefs("recover", "--state", small.state, env=env)
     assert bucket.files() == {"f"} and bucket.read("f") == DATA[:written]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+@on("dav", "s3")
+def test_random_changes_and_kills(site, mount, seed):
+    chance, data = random.Random(seed), bytearray()
+    small = mount(origin=site.url, cache_size=CACHE, flush_delay="1h", io="daemon",
+                  rule="f hold", **site.options)
+    for _ in range(6):
+        fd = os.open(small / "f", os.O_RDWR | os.O_CREAT)
+        for _ in range(25):
+            at = chance.choice([len(data), chance.randrange(len(data) + MIB)])
+            size, what = chance.choice([1, 5000, MIB + 1, 2 * MIB]), chance.randrange(12)
+            if what == 0:
+                os.ftruncate(fd, at)
+                data[:] = data[:at].ljust(at, b"\0")
+            elif what < 3:
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+                assert os.pread(fd, size, at) == data[at:at + size]
+            else:
+                data.extend(bytes(max(0, at - len(data))))
+                data[at:at + size] = DATA[what:what + size]
+                os.pwrite(fd, DATA[what:what + size], at)
+        if chance.randrange(2):
+            before = small.sent()["total"]
+            spawn("stagefs", "sync", small, stderr=subprocess.DEVNULL)
+            wait_until(lambda: small.sent()["total"] > before + 2, "the flush")
+        small.kill()
+        with contextlib.suppress(OSError):
+            os.close(fd)
+        small.start()
+    small.sync()
+    assert site.files() == {"f"} and site.read("f") == data
