@@ -3,10 +3,11 @@
 import mmap
 import os
 import threading
+from pathlib import Path
 
 import pytest
 
-from harness import USER, contents, populate, random_bytes, sh
+from harness import USER, contents, populate, random_bytes, run, sh
 from harness.faults import KIB, MIB
 
 CALLS = 2000
@@ -117,3 +118,11 @@ def test_a_users_change_clears_set_id_bits(mount, origin, io, xattrs):
     m.sync()
     for top in m, origin:
         assert [name for name in CHANGES if (top / name).stat().st_mode & 0o7777 != 0o755] == []
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+def test_the_locks_share_is_measured(build):
+    table = run(Path(__file__).parents[1] / "bench/lock", "--build", build, "--rounds=1").stdout
+    taken = dict(row.strip("| ").split(" | ")[:2] for row in table.splitlines() if "%" in row)
+    assert float(taken["Reading 4 KiB"]) < 0.01 < 1 <= float(taken["Making and removing files"])

@@ -421,8 +421,8 @@ In the names that *--log*,
 	Keep file bodies there and not in the state. Use it on a node with an SSD.
 
 *--cache-size* _SIZE_
-	The limit for bodies. The default is a quarter of their filesystem and, in
-	memory, at most a quarter of the cgroup's limit.
+	The limit for bodies, at least 4K. The default is a quarter of their filesystem
+	and, in memory, at most a quarter of the cgroup's limit.
 
 *--input-cache* _DIR_
 	Also keep what is fetched in a private directory in _DIR_, where your later
