@@ -542,10 +542,19 @@ flushed.
 	command.
 
 *AWS_ACCESS_KEY_ID*, *AWS_SECRET_ACCESS_KEY*, *AWS_SESSION_TOKEN*
-	Credentials for S3. Without them, requests are unsigned.
+	Keys for S3. Without them the profile's are used, and are renewed when they
+	expire. With none at all, requests are unsigned.
 
-*AWS_REGION*, *AWS_DEFAULT_REGION*, *AWS_ENDPOINT_URL_S3*, *AWS_ENDPOINT_URL*
-	The S3 region and server.
+*AWS_PROFILE*, *AWS_CONFIG_FILE*, *AWS_SHARED_CREDENTIALS_FILE*
+	The profile (*default*), and its files (_~/.aws/config_ and
+	_~/.aws/credentials_). Its keys, *credential_process*, *region*,
+	*endpoint_url* and *ca_bundle* are read as the AWS CLI reads them.
+
+*AWS_REGION*, *AWS_DEFAULT_REGION*, *AWS_ENDPOINT_URL_S3*, *AWS_ENDPOINT_URL*, *AWS_CA_BUNDLE*
+	The S3 region, server and certificate authority, in place of the profile's.
+
+*STAGEFS_CREDENTIAL_TIMEOUT*
+	How long a *credential_process* may run (*1m*).
 
 *STAGEFS_HTTP_USER*, *STAGEFS_HTTP_PASSWORD*, *STAGEFS_HTTP_TOKEN*
 	Credentials for an HTTP or WebDAV origin. _~/.netrc_ is read too.
