@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -285,6 +286,36 @@ def test_a_backlog_survives_its_node_and_the_next_job_finds_it(site):
     assert site.wait(follower) == ["COMPLETED"]
     assert site.output(follower).endswith("".join(f"{i}\n" for i in range(1, 151)))
     assert contents(site.home) == {f"r{i}": f"{i}\n" for i in range(1, 151)}
+    site.assert_nothing_left()
+
+
+def test_a_long_delivery_outlasts_slurms_limits_for_a_start(site, meter):
+    """And the job that left it was safe before Slurm had killed it. The jobs are root's, as the
+    meter makes all files that, and another's archives are not trusted."""
+    site.start(more="BatchStartTimeout=3\nMessageTimeout=5\nPrologEpilogTimeout=5\n")
+    with meter.refuse("create link rename", "home/r*", errno.ETIMEDOUT):
+        job = site.batch("trap '' TERM; for i in {1..50}; do echo $i >r$i; done; pause written",
+                         "-w", A, user=None)
+        site.await_pause("written")
+        site.ask("scancel", "--full", "--signal=TERM", job)
+        wait_until(lambda: list(site.home.glob(".stagefs-rescue-*/*.rescue")), "the standby")
+        for pid in site.daemons():
+            os.kill(pid, signal.SIGKILL)
+        for state in site.states():
+            state.with_name("identity").unlink()
+            state.unlink()
+        site.resume("written")
+        site.wait(job)
+    with meter.hold("create link rename", "home/r*") as held:
+        batch = site.batch("cat r* | wc -l", "-w", B, user=None)
+        step = spawn("srun", "--stagefs", "-w", A, "sh", "-c", "cat r* | wc -l", node=site,
+                     cwd=site.cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        held.wait()
+        time.sleep(20)
+    output, errors = step.communicate()
+    assert site.wait(batch) == ["COMPLETED"] and site.output(batch).endswith("50\n")
+    assert (step.returncode, output) == (0, "50\n") and "delivering" in errors
+    assert "the mount starts once the rest is delivered" in errors + site.output(batch)
     site.assert_nothing_left()
 
 
