@@ -266,7 +266,7 @@ int rescue_peek(struct rescue_dir *dir, const char *name, struct rescue_archive 
 
 bool rescue_met_damage(const struct rescue_archive *archive)
 {
-    return archive->met_damage;
+    return archive->lenient && archive->met_damage;
 }
 
 /* -EAGAIN while another holds it. */

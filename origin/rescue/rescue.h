@@ -65,6 +65,7 @@ int rescue_take_back(struct rescue_dir *dir, const char *name, int64_t deadline,
  * damage as far as they can, and may then give wrong bytes. */
 int rescue_peek(struct rescue_dir *dir, const char *name, struct rescue_archive **archive,
                 struct why *why);
+/* Whether they have. Never for an archive that was taken, whose reads fail instead. */
 bool rescue_met_damage(const struct rescue_archive *archive);
 void rescue_close(struct rescue_archive *archive);
 /* For a holder that has no step under way, and begins no more: nobody need wait for its silence. */
