@@ -127,14 +127,22 @@ static inline void open_file_note_read(struct open_file *file)
         map_put(&file->inodes->read, file->ino)->number = 1;
 }
 
-/* open_file.c */
+/* files.c */
 
-/* Returns once reads and writes in progress have ended. The next ones need the lock. */
-void open_file_drain(struct open_file *file);
+/* Unlike a drain, it does not wait for bytes that are on their way to the body. */
+void permit_end_writes(struct open_file *file);
 /* Counts bytes that the body may have grown by. Before that, open_files_measure() must expect it.
  */
 void open_file_grow(struct open_file *file, uint64_t bytes);
 void open_file_expect_growth(struct open_file *file);
+/* Takes the next of those that were expected to grow, or returns NULL. */
+struct open_file *open_files_next_grown(struct inodes *inodes);
+void open_file_unlist(struct open_file *file);
+
+/* open_file.c */
+
+/* Returns once reads and writes in progress have ended. The next ones need the lock. */
+void open_file_drain(struct open_file *file);
 /* Updates what the entry's body occupies; the caller puts it. */
 void open_file_measure(struct open_file *file, struct entry *entry);
 /* Records, before the fact, that the range may change. Puts the entry. */
@@ -150,9 +158,6 @@ bool open_file_extend(struct open_file *file, struct entry *entry, uint64_t size
 /* contents.c: the two halves of a write. The second needs a share in `io`, and gives it up. */
 void contents_note_write(struct open_file *file, struct range range);
 ssize_t contents_store(struct open_file *file, const void *bytes, size_t size, uint64_t offset);
-
-/* permit.c: unlike a drain, it does not wait for bytes that are on their way to the body. */
-void permit_end_writes(struct open_file *file);
 
 /* entries.c: asks through a read-only descriptor. */
 bool body_has_writer(int probe);

@@ -4,6 +4,7 @@ stage_sources += files(
   'contents.c',
   'direct.c',
   'entries.c',
+  'files.c',
   'fill.c',
   'fresh.c',
   'inodes.c',

@@ -7,15 +7,6 @@
 #define LARGE_WRITE (64 * KIB)
 #define LARGE_FILE (8 * MIB)
 
-void permit_end_writes(struct open_file *file)
-{
-    if (!file->permits.write)
-        return;
-    pthread_mutex_lock(&file->permits.turn);
-    file->permits.write = false;
-    pthread_mutex_unlock(&file->permits.turn);
-}
-
 uint64_t permit_growth(struct inodes *inodes, uint64_t bytes, bool ahead)
 {
     inodes->allocates_ahead = ahead;
