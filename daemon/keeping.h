@@ -35,7 +35,7 @@ struct rescue {
 struct rescue *keeping_of(struct daemon *daemon);
 void keeping_enter(struct rescue *rescue, enum phase phase);
 /* The stage's journal.sync. */
-void keeping_await_commit(void *rescue);
+void keeping_await_commit(void *context);
 
 /* Makes `archive` a draft that holds the state. */
 int keeping_begin(struct daemon *daemon);

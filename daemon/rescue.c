@@ -141,14 +141,16 @@ int daemon_rescue_start(struct daemon *daemon, struct why *why)
     struct rescue *rescue = daemon->rescue;
     pthread_t thread;
 
-    if (rescue && rescue->archive) {
+    if (!rescue)
+        return 0;
+    if (rescue->archive) {
         rescue->left = stage_unflushed(daemon->stage);
         json_auto_t *left = outcome_amount(rescue->left);
         log_warning("delivering %s that an earlier job left in %s", outcome_describe(left).text,
                     rescue->path);
     }
-    int rc = daemon->launch.rescue && !daemon_rescue_path(daemon) ? make_archive(daemon, why) : 0;
-    if (rc || !rescue || !rescue->archive)
+    int rc = daemon->launch.rescue && !rescue->archive ? make_archive(daemon, why) : 0;
+    if (rc || !rescue->archive)
         return rc;
     if ((rc = thread_start(&thread, "rescue", keep_committing, daemon)))
         return why_set(why, rc, "cannot start a thread: %s; raise 'ulimit -u'", strerror(-rc));

@@ -21,6 +21,7 @@ PAGES = ["man1/stagefs.1", "man5/stagefs-rules.5", "man5/stagefs-manifest.5",
 
 @pytest.fixture
 def clone(work):
+    os.environ["CCACHE_DISABLE"] = "1"  # root's cache is closed to the user who builds
     if not (SOURCE / ".git").exists():
         pytest.skip("needs a git checkout")
     run("git", "clone", "--quiet", "--config", "advice.detachedHead=false", SOURCE, work / "clone")
