@@ -115,7 +115,7 @@ void flush_review(struct flusher *flusher, uint64_t ino)
     if (dirty) {
         order_forget(flusher, dirty);
         dirty_free(flusher, dirty);
-        if (flush_is_idle(flusher))
+        if (!flusher->dirty.count)
             refusals_forget(flusher);
     }
     entry_reap(flusher->inodes, ino);
