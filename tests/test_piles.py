@@ -65,7 +65,7 @@ def test_no_flush_follows_a_symlink_deep_in_the_origin(mount, origin, work):
 @pytest.mark.timeout(3600)
 def test_a_million_files_in_one_directory_are_flushed(mount, origin):
     """All are pending at once. Every hundredth has bytes, which keeps the memory small."""
-    count = int(os.environ.get("FILES", 1_000_000))
+    count = 1_000_000
     m = mount(flush_delay="1h", cache_size="4G")
     (m / "d").mkdir()
     for number in range(count):
