@@ -42,7 +42,7 @@ static pid_t start(const json_t *words, char *const *environment, int output)
     descriptors_silence(true);
     dup2(output, STDOUT_FILENO);
     closefrom(STDERR_FILENO + 1);
-    if (!chdir("/"))
+    if (argv[0] && !chdir("/"))
         execvpe(argv[0], (char **)argv, environment);
     _exit(CANNOT_RUN);
 }

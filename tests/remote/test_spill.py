@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from harness import random_bytes, spawn, stagefs, wait_until
-from harness.servers import on, s3_environment
+from harness.servers import on, s3_environment, slowly
 
 pytestmark = pytest.mark.once
 
@@ -26,7 +26,7 @@ def hidden(site):
     return {name for name in site.files() if ".stagefs" in name}
 
 
-@on("dav", "rclone", "s3")
+@on("dav", "s3", *slowly("rclone"))
 def test_each_byte_is_sent_twice_and_fetched_once(site, small):
     with open(small / "f", "wb", buffering=0) as file:
         file.write(DATA)
@@ -37,7 +37,19 @@ def test_each_byte_is_sent_twice_and_fetched_once(site, small):
     assert sent["bytes_written"] < 2.01 * len(DATA) and sent["bytes_read"] < 1.01 * len(DATA)
 
 
-@on("dav", "s3")
+@on("s3")
+def test_it_is_the_same_under_pack_and_with_an_input_cache(site, mount, work):
+    data = DATA[:4 * CACHE]
+    small = mount(origin=site.url, cache_size=CACHE, flush_delay="1h", io="daemon",
+                  rule="d/** pack", input_cache=work / "cache", **site.options)
+    (small / "d").mkdir()
+    (small / "d/f").write_bytes(data)
+    small.sync()
+    assert small.sent()["bytes_written"] < 2.1 * len(data) and not hidden(site)
+    assert (small / "d/f").read_bytes() == data
+
+
+@on("dav", *slowly("s3", "apache", "xrootd"))
 def test_overwrites_and_a_kill_cost_no_more(site, small):
     data, chance = bytearray(DATA), random.Random(1)
     with open(small / "f", "w+b", buffering=0) as file:
