@@ -42,20 +42,14 @@ def test_a_web_server_is_read(site, mount, work):
 
 
 def test_a_member_that_moves_over_an_ordinary_file_arrives_after_a_fault(mount, bucket, serve):
-    def refuse_the_copy(request):
-        if request.command == "PUT" and request.path.endswith("/out/b"):
-            request.reply(503, Retry_After=3600)
-        else:
-            request.forward(bucket.port)
-
-    proxy = serve(refuse_the_copy)
+    proxy = serve(lambda request: request.forward(bucket.port))
     bucket.write("out/b", b"old\n")
     fs = mount(origin=bucket.url, rules=RULES, flush_delay="1h", env=s3_environment(proxy.port))
     fs.exec("echo new >out/a; touch -d 2001-02-03 out/a")
     inode = (fs / "out/a").stat().st_ino
     fs.sh("mv out/a out/b")
-    fs.sync(status=1)
-    proxy.script = lambda request: request.forward(bucket.port)
+    proxy.once("PUT .*/out/b$", lambda request: request.reply(503, Retry_After=3600))
     fs.sync()
+    assert not proxy.faults
     assert bucket.read("out/b") == b"new\n"
     assert fs.exec("ls out; stat -c %i out/b").stdout == f"b\n{inode}\n"
