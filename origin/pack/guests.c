@@ -4,7 +4,7 @@
  */
 #include <sys/stat.h>
 
-#include "origin/pack/merge.h"
+#include "origin/pack/batch.h"
 
 enum harm {
     HARM_NONE,
@@ -201,6 +201,5 @@ static int ask(void *context, struct snapshot *snapshot)
 
 int pack_may_close(struct pack_view *view, const char *path, const struct version *version)
 {
-    return view_run(view, ask,
-                    &(struct question){path, version, merge_author(view->store->origin)});
+    return view_run(view, ask, &(struct question){path, version, own_author(view->store->origin)});
 }

@@ -34,11 +34,6 @@ struct run {
     struct sorter files; /* in the order in which they lie */
 };
 
-uint32_t merge_author(const struct origin *origin)
-{
-    return origin_user && origin->can & ORIGIN_OWNERS ? origin_user->uid : geteuid();
-}
-
 static bool has_bytes(const struct kept *kept)
 {
     return S_ISREG(kept->record->mode) && kept->record->size;
@@ -397,7 +392,7 @@ static int merge_once(struct merge *merge)
 static int merge_packs(struct pack_view *view, struct merge *counts)
 {
     struct origin *origin = view->store->origin;
-    uint32_t author = merge_author(origin);
+    uint32_t author = own_author(origin);
     int rc = 1;
 
     for (unsigned round = 0; round < ROUNDS_MOST && (rc > 0 || rc == PACK_GONE); round++) {
@@ -435,8 +430,7 @@ static int is_unsettled(void *context, struct snapshot *snapshot)
 
     if (!withdrawals && !has_replaced(snapshot))
         return 0;
-    struct snapshot *own_packs =
-        snapshot_of_author(snapshot, merge_author(snapshot->store->origin));
+    struct snapshot *own_packs = snapshot_of_author(snapshot, own_author(snapshot->store->origin));
     int rc = withdrawals && merges_disagree(own_packs);
 
     for (size_t i = 0; i < own_packs->count && withdrawals && !rc; i++) {

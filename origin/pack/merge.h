@@ -80,8 +80,6 @@ void merge_clear(struct merge *merge);
 
 /* PACK_GONE if another merge has got in the way, and nothing was changed. */
 int merge_run(struct merge *merge);
-/* The user whose packs this thread makes. */
-uint32_t merge_author(const struct origin *origin);
 
 /* output.c: an archive on its way to the origin. Where files can be patched it grows there, under
  * a hidden name; otherwise in a temporary file of this host's. Start with a zeroed one. */

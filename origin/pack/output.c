@@ -148,7 +148,7 @@ int output_open(struct output *output, const struct snapshot *snapshot, struct a
     output->hidden = path_join(snapshot->top, hidden);
     output->attrs = (struct origin_attrs){ORIGIN_SET_MODE | ORIGIN_SET_OWNER,
                                           S_IFREG | S_IRUSR | S_IWUSR | audience.readers,
-                                          merge_author(origin), audience.gid};
+                                          own_author(origin), audience.gid};
     if (grows_there(output)) {
         output->writer = (struct writer){.drain = drain, .context = output};
         output->fd = memfd_create("pack", MFD_CLOEXEC);

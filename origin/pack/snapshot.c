@@ -133,6 +133,11 @@ struct snapshot *snapshot_of_author(const struct snapshot *whole, uint32_t autho
     return made;
 }
 
+uint32_t own_author(const struct origin *origin)
+{
+    return origin_user && origin->can & ORIGIN_OWNERS ? origin_user->uid : geteuid();
+}
+
 bool snapshot_has_others(const struct snapshot *snapshot, uint32_t author)
 {
     for (size_t i = 0; i < snapshot->count; i++)

@@ -331,7 +331,7 @@ static int pack_top(struct tree *tree)
     }
     tree->merge = (struct merge){
         .load = load, .publishing = retract_gone, .progress = report_progress, .context = tree};
-    rc = batch_gather(tree->view, merge_author(tree->origin),
+    rc = batch_gather(tree->view, own_author(tree->origin),
                       top.version.mode & S_ISGID ? top.version.gid : getegid(), &tree->merge.batch)
              ?: tree_survey(tree)
              ?: merge_run(&tree->merge);

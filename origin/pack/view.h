@@ -189,6 +189,8 @@ int snapshot_load(const struct snapshot *old, struct snapshot **partial, char **
 struct snapshot *snapshot_empty(struct pack_store *store, const char *top);
 /* A snapshot of those packs of `whole` that are one user's. */
 struct snapshot *snapshot_of_author(const struct snapshot *whole, uint32_t author);
+/* The user whose packs this thread makes. */
+uint32_t own_author(const struct origin *origin);
 bool snapshot_has_others(const struct snapshot *snapshot, uint32_t author);
 void snapshot_unref(struct snapshot *snapshot);
 /* Whether a merge that is in the snapshot replaces that pack. */

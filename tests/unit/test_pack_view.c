@@ -258,7 +258,8 @@ static void format_1_keeps_its_order_by_clock(void **state)
     free(write_format_1("20250101T000000.999999999", "d/f", "first"));
     auto_free char *other = write_format_1("20240101T000000.000000000", "./d/g", "only");
     assert_string_equal(shown(), "d/ d/f=second d/g=only");
-    node_commit(A, "rm d/f, mv d e");
+    /* Its budget has no room for their indexes. */
+    node_commit(B, "rm d/f, mv d e");
     assert_string_equal(shown(), "e/ e/g=only");
 
     struct stat st;
