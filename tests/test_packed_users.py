@@ -91,3 +91,13 @@ def test_a_private_temporary_replaces_a_file_for_colleagues_too(team, origin):
     assert bob.exec("ls out; cat out/f").stdout == "f\ng\nnew\n"
     ann.exec(replace.format(600, "g"))
     assert bob.exec("ls out").stdout == "f\n"
+
+
+def test_a_colleagues_file_is_not_moved_out_to_a_closed_directory(team, origin):
+    ann, bob, _ = team
+    sh("mkdir -m 700 hers; chown ann hers", cwd=origin)
+    bob.exec("echo b >out/b")
+    ann.exec("cat out/b")
+    ann.sh("mv out/b hers")
+    assert "cannot be closed" in ann.sync(status=1).stderr
+    assert contents(origin / "hers") == {} and bob.exec("cat out/b").stdout == "b\n"

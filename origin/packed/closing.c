@@ -81,11 +81,10 @@ int closing_write(const struct way *way, const struct origin_attrs *attrs)
 }
 
 /* The directories above the packs themselves keep out the same people as before. */
-static int follow_move(const struct way *way, const struct member *member, const void *context)
+static int as_if_at(const struct way *way, const struct member *member, const char *to,
+                    struct version *now)
 {
-    const char *to = context;
-    struct version now = member->entry.st.version;
-
+    *now = member->entry.st.version;
     for (const char *end = to; (end = strchr(end, '/')); end++) {
         auto_free char *path = must(strndup(to, end - to));
         struct origin_stat st;
@@ -97,9 +96,30 @@ static int follow_move(const struct way *way, const struct member *member, const
             return rc;
         const struct readers readers = readers_within(EVERYONE, st.version.mode, st.version.gid);
         if (!(readers.bits & S_IROTH))
-            now.mode &= readers.bits && readers.gid == now.gid ? ~S_IRWXO : ~FOR_OTHERS;
+            now->mode &= readers.bits && readers.gid == now->gid ? ~S_IRWXO : ~FOR_OTHERS;
     }
-    return close_member(way, member, now);
+    return 0;
+}
+
+static int check_move(const struct way *way, const struct member *member, const void *to)
+{
+    struct version now;
+
+    return as_if_at(way, member, to, &now)
+               ?: pack_may_close(member->folder->view, folder_relative(member->folder, way->path),
+                                 &now);
+}
+
+int closing_may_move(const struct way *way, uint32_t type, const char *to)
+{
+    return each_member(way, type, check_move, to);
+}
+
+static int follow_move(const struct way *way, const struct member *member, const void *to)
+{
+    struct version now;
+
+    return as_if_at(way, member, to, &now) ?: close_member(way, member, now);
 }
 
 int closing_move(const struct way *way, uint32_t type, const char *to)

@@ -105,6 +105,17 @@ static int copy_to(struct packed *packed, const char *from, struct target *targe
                ?: packed->inner->ops->setattr(packed->inner, target->path, &attrs, &target->st);
 }
 
+static int for_original(struct packed *packed, const char *from, const char *to,
+                        int (*act)(const struct way *, uint32_t type, const char *to))
+{
+    auto_way way = {0};
+    struct member member;
+    int rc = way_find(packed, from, AS_KNOWN, &way)
+                 ?: way_member(&way, &member) ?: act(&way, member.entry.st.version.mode, to);
+
+    return rc == -ENOENT ? 0 : rc;
+}
+
 int packed_copy(struct origin *origin, const char *from, const char *temporary, int64_t *began,
                 struct origin_stat *st)
 {
@@ -114,6 +125,8 @@ int packed_copy(struct origin *origin, const char *from, const char *temporary, 
     int rc = way_find(packed, temporary, ages_since(target.since), &way)
                  ?: ordinary_parents(&way) ?: needs_packs(packed, from);
 
+    if (rc > 0)
+        rc = for_original(packed, from, temporary, closing_may_move) ?: 1;
     if (rc < 0)
         return rc;
     *began = clock_wall();
@@ -201,20 +214,15 @@ static int remove_members(struct packed *packed, struct removals *removals)
     }
 }
 
+/* The copy has its name, so it is too late to refuse. */
 static int close_original(struct packed *packed, const char *from, const char *to)
 {
-    auto_way way = {0};
-    struct member member;
-    int rc = way_find(packed, from, AS_KNOWN, &way)
-                 ?: way_member(&way, &member)
-                 ?: closing_move(&way, member.entry.st.version.mode, to);
+    int rc = for_original(packed, from, to, closing_move);
 
-    /* The copy has its name, so it is too late to refuse. */
-    if (rc == -EPERM || rc == -EACCES)
-        log_warning("%s has moved to a closed directory, but another user's pack still lets others "
-                    "read it",
-                    from);
-    return rc == -ENOENT || may_stay(rc) ? 0 : rc;
+    if (may_stay(rc))
+        log_warning("%s has moved to a closed directory, but a pack still lets others read it: %s",
+                    from, *origin_detail()->text ? origin_detail()->text : strerror(-rc));
+    return may_stay(rc) ? 0 : rc;
 }
 
 int packed_remove_copied(struct origin *origin, const char *from, const char *to, int64_t began)

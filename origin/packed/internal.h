@@ -235,6 +235,8 @@ int ordinary_rights(struct origin *inner, const char *path, struct origin_stat *
 int closing_set(const struct way *way, const struct origin_attrs *attrs);
 int closing_write(const struct way *way, const struct origin_attrs *attrs);
 int closing_move(const struct way *way, uint32_t type, const char *to);
+/* Only says whether other users' packs allow that. */
+int closing_may_move(const struct way *way, uint32_t type, const char *to);
 
 /* draft.c: one new pack */
 
