@@ -51,7 +51,7 @@ if cmocka.found() and archive.found()
   endforeach
   test('proportion', executable('test_proportion', 'unit/test_proportion.c',
     dependencies: [stage, cmocka], link_whole: rig,
-    link_args: rig_link_args + '-Wl,--wrap=mdb_cursor_get,--wrap=map_get,--wrap=map_next'),
+    link_args: rig_link_args + '-Wl,--wrap=mdb_cursor_get,--wrap=map_get,--wrap=map_next,--wrap=strcmp'),
     timeout: 120)
 endif
 

@@ -74,12 +74,14 @@ struct claim {
     /* `to` is still free at the origin, and may be asked about until it is found to be taken. */
     bool reserved;
     bool taken;
+    uint64_t *marks; /* the fetcher's, while it is taken */
+    size_t mark_count;
     TAILQ_ENTRY(claim) all;
 };
 
 /* The claim that this one would collide with, or NULL. */
 const struct claim *claim_blocker(const struct fetcher *fetcher, const struct claim *claim);
-/* Call it again for each new attempt. */
+/* Call it again for each new attempt, and whenever it has gained a path. */
 void claim_take(struct fetcher *fetcher, struct claim *claim);
 void claim_drop(struct fetcher *fetcher, struct claim *claim);
 /* Once a flush's outcome is in the cache: goes on with what waited for claims that are gone. */

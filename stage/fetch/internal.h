@@ -41,6 +41,7 @@ struct fetcher {
     struct map openers;   /* ino -> opens in progress */
     struct map verifying; /* ino -> struct verify */
     TAILQ_HEAD(, claim) claims;
+    struct map claim_marks;     /* a hash -> how many of them have it */
     struct call_list displaced; /* readers of what a flush is moving */
 };
 
@@ -135,8 +136,10 @@ void verify_for_query(struct fetcher *fetcher, const struct transfer *query, uin
 
 /* claim.c */
 
-/* Whether a flush is changing a name in that directory. */
 /* The origin has something there: ends the reservation that covers it, if any. */
 bool path_was_reserved(struct fetcher *fetcher, const char *path);
+/* Whether a flush is changing a name in that directory. */
 bool path_claimed_in(const struct fetcher *fetcher, const char *dir);
 bool path_claimed(const struct fetcher *fetcher, const char *path);
+/* False only if none covers the path, or a name in its `listing`. */
+bool claims_may_concern(const struct fetcher *fetcher, const char *path, bool listing);

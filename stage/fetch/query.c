@@ -391,8 +391,9 @@ static struct query *start(struct fetcher *fetcher, const struct call *call, enu
     if (kind != QUERY_STAT && entry_get(fetcher->cache, place->dir, &query->about) &&
         kind == QUERY_LIST)
         query->dir = open_file_hold(fetcher->inodes, &query->about);
-    TAILQ_FOREACH (claim, &fetcher->claims, all)
-        outdate(query, claim);
+    if (claims_may_concern(fetcher, path, kind == QUERY_LIST))
+        TAILQ_FOREACH (claim, &fetcher->claims, all)
+            outdate(query, claim);
     query->running = !query->outdated;
     if (query->running)
         core_after_commit(fetcher->core, LANE_QUERY, &query->transfer.job);

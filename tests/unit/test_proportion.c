@@ -307,6 +307,43 @@ static void evicting_a_file_costs_the_same_beside_others(void **state)
     assert_flat(add_flushed_file, 20, evict_one);
 }
 
+/* Claims */
+
+static uint64_t comparisons;
+
+int real_strcmp(const char *a, const char *b) __asm__("__real_strcmp");
+int wrap_strcmp(const char *a, const char *b) __asm__("__wrap_strcmp");
+
+int wrap_strcmp(const char *a, const char *b)
+{
+    comparisons++;
+    return real_strcmp(a, b);
+}
+
+static void a_flush_is_not_compared_with_unrelated_claims(void **state)
+{
+    static struct claim claims[1000];
+
+    start("");
+    core_lock(stage->core);
+    for (size_t i = 0; i < COUNT(claims); i++) {
+        claims[i] = (struct claim){.to = text_format("d/e/%zu", i)};
+        claim_take(stage->fetcher, &claims[i]);
+    }
+    assert_ptr_equal(claim_blocker(stage->fetcher, &(struct claim){.from = "d/e/7"}), &claims[7]);
+    assert_non_null(claim_blocker(stage->fetcher, &(struct claim){.from = "d", .below = true}));
+    core_unlock(stage->core);
+    comparisons = 0;
+    here_write("f", "x");
+    flush_all();
+    assert_in_range(comparisons, 1, COUNT(claims) / 2);
+    LOCKED(stage->core);
+    for (size_t i = 0; i < COUNT(claims); i++) {
+        claim_drop(stage->fetcher, &claims[i]);
+        free(claims[i].to);
+    }
+}
+
 /* Maps */
 
 /* What the worst search has to pass. */
@@ -350,6 +387,7 @@ int main(void)
         RIG_TEST(an_unlock_costs_what_has_changed_under_the_lock),
         RIG_TEST(a_write_to_a_full_cache_costs_the_same_beside_open_files),
         RIG_TEST(evicting_a_file_costs_the_same_beside_others),
+        RIG_TEST(a_flush_is_not_compared_with_unrelated_claims),
         cmocka_unit_test(a_map_is_copied_without_piling_up),
     };
 
