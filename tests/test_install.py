@@ -111,7 +111,7 @@ def test_the_debian_package(clone, scratch_system, work, origin):
     run("lintian", "--display-info", "--fail-on", "error,warning,info", package, plugin, user=USER)
     assert "python3" in run("dpkg-deb", "--field", package, "Recommends").stdout.split()
     run("dpkg", "--no-triggers", "--install", package)
-    run("dpkg", "--no-triggers", "--unpack", plugin)
+    run("dpkg", "--no-triggers", "--force-depends", "--install", plugin)
     check_plugin(run("dpkg", "--listfiles", "stagefs-slurm").stdout)
     assert f"stagefs_{stagefs('--version').stdout.split()[1]}_" in package.name
     check_package(run("dpkg", "--listfiles", "stagefs").stdout, origin, work)
