@@ -45,7 +45,8 @@ take longer.
 # SYSTEMD
 
 The instance of *stagefs@.service* is the mount point, as *systemd-escape --path*
-writes it. The unit is active once the mount serves. Stopping it flushes
+writes it. The unit is active once the mount serves; it has 15 minutes to deliver
+an earlier mount's rescue archive first. Stopping it flushes
 everything, and waits out an outage of the origin, for up to 15 minutes. After a
 crash it restarts, and goes on with the flush.
 

@@ -72,7 +72,7 @@ quotes. *NA* and *-* stand for no value.
 
 Under a header, the columns may come in any order, and others are ignored. Of
 several for one thing, the first above that holds a fitting value is used. A
-title may stand above the header. Without a header, the path comes before the
+caption may stand above the header. Without a header, the path comes before the
 source.
 
 # CHECKSUMS
@@ -87,8 +87,8 @@ strongest counts. The mount warns of a file whose only one is not checked.
 Empty rows, lines that start with *#*, CRLF and a byte-order mark are accepted.
 
 An empty file, one of another kind, a malformed field, and a path that leaves
-the mount or has two sources stop the mount. A file may hold 1 GiB, and a line
-16 KiB.
+the mount or has two sources stop the mount. A list may have 1 GiB, 16 KiB a line
+and 512 columns. It cannot be a pipe, since a recovery reads it again.
 
 # SEE ALSO
 

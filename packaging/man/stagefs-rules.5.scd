@@ -20,10 +20,10 @@ logs/**           log
 reference/**      pin ttl=forever
 ```
 
-Later lines win, and the file comes after the profile. A path that no line
-matches is *flush*. A file follows the rule of its current path, so moving it
-out of a held directory releases it. *stagefs rules* _PATH_ shows what applies,
-and from which line.
+Later lines win. The profiles come first, then the file, then *--rule*. A path
+that no line matches is *flush*. A file follows the rule of its current path, so
+moving it out of a held directory releases it. *stagefs rules* _PATH_ shows what
+applies, and from which line.
 
 # PATTERNS
 
@@ -72,9 +72,11 @@ A path has one of these:
 
 	So do *flock*(2) and *fcntl*(2) locks, which are taken at the origin. What
 	was changed under an exclusive lock is flushed before its release, and is
-	seen by the next holder. An origin without such locks gives *ENOLCK*. A
-	file that a directory origin has already is changed in place: once it is
-	locked by each write, and otherwise at its close, with a check for conflicts.
+	seen by the next holder. An origin without such locks gives *ENOLCK*.
+
+	At a directory origin, an existing file is changed in place. Once it has been
+	locked, each write goes there at once. Otherwise its changes go at its close,
+	with a check for conflicts.
 
 It may also have any of these. A later line takes one back with *-private*,
 *-pin*, *-inplace* or *-ttl*.

@@ -44,7 +44,7 @@ Mounts, runs the command, flushes and unmounts. Each run has its own state and,
 where the node allows it, its own mount namespace. Signals are passed on. Takes
 the MOUNT OPTIONS.
 
-It first finishes your dead states of _ORIGIN_ on this node. After SIGTERM, what
+It first flushes your dead states of _ORIGIN_ on this node. After SIGTERM, what
 is not flushed at once goes to a rescue archive; see RESCUE.
 
 *--grace* _D_
@@ -52,7 +52,7 @@ is not flushed at once goes to a rescue archive; see RESCUE.
 	(*15s*). Files that were already closed are flushed first.
 
 *--rescue* _DIR_
-	If the origin takes nothing, save what cannot be flushed there, as a tar file.
+	If the origin takes nothing, save what cannot be flushed in _DIR_, as a tar file.
 
 *--timeout* _D_
 	Give up on the last flush after this long. Without it, an outage of the origin
@@ -185,9 +185,9 @@ Changes a live mount, until it is unmounted.
 ## doctor [options] DIR
 
 Says whether you can mount over _DIR_ on this node, which I/O mode and cache you
-would get, and whether the state would outlive a job, each with its remedy. It
-tries a mount in a temporary directory below _DIR_, and fails if neither *mount*
-nor *run* would work.
+would get, the site's ceilings, and whether the state would outlive a job, each
+with its remedy. It tries a mount in a temporary directory below _DIR_, and
+fails if neither *mount* nor *run* would work.
 
 *--state* _DIR_, *--state-root* _DIR_, *--data* _DIR_, *--cache-size* _SIZE_, *--io* _MODE_
 	As in MOUNT OPTIONS.
@@ -250,7 +250,8 @@ rescue archives in it. That works on any host.
 
 ## check [options]
 
-Verifies a dead state and lists what is unflushed in it. It changes nothing.
+Verifies a dead state and lists what is unflushed in it. It changes nothing, and
+fails if *recover* would refuse the state.
 
 *--state* _DIR_
 	The state.
@@ -305,9 +306,9 @@ owner of _DIR_.
 ## unpack [options] PATH...
 
 Restores packed files as a mount shows them, with both versions of a conflict.
-_PATH_ is a directory to search for archives, or an archive that is alone in its
-directory. A file that hides its packed copy stays. Root restores each file and
-removes each archive with the ids and groups of the archive's owner.
+_PATH_ is a directory to search for archives, or an archive; then name all those
+of its directory. A file that hides its packed copy stays. Root restores each file
+and removes each archive with the ids and groups of the archive's owner.
 
 *--into* _DIR_
 	Restore below this directory, and not beside the archives.
@@ -405,9 +406,9 @@ are in _MOUNTPOINT/.meter_.
 
 # MOUNT OPTIONS
 
-*stagefs.conf*(5) sets a site's defaults and ceilings for these.
-In the names that *--log*,
-*--stats* and *--trace* take, *%h* stands for the host and *%p* for the process.
+*stagefs.conf*(5) sets a site's defaults and ceilings for these. In the names
+that *--log*, *--stats* and *--trace* take, *%h* stands for the host and *%p* for
+the process.
 
 *--state* _DIR_
 	Where names and unflushed files are kept. The default is a private directory
@@ -439,7 +440,8 @@ In the names that *--log*,
 	How long a change at the origin may go unseen (*3s*).
 
 *--rules* _FILE_, *--profile* _NAME_
-	Rules for paths, from a file or built in. See *stagefs-rules*(5).
+	Rules for paths, from a file or built in. *--profile* may be repeated. See
+	*stagefs-rules*(5).
 
 *--rule* '_PATTERN WORDS_'
 	One more line of rules, after those. May be repeated.
@@ -448,7 +450,7 @@ In the names that *--log*,
 	Further files to show in the mount. See *stagefs-manifest*(5).
 
 *--inputs-base* _DIR_|_URL_
-	Where the files are that this list gives by name, as a checksum list does.
+	Where the relative names of that list are, as for a checksum list.
 
 *--io* *auto*|*daemon*|*passthrough*
 	Whether the daemon or the kernel moves file data (*auto*). Passthrough needs
@@ -476,9 +478,9 @@ In the names that *--log*,
 *--allow-other*
 	Let other users in, under the files' modes and ACLs. A root daemon acts at the
 	origin as the user who made the call, so that quotas and root squash apply too.
-	Each user has *exec*, *sync*, *status* and *pending* for their own files, which
-	unflushed may take just under half of the cache that others leave. Under any
-	other daemon they can only read.
+	Each user has *exec*, *sync*, *status* and *pending* for their own files. Their
+	unflushed files may take just under half of the cache that others leave. If the
+	daemon is not root's, other users can only read.
 
 *--user* _NAME_
 	As root: mount for this user. The daemon takes their ids and groups before it
@@ -503,8 +505,9 @@ In the names that *--log*,
 
 When a job is ended from outside with many changes unflushed, they are first
 written to one file in _ORIGIN_*/.stagefs-rescue-*_UID_, and then delivered from
-it for as long as the job lives. The origin must be a directory in which the
-user may write.
+it for as long as the job lives. If the command goes on after SIGTERM, such a
+file follows its changes meanwhile, in case the node is lost. The origin must be
+a directory in which the user may write.
 
 The same user's next mount of that directory, on any node, delivers the rest
 before it serves. It fails, and names the archive, if that is damaged or cannot
@@ -515,7 +518,7 @@ delivers them.
 
 0 on success, 1 on failure, 2 on a usage error. *run* and *exec* pass on their
 command's status, and exit 75 if it succeeded but its files could not be
-flushed.
+flushed or met a conflict. They exit 126 or 127 if it could not be run or found.
 
 # ENVIRONMENT
 
@@ -523,7 +526,8 @@ flushed.
 	The site's defaults. It lifts no ceiling. See *stagefs.conf*(5).
 
 *STAGEFS_MOUNT*
-	Set by *run* to its mount point.
+	Set by *run* to its mount point. *exec* uses it when the current directory is
+	in no mount.
 
 *STAGEFS_ORIGIN*
 	Where *exec* finds no mount, it mounts over this directory on demand.
@@ -545,7 +549,7 @@ flushed.
 	Keys for S3. Without them the profile's are used, and are renewed when they
 	expire. With none at all, requests are unsigned.
 
-*AWS_PROFILE*, *AWS_CONFIG_FILE*, *AWS_SHARED_CREDENTIALS_FILE*
+*AWS_PROFILE*, *AWS_DEFAULT_PROFILE*, *AWS_CONFIG_FILE*, *AWS_SHARED_CREDENTIALS_FILE*
 	The profile (*default*), and its files (_~/.aws/config_ and
 	_~/.aws/credentials_). Its keys, *credential_process*, *region*,
 	*endpoint_url* and *ca_bundle* are read as the AWS CLI reads them.
@@ -560,8 +564,9 @@ flushed.
 	Credentials for an HTTP or WebDAV origin. _~/.netrc_ is read too.
 
 *BEARER_TOKEN*, *BEARER_TOKEN_FILE*
-	Without those, a token for a *davs://* origin, or an *https://* one that asks
-	for it. After them, _$XDG\_RUNTIME\_DIR/bt\_uUID_ and _/tmp/bt\_uUID_ are tried.
+	Without such credentials, a token for a *davs://* origin, or an *https://* one
+	that asks for it. After them, _$XDG\_RUNTIME\_DIR/bt\_uUID_ and _/tmp/bt\_uUID_
+	are tried.
 
 *X509_USER_PROXY*, *X509_USER_CERT*, *X509_USER_KEY*
 	A client certificate for a *davs://* or *https://* origin: the proxy (by
@@ -599,4 +604,4 @@ More, with scripts for Slurm, are in _/usr/share/stagefs/examples_.
 # SEE ALSO
 
 *stagefs.conf*(5), *stagefs-rules*(5), *stagefs-manifest*(5),
-*mount.stagefs*(8), *fusermount3*(1)
+*mount.stagefs*(8), *spank_stagefs*(8), *fusermount3*(1)
