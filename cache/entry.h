@@ -123,7 +123,6 @@ void entry_copy_gone(struct entry *entry);
 void entry_withheld(struct entry *entry);
 /* With `new_copy`, to another file at the origin than the one that it had. */
 void entry_log_appended(struct entry *entry, bool new_copy);
-void entry_log_diverged(struct entry *entry);
 void entry_log_shed(struct entry *entry);
 void entry_log_agrees(struct entry *entry);
 
@@ -135,9 +134,8 @@ void entry_xattrs_learned(struct entry *entry);
 /* Unless they were changed here. */
 void entry_xattrs_outdated(struct entry *entry);
 void entry_detached(struct entry *entry);
-/* It was removed here, and its handles have since followed a version that the removal did not mean.
- */
-void entry_outran_removal(struct entry *entry);
+/* The origin's copy has bytes that this node had not seen when it changed or removed the entry. */
+void entry_diverged(struct entry *entry);
 /* By a new daemon, for which nothing is open or listed. */
 void entry_taken_over(struct entry *entry);
 

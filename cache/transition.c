@@ -141,12 +141,7 @@ void entry_log_appended(struct entry *entry, bool new_copy)
     change(entry, new_copy ? LOG_STATE | SOURCE_STATE | ENTRY_SPILLED : 0, ENTRY_APPENDED);
 }
 
-void entry_log_diverged(struct entry *entry)
-{
-    change(entry, 0, ENTRY_DIVERGED);
-}
-
-void entry_outran_removal(struct entry *entry)
+void entry_diverged(struct entry *entry)
 {
     change(entry, 0, ENTRY_DIVERGED);
 }

@@ -96,7 +96,7 @@ static void take_identity(struct entry *entry, const struct flush_op *op)
     if (op->foreign) {
         entry->checked = LONG_AGO;
         if (op->shared)
-            entry_log_diverged(entry);
+            entry_diverged(entry);
         return;
     }
     struct version kept = {now->id,    now->size,        now->mtime,      now->stamp,
@@ -189,7 +189,7 @@ static void apply_append(struct entry *entry, const struct flush_op *op, bool ke
                  intent->expected.size < intent->bytes.start))
         entry_log_shed(entry);
     if (apart)
-        entry_log_diverged(entry);
+        entry_diverged(entry);
 }
 
 /* `st` is the piece's, and becomes that of the file which it has made. */

@@ -449,7 +449,7 @@ bool learn_followed(struct open_file *file, struct entry *entry, const struct or
     if (gap.start < gap.end)
         gap_add(inodes->cache, entry->ino, gap);
     if (!entry->names && !version_same(&entry->seen, &st->version))
-        entry_outran_removal(entry);
+        entry_diverged(entry);
     learn_attributes(entry, st);
     entry->checked = checked > entry->checked ? checked : entry->checked;
     entry_put(inodes->cache, entry);

@@ -214,7 +214,7 @@ void open_file_dirty(struct open_file *file, struct call *call, struct entry *en
         listed = rule_overwrites(file->inodes->core, &rule);
     }
     if (TAKE_AS(file->outdated, false))
-        entry_log_diverged(entry);
+        entry_diverged(entry);
     if (range.start < entry->sent && listed)
         changes_add(cache, entry, range);
     entry_bytes_changed(entry, range.start);
