@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import Node, contents, populate
+from harness import Node, contents, populate, sh
 
 
 @pytest.fixture
@@ -103,3 +103,22 @@ def test_a_directory_made_again_elsewhere_drops_what_was_cached(mount, origin):
     assert one.exec("cat r/in; test ! -e r/p/x/f; mkdir -p r/p/x; echo new >r/p/x/g").stdout == (
         "new\n")
     assert contents(origin / "r/p") == {"x": None, "x/g": "new\n"}
+
+
+def test_a_barrier_reports_the_conflict_of_a_directory_above_its_files(mount, origin):
+    (origin / "a/b/c").mkdir(parents=True)
+    fs = mount(node=Node("n"), flush_delay="1h", ttl="1h")
+    fs.sh("echo ours >a/b/c/f")
+    sh("rm -r a/b; ln -s elsewhere a/b", cwd=origin)
+    assert "conflict on a/b:" in fs.sync(status=1).stderr
+    assert (origin / "a/b.conflict-n-1/c/f").read_text() == "ours\n"
+    fs.sync()
+
+
+def test_a_task_hears_of_an_earlier_conflict_above_its_files(mount, origin):
+    (origin / "a/b").mkdir(parents=True)
+    fs = mount(node=Node("n"), flush_delay="0s", ttl="1h")
+    task = fs.exec(f"""exec 3>a/b/f; rm -r {origin}/a/b; echo theirs >{origin}/a/b
+        echo ours >&3; exec 3>&-
+        until [ -e {origin}/a/b.conflict-n-1/f ]; do sleep 0.02; done""", status=75)
+    assert "conflict on a/b:" in task.stderr

@@ -82,12 +82,22 @@ void barrier_join(struct barrier *barrier, struct dirty_entry *dirty)
     dirty_urge(barrier->flusher, dirty, barrier->wait.seq);
 }
 
+static void add_stored_conflict(struct barrier *barrier, uint64_t ino)
+{
+    const char *text;
+    auto_free char *path = conflict_load(barrier->flusher->cache, ino, &text);
+
+    if (path)
+        barrier_add_conflict(barrier, ino, path, text);
+}
+
 /* Once for each directory: the rest of the way up is the same for all that is in it. */
 static void join_above(struct barrier *barrier, struct place place)
 {
     struct flusher *flusher = barrier->flusher;
 
     while (!TAKE_AS(map_put(&barrier->above, place.dir)->number, 1)) {
+        add_stored_conflict(barrier, place.dir);
         if (flush_overrides_origin(flusher, place.dir) && entry_is_there(flusher->cache, place.dir))
             barrier_join(barrier, dirty_find(flusher, place.dir));
         if (!link_find(flusher->cache, place.dir, HERE, &place))
@@ -98,11 +108,8 @@ static void join_above(struct barrier *barrier, struct place place)
 void barrier_add(struct barrier *barrier, uint64_t ino)
 {
     struct flusher *flusher = barrier->flusher;
-    const char *text;
-    auto_free char *path = conflict_load(flusher->cache, ino, &text);
 
-    if (path)
-        barrier_add_conflict(barrier, ino, path, text);
+    add_stored_conflict(barrier, ino);
     barrier_join(barrier, dirty_find(flusher, ino));
     /* A file is not at its path until the directories above it have moved. */
     for (struct link link = {0}; link_next_of(flusher->cache, ino, LINKS_HERE, &link);

@@ -55,7 +55,7 @@ void flush_conflict(struct flusher *flusher, uint64_t ino, const char *path, con
            text);
     conflict_show(flusher, ino, path, text);
     if (dirty_find(flusher, ino))
-        waits_conflict(dirty_find(flusher, ino), path, text);
+        waits_conflict(dirty_find(flusher, ino), ino, path, text);
     markers_withhold(flusher, ino, path);
 }
 
@@ -69,6 +69,17 @@ static unsigned long unmark(const char *mark, char *name)
         return 0;
     *at = 0;
     return number;
+}
+
+/* What is below a directory loses its path with it. */
+static void tell_below(struct flusher *flusher, uint64_t dir, const char *path, const char *text)
+{
+    auto_free char *top = entry_path_any(flusher->cache, dir);
+    struct map below = dirty_within(flusher, top);
+
+    map_each (slot, &below)
+        waits_conflict(slot->pointer, dir, path, text);
+    map_clear(&below);
 }
 
 void conflict_rename(struct flusher *flusher, uint64_t ino, const struct place *place)
@@ -106,4 +117,6 @@ void conflict_rename(struct flusher *flusher, uint64_t ino, const struct place *
         flusher->conflict_count--;
     }
     flush_conflict(flusher, ino, path, text);
+    if (S_ISDIR(entry.mode))
+        tell_below(flusher, ino, path, text);
 }

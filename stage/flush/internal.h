@@ -198,7 +198,8 @@ void waits_moved(struct dirty_entry *dirty);
 /* As far as its `seq` says; or with `all`, there is nothing more to wait for. */
 void waits_flushed(struct dirty_entry *dirty, bool all);
 void waits_failed(struct dirty_entry *dirty, const struct failure *failure);
-void waits_conflict(struct dirty_entry *dirty, const char *path, const char *text);
+/* `ino` is the entry itself, or a directory above it. */
+void waits_conflict(struct dirty_entry *dirty, uint64_t ino, const char *path, const char *text);
 void waits_bequeath(struct dirty_entry *dirty, struct dirty_entry *heir);
 void waits_disturbed(struct dirty_entry *dirty, struct dirty_entry *dir);
 

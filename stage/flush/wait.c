@@ -107,11 +107,11 @@ void waits_failed(struct dirty_entry *dirty, const struct failure *failure)
             link->wait->owner->failed(link->wait, dirty, failure);
 }
 
-void waits_conflict(struct dirty_entry *dirty, const char *path, const char *text)
+void waits_conflict(struct dirty_entry *dirty, uint64_t ino, const char *path, const char *text)
 {
     links_each (link, next, dirty, UNTIL_FLUSHED)
         if (link->wait->owner->conflict)
-            link->wait->owner->conflict(link->wait, dirty->ino, path, text);
+            link->wait->owner->conflict(link->wait, ino, path, text);
 }
 
 void waits_bequeath(struct dirty_entry *dirty, struct dirty_entry *heir)

@@ -101,7 +101,7 @@ static void news_reaches_every_owner_that_wants_it(void **state)
 
     for (size_t i = 0; i < COUNT(all); i++)
         wait_add(&all[i].wait, &dirty, 0);
-    waits_conflict(&dirty, "path", "text");
+    waits_conflict(&dirty, dirty.ino, "path", "text");
     waits_bequeath(&dirty, &heir);
     waits_failed(&dirty, &(struct failure){-EIO});
     for (size_t i = 0; i < 2; i++)
