@@ -34,7 +34,7 @@ int command_unpack(int argc, char **argv)
     const struct usage usage = {
         "unpack [options] PATH...",
         "Restores packed files as a mount shows them. PATH is a directory to search for packs, or\n"
-        "a pack that is alone in its directory. A file that hides its packed copy stays.",
+        "a pack; name all those of one directory. A file that hides its packed copy stays.",
         flags, 1, ANY_NUMBER};
     char **paths = options_parse(&usage, argc, argv);
     struct why why;
