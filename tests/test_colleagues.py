@@ -8,6 +8,7 @@ import stat
 import pytest
 
 from harness import OTHER_USER, USER, contents, populate, random_bytes, sh, spawn
+from harness.faults import kill_in_flush
 
 WRITER, COLLEAGUE = pwd.getpwnam(USER), pwd.getpwnam(OTHER_USER)
 SITUATIONS = {
@@ -107,6 +108,19 @@ def test_a_half_written_copy_is_written_again(mount, meter, origin, killed):
             m.start()
         m.sync()
     assert contents(origin) == {"f": "new"}
+
+
+@pytest.mark.parametrize("theirs, text", [("printf hers >f", "hers"), ("printf + >>f", "+"),
+                                          ("printf 'much longer' >f", "much longer")])
+def test_what_another_wrote_into_a_half_written_copy_is_kept(mount, meter, origin, theirs, text):
+    populate(origin, {"f": "old text"})
+    m = mount(origin=meter, flush_delay="1h")
+    m.sh("printf 'new text' >f")
+    with meter.refuse("create", "*", errno.EACCES):
+        kill_in_flush(m, meter, "write", error=errno.EIO)
+    sh(theirs, cwd=origin)
+    assert "conflict" in m.start().sync(status=1).stderr
+    assert sorted(contents(origin).values()) == sorted([text, "new text"])
 
 
 def test_nothing_of_ours_lands_on_anothers_directory_of_the_same_name(mount, origin):

@@ -173,6 +173,26 @@ bool in_place_record_sound(struct cache *cache, uint64_t ino)
     return !record || record_sound(record, size);
 }
 
+/* Whether the body still has all that an interrupted rewrite was adding to the origin's copy. */
+static bool has_rewritten_tail(const struct flush_op *op, const struct entry *entry)
+{
+    const struct intent *intent = &op->intent;
+
+    return intent->kind == STEP_PUT && intent->published == PROGRESS_IN_PLACE &&
+           (entry->flags & (ENTRY_BODY | ENTRY_REWRITTEN)) == ENTRY_BODY &&
+           entry->size >= intent->bytes.end &&
+           !gap_next(op->flusher->cache, entry->ino, intent->sent, &(struct range){0});
+}
+
+static int ensure_snapshot(struct flush_op *op, const struct entry *entry)
+{
+    if (op->snapshot)
+        return 0;
+    op->file = open_file_hold(op->flusher->inodes, entry);
+    return snapshot_take(op->flusher, entry, MIN(op->intent.bytes.end, entry->size), false,
+                         &op->snapshot);
+}
+
 int in_place_restore(struct flush_op *op, const struct entry *entry)
 {
     size_t size = 0;
@@ -181,18 +201,14 @@ int in_place_restore(struct flush_op *op, const struct entry *entry)
 
     in_place_free(TAKE(op->in_place));
     if (!record)
-        return 0;
+        return has_rewritten_tail(op, entry) ? ensure_snapshot(op, entry) : 0;
     if (!record_sound(record, size))
         return -EUCLEAN;
     op->in_place = NEW(struct in_place);
     memcpy(&op->in_place->record, record, size);
     op->in_place->kind = record->kind;
     load_ranges(op, op->intent.sent);
-    if (op->snapshot)
-        return 0;
-    op->file = open_file_hold(op->flusher->inodes, entry);
-    return snapshot_take(op->flusher, entry, MIN(op->intent.bytes.end, entry->size), false,
-                         &op->snapshot);
+    return ensure_snapshot(op, entry);
 }
 
 void in_place_free(struct in_place *in_place)

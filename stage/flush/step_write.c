@@ -89,17 +89,51 @@ static enum outcome probe_put(struct origin *origin, struct flush_op *op)
     return !rc || origin_lasting(rc) ? OUTCOME_DONE : step_failed(op, rc);
 }
 
-/* However much of it was written, the copy is ours, and is written again. */
+/* A write that has failed may have left zeros. */
+static int compare_or_zeros(void *context, const void *bytes, size_t size, uint64_t offset)
+{
+    const struct origin_source *body = context;
+    auto_free char *ours = must(malloc(size + 1));
+    const char *found = bytes;
+    int rc = body->read(body->context, ours, size, offset);
+
+    for (size_t i = 0; !rc && i < size; i++)
+        rc = found[i] && found[i] != ours[i] ? -ESTALE : 0;
+    return rc;
+}
+
+/* A rewrite first cuts the copy to the bytes that it keeps, so all that follows those is ours.
+ * -ESTALE if it is not. */
+static int check_rewritten_tail(struct origin *origin, struct flush_op *op)
+{
+    const struct version *found = &op->st.version;
+    const uint64_t keep = MIN(op->intent.sent, op->intent.expected.size);
+
+    if (!op->again || !op->snapshot || version_same_object(&op->intent.expected, found))
+        return 0;
+    if (found->size < keep || found->size > op->intent.bytes.end)
+        return -ESTALE;
+    struct origin_source body = snapshot_source(op->snapshot, false, 0);
+    const uint64_t from = MIN(op->intent.sent, found->size);
+    int rc = from == found->size ? 0
+                                 : origin->ops->read(origin, op->claim.to, found, from,
+                                                     found->size - from, compare_or_zeros, &body);
+    return rc == -EACCES || rc == -ECANCELED ? 0 : rc;
+}
+
+/* However much of it was written, the copy is ours, and is written again. One that another writer
+ * has changed is left to the next attempt, whose version check finds the conflict. */
 static enum outcome probe_rewrite(struct origin *origin, struct flush_op *op)
 {
     int rc = origin->ops->stat(origin, op->claim.to, &op->st);
 
-    if (rc && rc != -ENOENT) {
-        op->error = rc;
-        return OUTCOME_UNCERTAIN;
-    }
+    if (!rc)
+        rc = op->st.version.id == op->intent.expected.id ? check_rewritten_tail(origin, op)
+                                                         : -ESTALE;
+    if (rc && rc != -ENOENT && rc != -ESTALE)
+        return step_uncertain(op, rc);
     op->redo = true;
-    return !rc && op->st.version.id == op->intent.expected.id ? OUTCOME_DONE : OUTCOME_UNDONE;
+    return rc ? OUTCOME_UNDONE : OUTCOME_DONE;
 }
 
 /* The part of a source that lies after the end of the origin's copy. */
