@@ -71,6 +71,28 @@ def test_snakemake_in_one_mount(origin):
     assert "Nothing to be done" in run_offline(*snakemake("-c1"), cwd=origin).stderr
 
 
+def requests_of(meter, example, width, ways):
+    """Runs each command of `ways` in a copy of the example."""
+    cost = {}
+    for number, (way, command) in enumerate(ways.items()):
+        set_up_example(example, meter.directory / str(number))
+        before = meter.counts()
+        run_offline(*command, cwd=meter.point / str(number), stdout=subprocess.DEVNULL, stderr=None)
+        cost[way] = meter.counts(before)["total"]
+        assert_outputs(meter.directory / str(number), width)
+    print(example, cost)
+    return cost
+
+
+@pytest.mark.slow
+def test_what_snakemake_costs_the_origin(meter):
+    command = need("snakemake"), "--config", "width=10", "--cores", 8
+    cost = requests_of(meter, "snakemake", 10, {
+        "direct": command,
+        "mounted": ("stagefs", "run", "--profile", "snakemake", ".", ".", "--", *command)})
+    assert cost["mounted"] < cost["direct"]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("script_in_mount", [False, True])
@@ -92,6 +114,27 @@ def test_parsl_with_worker_pools_on_two_nodes(work, origin, mount, script_in_mou
     assert all(text.endswith("--> end executable <--\n") for text in streams)
     wait_until(lambda: len(list(origin.glob("runinfo/000/staged/*/*/manager.log"))) == 2,
                "the pools' logs")
+
+
+PARSL_UNSTAGED = """
+import pairs
+pairs.staged_config = lambda _: pairs.parsl.Config(usage_tracking=0, executors=[
+    pairs.HighThroughputExecutor(address="127.0.0.1", max_workers_per_node=2,
+                                 provider=pairs.LocalProvider(init_blocks=2, max_blocks=2))])
+pairs.main(50)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_what_parsl_costs_the_origin(meter):
+    python = os.path.join(os.path.dirname(need("process_worker_pool.py", "parsl")), "python")
+    cost = requests_of(meter, "parsl", 50, {
+        "direct": (python, "-B", "-c", PARSL_UNSTAGED),
+        "pools mounted": (python, "pairs.py", 50),
+        "all mounted": ("stagefs", "run", "--profile", "parsl", ".", ".", "--",
+                        python, "pairs.py", 50)})
+    assert cost["all mounted"] < min(cost["direct"], cost["pools mounted"])
 
 
 ATTACHED = """

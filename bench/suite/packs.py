@@ -136,6 +136,16 @@ def cold(site: Site, origin: Path, job: Job) -> Sample:
     return {**counted(site, work), "memory": float(peak_memory(pids[0]))}
 
 
+def pack_memory(options: Namespace, *words: object) -> float:
+    """Runs `stagefs pack`, and returns its peak of resident memory."""
+    pid = os.posix_spawn(options.build / "stagefs", ["stagefs", "pack", *map(str, words)],
+                         os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
+    _, status, usage = os.wait4(pid, 0)
+    if status:
+        raise Failure(f"stagefs pack exited {os.waitstatus_to_exitcode(status)}")
+    return usage.ru_maxrss * 1024.0
+
+
 def members(options: Namespace) -> Samples:
     """One file out of very many, in directories of 1,000."""
     def job(directory: Path) -> None:
@@ -149,13 +159,19 @@ def members(options: Namespace) -> Samples:
                 (site.backing / f"data/{number // 1000}").mkdir(parents=True)
             with open(f"{site.backing}/data/{number // 1000}/{number}", "w") as file:
                 file.write(str(number))
-        run(options.build / "stagefs", "pack", "--remove", site.backing / "data")
+        packing = pack_memory(options, "--remove", site.backing / "data")
         origin = site.origin()
         taken = [cold(site, origin, job) for _ in range(options.rounds)]
+        in_mount(site, site.backing, "data", lambda top: (top / "data/new").write_text("new"))
+        merging = pack_memory(options, site.backing / "data")
+        in_mount(site, site.backing, "data", job)
     print_table(["One file out of", "Requests", "Seconds", "Daemon's peak memory, MiB"],
                 [[f"{options.members:,}", f"{median(taken, 'total'):,.0f}",
                   f"{median(taken, 'seconds'):.2f}", f"{median(taken, 'memory') / 2**20:.0f}"]])
-    return {"pack": taken}
+    print_table(["`stagefs pack`", "Peak memory, MiB"],
+                [["Taking in the files", f"{packing / 2**20:.0f}"],
+                 ["Merging the packs", f"{merging / 2**20:.0f}"]])
+    return {"pack": taken, "packing": [{"memory": packing}], "merging": [{"memory": merging}]}
 
 
 def many_packs(options: Namespace) -> Samples:
