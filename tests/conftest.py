@@ -1,6 +1,7 @@
 """Options and fixtures for every test; docs/testing.md is the guide."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,10 @@ def pytest_configure(config):
         raise pytest.UsageError(f"no stagefs in {config.option.build}: build it, or give --build")
     if os.geteuid():
         raise pytest.UsageError("the tests make mount namespaces and switch users: run as root")
+    # nohup and a shell's `&` ignore these. Programs would inherit that, but not a handler.
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(config, items):
