@@ -123,6 +123,19 @@ static _Noreturn void be_command(char **command, int (*prepare)(void *, struct w
     _exit(errno == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
 }
 
+/* Out of the group, the keeper survives its SIGKILL and does not pass its signals on twice. It
+ * stays in the session only for a terminal's sake: there the command's end would orphan a batch
+ * job's group anew, and the kernel hangs up such a group if one of its processes is stopped. */
+static void leave_group(void)
+{
+    auto_close int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+
+    if (terminal < 0)
+        setsid();
+    else
+        setpgid(0, 0);
+}
+
 int keeper_spawn(char **command, int (*prepare)(void *, struct why *), void *context,
                  struct why *why)
 {
@@ -141,8 +154,7 @@ int keeper_spawn(char **command, int (*prepare)(void *, struct why *), void *con
     if (!keeper.command)
         be_command(command, prepare, context, self);
     int error = errno;
-    /* Out of the group, the keeper survives its SIGKILL and does not pass its signals on twice. */
-    setpgid(0, 0);
+    leave_group();
     close(ends[1]);
     (void)!TEMP_FAILURE_RETRY(read(ends[0], &nothing, 1));
     close(ends[0]);

@@ -6,6 +6,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -105,6 +106,27 @@ def test_task_keeps_the_terminal(mounted, origin):
     os.write(master, b"\x03")
     assert task.wait() == 0 and (origin / "f").read_text() == "typed\n"
     os.close(master), os.close(slave)
+
+
+BESIDE_A_STOPPED_PROCESS = """
+import os, signal, subprocess, sys
+sleeper = subprocess.Popen(["sleep", "1000"])
+sleeper.send_signal(signal.SIGSTOP)
+os.waitpid(sleeper.pid, os.WUNTRACED)
+subprocess.run(sys.argv[1:], check=True)
+sleeper.kill()
+assert sleeper.wait() == -signal.SIGKILL
+"""
+
+
+@once
+@pytest.mark.parametrize("starter", ["exec", "run . ."])
+def test_a_tasks_end_does_not_hang_up_a_batch_job_that_has_a_stopped_process(mounted, origin,
+                                                                             starter):
+    run("setsid", "--wait", sys.executable, "-c", BESIDE_A_STOPPED_PROCESS,
+        "stagefs", *starter.split(), "--", "sh", "-c", "sleep 0.2; echo x >f",
+        cwd=mounted.point if starter == "exec" else origin)
+    assert contents(origin) == {"f": "x\n"}
 
 
 @once
