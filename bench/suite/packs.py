@@ -143,7 +143,7 @@ def pack_memory(options: Namespace, *words: object) -> float:
     _, status, usage = os.wait4(pid, 0)
     if status:
         raise Failure(f"stagefs pack exited {os.waitstatus_to_exitcode(status)}")
-    return usage.ru_maxrss * 1024.0
+    return float(usage.ru_maxrss * 1024)
 
 
 def members(options: Namespace) -> Samples:
