@@ -94,9 +94,11 @@ def origin(work):
 
 
 @pytest.fixture
-def meter(sandbox, origin):
-    """A Meter over `origin`, with no latency and no cache: mount(origin=meter)."""
-    made = Meter(origin, sandbox.work / "meter", sandbox.logs / "meter")
+def meter(sandbox, origin, request):
+    """A Meter over `origin`, with no latency: mount(origin=meter). It has no cache, unless the
+    test gives its duration as an indirect parameter."""
+    made = Meter(origin, sandbox.work / "meter", sandbox.logs / "meter",
+                 cache=getattr(request, "param", "0s"))
     yield made
     made.close()
 

@@ -85,6 +85,7 @@ def requests_of(meter, example, width, ways):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("meter", ["1s"], indirect=True)
 def test_what_snakemake_costs_the_origin(meter):
     command = need("snakemake"), "--config", "width=10", "--cores", 8
     cost = requests_of(meter, "snakemake", 10, {
@@ -117,20 +118,21 @@ def test_parsl_with_worker_pools_on_two_nodes(work, origin, mount, script_in_mou
 
 
 PARSL_UNSTAGED = """
-import pairs
-pairs.staged_config = lambda _: pairs.parsl.Config(usage_tracking=0, executors=[
-    pairs.HighThroughputExecutor(address="127.0.0.1", max_workers_per_node=2,
-                                 provider=pairs.LocalProvider(init_blocks=2, max_blocks=2))])
-pairs.main(50)
+exec(open("pairs.py").read().partition("if __name__")[0])
+staged_config = lambda _: parsl.Config(usage_tracking=0, executors=[
+    HighThroughputExecutor(address="127.0.0.1", max_workers_per_node=2,
+                           provider=LocalProvider(init_blocks=2, max_blocks=2))])
+main(50)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("meter", ["1s"], indirect=True)
 def test_what_parsl_costs_the_origin(meter):
     python = os.path.join(os.path.dirname(need("process_worker_pool.py", "parsl")), "python")
     cost = requests_of(meter, "parsl", 50, {
-        "direct": (python, "-B", "-c", PARSL_UNSTAGED),
+        "direct": (python, "-c", PARSL_UNSTAGED),
         "pools mounted": (python, "pairs.py", 50),
         "all mounted": ("stagefs", "run", "--profile", "parsl", ".", ".", "--",
                         python, "pairs.py", 50)})

@@ -164,6 +164,15 @@ def test_what_a_task_costs_the_origin(site, layout):
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.parametrize("meter", ["1s"], indirect=True)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_what_a_task_costs_behind_a_clients_cache(site, layout):
+    assert per_task(site(layout), 50)["total"] <= (100 if layout == "submit-mount" else 45)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("meter", ["1s"], indirect=True)
 def test_what_a_task_costs_without_stagefs(site, work):
     site = site("on-demand")
     for name in "bash", "rm":
@@ -178,7 +187,7 @@ def test_what_a_task_costs_without_stagefs(site, work):
 def test_what_the_storm_costs_the_origin(origin, io):
     result = stagefs("bench", "--json", "--tasks", 2000, "--io", io, origin)
     requests = json.loads(result.stdout)["staged"]["requests"]
-    counts = {**requests.pop("by_kind"), **requests}
+    counts = {**requests["by_kind"], "changes": requests["changes"], "total": requests["total"]}
     cost = {kind: count / 2000 for kind, count in counts.items()}
     print(cost)
     assert cost["rmdir"] == cost["symlink"] == cost["unlink"] == 0
