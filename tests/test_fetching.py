@@ -182,3 +182,15 @@ def test_a_slow_lookup_does_not_stall_local_work(mount, meter, origin):
         held.wait()
         assert mounted.sh("mkdir a; echo x >a/f; mv a b; cat b/f; ls", cwd="job").stdout == "x\nb\n"
     assert reader.communicate()[0] == "data"
+
+
+@pytest.mark.parametrize("size", [10, 3 * MIB])
+def test_a_file_that_the_origin_denies_is_refused_at_every_open(mount, meter, origin, size):
+    data = random_bytes(size)
+    populate(origin, {"f": data})
+    mounted = mount(origin=meter, ttl="1h")
+    with meter.refuse("open", "f", errno.EACCES):
+        for _ in range(2):
+            with pytest.raises(PermissionError):
+                os.open(mounted / "f", os.O_RDONLY)
+    assert (mounted / "f").read_bytes() == data

@@ -11,6 +11,15 @@
 #define REOPEN_GRACE (50 * MILLISECOND)
 #define OPEN_TO_EXECUTE 040 /* the kernel's FMODE_EXEC */
 
+/* As a fetch that the origin has refused leaves it. */
+static bool body_is_blank(struct stage *stage, const struct entry *entry)
+{
+    struct range gap;
+
+    return !(entry->flags & ENTRY_DIRTY) && !open_info(stage->inodes, entry->ino).filling &&
+           gap_next(stage->cache, entry->ino, 0, &gap) && !gap.start && gap.end >= entry->size;
+}
+
 /* An open is the last moment at which a new version can be chosen, whereas a read can only fail.
  * So a file with gaps is tried at the origin: by its first fetch, where one is sure to come, or
  * where that makes the origin hold the file. */
@@ -22,7 +31,7 @@ static int try_version(struct stage *stage, struct call *call, struct entry *ent
     if (flags & O_TRUNC || (flags & O_APPEND && rule->kind == RULE_LOG) ||
         call->opening == entry->ino || entry_complete(stage->cache, entry))
         return 0;
-    bool has_body = entry->flags & ENTRY_BODY;
+    bool has_body = entry->flags & ENTRY_BODY && !body_is_blank(stage, entry);
     bool coming = entry->size <= SMALL_FILE && open_info(stage->inodes, entry->ino).filling;
     if ((flags & O_ACCMODE) != O_RDONLY || !source_is_plain(entry) ||
         (has_body && !coming && (rule->ttl == FOREVER || !fetch_would_hold(stage->fetcher, entry))))

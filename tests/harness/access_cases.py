@@ -107,6 +107,7 @@ PRIVATE = {
         ann! test -r d/f
         ann! d/program
         ann! cat d/not-team
+        ann! cat d/f d/not-team
         ann! echo new >>d/readable
         ann! touch d/readable
         ann! ls unlisted
