@@ -323,6 +323,9 @@ int folder_tidy(struct folder *folder)
     int rc = packed->inner->ops->remove(packed->inner, path, S_IFREG, NULL);
     folders_note(packed, path, rc ? UNKNOWN : ABSENT);
     folder_end_writing(folder);
+    /* A filesystem that copies on write may lack room even for this, but not for ever. */
+    if (rc == -EDQUOT || rc == -ENOSPC)
+        return rc;
     return rc == -ENOENT || origin_lasting(rc) ? 0 : rc;
 }
 

@@ -235,6 +235,7 @@ struct call {
     struct barrier *first; /* a flush that must come before it, and the entries that have had one */
     uint64_t flushed_first[4];
     uint64_t opening, opening_at; /* the entry whose first fetch it has begun, and where */
+    bool opening_awaited;         /* so it has heard how that ended */
     uint64_t closes_mark;
     struct work *work;                 /* on a direct file */
     uint64_t lock_owner, lock_blocker; /* while it waits for an fcntl lock */

@@ -11,13 +11,15 @@
 #define REOPEN_GRACE (50 * MILLISECOND)
 #define OPEN_TO_EXECUTE 040 /* the kernel's FMODE_EXEC */
 
-/* As a fetch that the origin has refused leaves it. */
-static bool body_is_blank(struct stage *stage, const struct entry *entry)
+static int fetch_first(struct stage *stage, struct call *call, const struct entry *entry,
+                       struct range first)
 {
-    struct range gap;
+    struct open_file *file = open_file_hold(stage->inodes, entry);
+    int rc = fetch_range(stage->fetcher, call, entry->ino, first, 0);
 
-    return !(entry->flags & ENTRY_DIRTY) && !open_info(stage->inodes, entry->ino).filling &&
-           gap_next(stage->cache, entry->ino, 0, &gap) && !gap.start && gap.end >= entry->size;
+    open_file_release(file);
+    call->opening_awaited = call->resume;
+    return rc;
 }
 
 /* An open is the last moment at which a new version can be chosen, whereas a read can only fail.
@@ -31,7 +33,7 @@ static int try_version(struct stage *stage, struct call *call, struct entry *ent
     if (flags & O_TRUNC || (flags & O_APPEND && rule->kind == RULE_LOG) ||
         call->opening == entry->ino || entry_complete(stage->cache, entry))
         return 0;
-    bool has_body = entry->flags & ENTRY_BODY && !body_is_blank(stage, entry);
+    bool has_body = entry->flags & ENTRY_BODY;
     bool coming = entry->size <= SMALL_FILE && open_info(stage->inodes, entry->ino).filling;
     if ((flags & O_ACCMODE) != O_RDONLY || !source_is_plain(entry) ||
         (has_body && !coming && (rule->ttl == FOREVER || !fetch_would_hold(stage->fetcher, entry))))
@@ -44,21 +46,18 @@ static int try_version(struct stage *stage, struct call *call, struct entry *ent
     fetch_count_openers(stage->fetcher, entry->ino, 1);
     call->opening_at = first.start;
     call->ino = has_body ? 0 : entry->ino;
-    struct open_file *file = open_file_hold(stage->inodes, entry);
-    int rc = fetch_range(stage->fetcher, call, entry->ino, first, 0);
-    open_file_release(file);
-    return rc;
+    return fetch_first(stage, call, entry, first);
 }
 
-/* The rest of an open that has begun with a fetch. */
+/* The rest of an open that has begun with a fetch. That may have failed before the call could wait
+ * for it. */
 static int await_version(struct stage *stage, struct call *call, const struct entry *entry)
 {
     if (call->error)
         return call->error;
-    if (!open_info(stage->inodes, entry->ino).filling)
+    if (call->opening_awaited && !open_info(stage->inodes, entry->ino).filling)
         return 0;
-    return fetch_range(stage->fetcher, call, entry->ino,
-                       (struct range){call->opening_at, call->opening_at + 1}, 0);
+    return fetch_first(stage, call, entry, (struct range){call->opening_at, call->opening_at + 1});
 }
 
 static int begin_writing(struct stage *stage, struct call *call, struct open_file *file,
