@@ -36,6 +36,10 @@ def output_of(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout
 
 
+def libraries_of(program):
+    return re.findall(r"(/\S+) \(0x", output_of("ldd", program))
+
+
 class Guest:
     """`kernel` is a directory that holds boot/vmlinuz-V and lib/modules/V."""
 
@@ -66,9 +70,12 @@ class Guest:
 
     def add_program(self, program):
         shutil.copy(program, self.root / "usr/local/bin")
-        libraries = re.findall(r"(/\S+) \(0x", output_of("ldd", program))
-        # The C library loads this one when a thread is cancelled.
-        libraries += [path.replace("libc.so.6", "libgcc_s.so.1") for path in libraries]
+        libraries = libraries_of(program)
+        # The C library loads the first when a thread is cancelled, and stagefs the second.
+        for libc in [path for path in libraries if path.endswith("/libc.so.6")]:
+            for name in "libgcc_s.so.1", "libarchive.so.13":
+                library = libc.replace("libc.so.6", name)
+                libraries += [library, *libraries_of(library)]
         for library in libraries:
             copy = self.root / library.lstrip("/")
             copy.parent.mkdir(parents=True, exist_ok=True)
