@@ -267,6 +267,16 @@ def test_a_namespace_full_of_local_names_lets_files_be_removed(mount, work, orig
     assert contents(origin) == {"f": "x\n"}
 
 
+@pytest.mark.once
+def test_the_records_of_a_running_flush_make_a_creation_wait_and_not_fail(mount, work, origin):
+    for turn in range(4):
+        m = mount(state=small_tmpfs(work / f"node{turn}", 4 * MIB) / "state",
+                  data=work / f"data{turn}", flush_delay="1h")
+        names = many_names(m / f"d{turn}", 720)
+        m.umount()
+        assert sorted(os.listdir(origin / f"d{turn}")) == names
+
+
 @pytest.mark.slow
 def test_a_job_makes_more_names_than_the_namespace_holds(mount, work, origin):
     m = mount(state=small_tmpfs(work / "node", 4 * MIB) / "state", data=work / "data",

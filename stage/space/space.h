@@ -63,7 +63,7 @@ struct stage_amount space_evict_path(struct space *space, const char *path);
 void space_shrink(struct space *space, uint64_t bytes);
 
 /* Before a call adds a name. While the namespace is nearly full it is slowed down, so that flushes
- * and evictions keep up. Returns 0, PARKED or -ENOSPC. */
+ * and evictions keep up; a full one waits for running flushes. Returns 0, PARKED or -ENOSPC. */
 int space_claim_name(struct space *space, struct call *call);
 /* An answer of the origin's did not fit. Returns whether the call is parked for another try. */
 bool space_await_sweep(struct space *space, struct call *call);

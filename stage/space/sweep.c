@@ -50,6 +50,11 @@ int space_claim_name(struct space *space, struct call *call)
     if (!cache_full(space->cache))
         return pause_once(space, call, NAME_PAUSE) ? PARKED : 0;
     space_entry_added(space);
+    /* The records of running flushes take room too, and give it back. */
+    int64_t now = clock_now();
+    if (now < call->began + SHORTAGE_LASTS &&
+        space->events.relieve(space->events.context, ALL_USERS))
+        return call_park(space->core, call, &space->sweep_waiters, now + NAME_PAUSE);
     return -ENOSPC;
 }
 
