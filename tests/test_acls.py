@@ -6,7 +6,7 @@ import pytest
 
 from harness import SOURCE, assert_same_tree, need, next_tick, run, sh, stagefs, wait_until
 from harness.access_cases import PRIVATE, SHARED
-from harness.faults import preload
+from harness.faults import late, preload
 from harness.people import account_files, as_bash, assert_same_transcript
 
 PYTHON = "/usr/bin/python3 -c"
@@ -163,6 +163,19 @@ def test_the_tools_work(mount, origin, plain, case, shared, flushes):
     m.sync()
     assert_arrived(origin, plain)
     compare(m, plain, "ann: find . -mindepth 1 | sort | xargs getfacl")
+
+
+@pytest.mark.once
+def test_a_default_acl_does_not_reach_a_file_whose_flush_it_overtakes(mount, origin, plain, work):
+    prepare("mkdir d; echo old >d/f", origin, plain)
+    delays = [late(work, "setxattr", "char *path, char *name, void *value, size_t size, int flags",
+                   'strstr(name, "default")', 1),
+              late(work, "openat64", "int at, char *path, int flags, int mode",
+                   'flags & O_CREAT && strstr(path, ".stagefs-")', 2)]
+    m = mount(allow_other=True, flush_delay="1h", env=preload(" ".join(map(str, delays))))
+    compare(m, plain, "root: echo new >d/f; setfacl -d -m u:bob:rw d")
+    m.sync()
+    assert_arrived(origin, plain)
 
 
 def test_root_keeps_set_id_bits_but_for_a_chown(mount, origin, plain):

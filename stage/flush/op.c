@@ -152,8 +152,11 @@ struct flush_op *op_for_intent(struct flusher *flusher, const struct entry *entr
         op->claim.from = must(strdup(""));
     if (intent->to.dir)
         find_target(flusher, op);
-    op->claim.below = S_ISDIR(intent->type) && kind != STEP_OPEN_UP &&
-                      (kind != STEP_SETATTR || (entry->mode & S_IRWXU) != S_IRWXU);
+    /* A step below has planned with the default ACL that there was when it began. */
+    bool affects_below =
+        (entry->mode & S_IRWXU) != S_IRWXU || (entry->flags | intent->taken) & ENTRY_NEW_ACLS;
+    op->claim.below =
+        S_ISDIR(intent->type) && kind != STEP_OPEN_UP && (kind != STEP_SETATTR || affects_below);
     op->claim.below &= !op_is_batched(op) || kind == STEP_MOVE;
     if ((intent->from.dir && !op->claim.from) || (intent->to.dir && !op->claim.to)) {
         op_free(op);
