@@ -81,8 +81,7 @@ static char *take_line(char **rest)
     while (end > line && isspace((unsigned char)end[-1]))
         end--;
     *end = 0;
-    if (!strncmp(line, "\xef\xbb\xbf", 3))
-        line += 3;
+    line += text_bom(line);
     return line + strspn(line, " \t");
 }
 

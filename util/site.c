@@ -8,12 +8,12 @@
 
 #include "util/cleanup.h"
 #include "util/file.h"
+#include "util/text.h"
 #include "util/units.h"
 
 #define SITE_LIMIT (64 * KIB)
 #define BLANKS " \t"
 #define NO_BREAK_SPACE "\xc2\xa0"
-#define BOM "\xef\xbb\xbf"
 #define SYSTEM_FILE STAGEFS_SYSCONFDIR "/stagefs.conf"
 
 static const char *const ceiling_names[CEILING_COUNT] = {"cache-size-ceiling", "max-ops-ceiling",
@@ -103,7 +103,7 @@ static int read_line(char *line, const struct reader *reader, struct why *why)
 
 static int read_text(const char *path, char *text, const struct reader *reader, struct why *why)
 {
-    char *line = text + (strncmp(text, BOM, strlen(BOM)) ? 0 : strlen(BOM));
+    char *line = text + text_bom(text);
     for (unsigned number = 1; *line; number++) {
         char *end = line + strcspn(line, "\r\n");
         char *next = end + (!strncmp(end, "\r\n", 2) ? 2 : *end != 0);

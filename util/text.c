@@ -84,6 +84,11 @@ json_t *text_json(const char *raw)
     return json_string(escaped);
 }
 
+size_t text_bom(const char *text)
+{
+    return strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3;
+}
+
 /* FNV-1a. */
 uint64_t text_hash(uint64_t hash, const void *bytes, size_t size)
 {

@@ -17,6 +17,9 @@ char *text_unescape(const char *escaped);
 /* The escaped text as a JSON string. Every path in JSON goes through this. */
 json_t *text_json(const char *raw);
 
+/* The length of the UTF-8 byte-order mark that the text begins with, or 0. */
+size_t text_bom(const char *text);
+
 /* Continues a 64-bit hash; start with 0. Stored states hold its results, so it cannot change. */
 uint64_t text_hash(uint64_t hash, const void *bytes, size_t size);
 

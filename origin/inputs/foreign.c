@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "util/cleanup.h"
+#include "util/text.h"
 
 #define UNPACK "; unpack it, and give the list that it holds"
 #define AS_CSV "; save the sheet as CSV"
@@ -47,7 +48,7 @@ static const char *skip_space(const char *text)
 
 static const char *kind_of(const char *text, size_t size)
 {
-    const char *start = skip_space(text + (strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3));
+    const char *start = skip_space(text + text_bom(text));
 
     for (size_t i = 0; i < COUNT(kinds); i++)
         if (!strncasecmp(start, kinds[i].start, strlen(kinds[i].start)))

@@ -71,7 +71,7 @@ static struct line cut_line(struct list *list, struct rows *rows)
         list->next = end + (!strncmp(end, "\r\n", 2) ? 2 : *end != 0);
         list->number++;
         *end = 0;
-        line = unsign(list, line + (strncmp(line, "\xef\xbb\xbf", 3) ? 0 : 3), rows);
+        line = unsign(list, line + text_bom(line), rows);
         if (!line || !line[strspn(line, " \t,;\"")] || line[strspn(line, " \t")] == '#')
             continue;
         /* Excel's own way to name the separator. */

@@ -169,7 +169,7 @@ static int check_for_mount(const struct origin_options *options, const char *tex
                            struct why *why)
 {
     const char *base = options->inputs_base;
-    size_t mark = strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3;
+    size_t mark = text_bom(text);
     struct stat st;
 
     if (mark + strspn(text + mark, " \t\r\n") == size)

@@ -12,15 +12,6 @@
 #include "util/cleanup.h"
 #include "util/text.h"
 
-/* A row with an absolute path and no name. Its name depends on all the others of that kind. */
-struct unnamed {
-    const char *source, *sum;
-    const struct algorithm *algorithm;
-    uint64_t size;
-    uint32_t line;
-    bool listed;
-};
-
 #define TEXTS_SIZE 65536
 
 void rows_note(struct rows *rows, enum note note, const char *format, ...)

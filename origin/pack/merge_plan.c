@@ -129,7 +129,7 @@ static struct kept *choose(struct merge *merge, struct group *group, size_t *cou
             (struct kept){row->record, NULL, {source->mode & ALL_READERS, source->gid}};
     }
     /* Records that are shown as one file have the permissions that all of them allow. */
-    for (size_t i = 0; i<*count && * count> 1; i++)
+    for (size_t i = 0; *count > 1 && i < *count; i++)
         if (S_ISREG(kept[i].record->mode)) {
             kept[i].audience.readers &= readers;
             kept[i].is_bound = true;

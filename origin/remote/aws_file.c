@@ -149,7 +149,7 @@ int aws_file_read(const char *path, json_t **sections, struct why *why)
     if (text && strlen(text) < size)
         return why_set(why, -EINVAL, "%s is not plain text; if it is UTF-16, save it as UTF-8",
                        path);
-    char *line = text && !strncmp(text, "\xef\xbb\xbf", 3) ? text + 3 : text;
+    char *line = text ? text + text_bom(text) : NULL;
     for (unsigned number = 1; line && *line; number++) {
         char *end = line + strcspn(line, "\r\n");
         char *next = end + (strncmp(end, "\r\n", 2) ? *end != 0 : 2);

@@ -53,7 +53,7 @@ char *token_trim(const char *text)
     const char *blank = " \f\n\r\t\v";
     size_t size = 0;
 
-    text += strncmp(text, "\xef\xbb\xbf", 3) ? 0 : 3;
+    text += text_bom(text);
     text += strspn(text, blank);
     while (text[size] > ' ' && text[size] < 0x7f)
         size++;

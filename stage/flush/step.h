@@ -17,9 +17,9 @@ static inline bool step_same_type(const struct flush_op *op, const struct origin
     return (st->version.mode & S_IFMT) == op->intent.type;
 }
 
-/* For an error after which nothing has changed. */
 /* Has the origin finish what an earlier attempt may have left undone. */
 int step_finish(struct origin *origin, const struct flush_op *op);
+/* For an error after which nothing has changed. */
 enum outcome step_failed(struct flush_op *op, int rc);
 /* For the error of a change. */
 enum outcome step_refused(struct flush_op *op, int rc);
